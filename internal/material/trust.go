@@ -1,7 +1,7 @@
 package material
 
 import (
-	"bytes"
+	"crypto/sha256"
 	"crypto/x509"
 	"errors"
 	"slices"
@@ -9,27 +9,23 @@ import (
 	"time"
 )
 
-// maxRemembered bounds the bytes of the chains whose verdicts are kept.
-const maxRemembered = 32 << 20
+// maxAccepted bounds the accepted chains that are remembered. Each takes the
+// same 100 bytes or so, whatever the size of its certificates.
+const maxAccepted = 100_000
 
 // Trust is a set of CAs and the revocation lists in force. Neither changes,
-// so a verdict on a chain holds until the next date that bears on it.
+// so an accepted chain stays good until the next date that bears on it.
 type Trust struct {
 	CAs  []*x509.Certificate
 	CRLs []*CRL
 
 	pool *x509.CertPool
 
-	mu         sync.RWMutex
-	verdicts   map[string]verdict // by leaf
-	remembered int
+	mu       sync.RWMutex
+	accepted map[[sha256.Size]byte]period // by the digest of the chain
 }
 
-type verdict struct {
-	issuers     [][]byte
-	from, until time.Time
-	err         error
-}
+type period struct{ from, until time.Time }
 
 // NewTrust returns the trust of exactly these CAs; with none it trusts no one.
 func NewTrust(cas []*x509.Certificate, lists []*CRL) *Trust {
@@ -57,34 +53,44 @@ func (t *Trust) VerifyClient(chain [][]byte, now time.Time) error {
 		return errors.New("no client certificate")
 	}
 	now = now.Round(0) // dates follow the wall clock, also when it is set back
+	digest := digestOf(chain)
 	t.mu.RLock()
-	v, ok := t.verdicts[string(chain[0])]
+	known := t.accepted[digest]
 	t.mu.RUnlock()
-	if ok && !now.Before(v.from) && now.Before(v.until) && slices.EqualFunc(v.issuers, chain[1:], bytes.Equal) {
-		return v.err
+	if !now.Before(known.from) && now.Before(known.until) {
+		return nil
 	}
 
 	certs := make([]*x509.Certificate, len(chain))
-	v = verdict{issuers: make([][]byte, 0, len(chain)-1), from: now.Truncate(time.Second)}
-	size := 0
 	for i, der := range chain {
 		var err error
-		if certs[i], err = x509.ParseCertificate(bytes.Clone(der)); err != nil {
+		if certs[i], err = x509.ParseCertificate(der); err != nil {
 			return err
 		}
-		if size += len(der); i > 0 {
-			v.issuers = append(v.issuers, certs[i].Raw)
-		}
 	}
-	v.until, v.err = NextDate(slices.Concat(certs, t.CAs), now), t.verify(certs, now)
+	// Refusals are not remembered, since anyone can cause them.
+	if err := t.verify(certs, now); err != nil {
+		return err
+	}
+	known = period{now.Truncate(time.Second), NextDate(slices.Concat(certs, t.CAs), now)}
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.remembered += size; t.verdicts == nil || t.remembered > maxRemembered {
-		t.verdicts, t.remembered = make(map[string]verdict), size
+	if t.accepted == nil || len(t.accepted) >= maxAccepted {
+		t.accepted = make(map[[sha256.Size]byte]period)
 	}
-	t.verdicts[string(chain[0])] = v
-	return v.err
+	t.accepted[digest] = known
+	return nil
+}
+
+func digestOf(chain [][]byte) (digest [sha256.Size]byte) {
+	for _, der := range chain {
+		var both [2 * sha256.Size]byte
+		own := sha256.Sum256(der)
+		copy(both[copy(both[:], digest[:]):], own[:])
+		digest = sha256.Sum256(both[:])
+	}
+	return digest
 }
 
 func (t *Trust) verify(certs []*x509.Certificate, now time.Time) error {
