@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/certmount/caddy-certmount/internal/reload"
@@ -38,9 +39,17 @@ func (adminAPI) CaddyModule() caddy.ModuleInfo {
 	}
 }
 
-// Provision registers the metrics here too: after a load that fails, the admin
-// endpoint goes on serving that config's registry.
-func (adminAPI) Provision(ctx caddy.Context) error { return registerMetrics(ctx) }
+// Provision runs at the start of every load, before any app. It registers the
+// metrics too: after a load that fails, the admin endpoint goes on serving
+// that config's registry.
+func (adminAPI) Provision(ctx caddy.Context) error {
+	if app, err := caddy.ActiveContext().AppIfConfigured("tls"); err == nil {
+		if _, err := guardCache(app.(*caddytls.TLS), false); err == nil && activeConfig() != nil {
+			guard.Load().awaitLoad(ctx)
+		}
+	}
+	return registerMetrics(ctx)
+}
 
 // Routes implements caddy.AdminRouter.
 func (adminAPI) Routes() []caddy.AdminRoute {

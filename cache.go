@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
@@ -46,22 +47,55 @@ type configCatcher struct {
 
 func (c *configCatcher) SetConfig(config *certmagic.Config) { c.config = config }
 
-// openCache must be called while the TLS app is being provisioned.
-func openCache(ctx caddy.Context, logger *zap.Logger) (*cache, error) {
-	module, err := ctx.App("tls")
-	if err != nil {
-		return nil, err
-	}
-	app, catcher := module.(*caddytls.TLS), new(configCatcher)
+// guard belongs to Caddy's present cache, which outlives configs.
+var guard atomic.Pointer[maintenanceGuard]
+
+// guardCache finds the cache of a TLS app, and guards its maintenance.
+func guardCache(app *caddytls.TLS, loading bool) (*cacheFields, error) {
+	catcher, fields := new(configCatcher), new(cacheFields)
 	if err := (&caddytls.AutomationPolicy{Issuers: []certmagic.Issuer{catcher}}).Provision(app); err != nil {
 		return nil, fmt.Errorf("reaching the certificate cache: %w", err)
 	}
 	if catcher.config == nil {
 		return nil, errors.New("this release of Caddy is not supported: it gives issuers no config; upgrade certmount")
 	}
+	if err := fields.bind(app, catcher.config); err != nil {
+		return nil, err
+	}
+	if g := guard.Load(); g == nil || g.mu != fields.mu {
+		g = &maintenanceGuard{cacheFields: fields}
+		if loading {
+			g.active = activeConfigID()
+		}
+		guard.Store(g)
+	}
+	guard.Load().refresh()
+	return fields, nil
+}
 
-	c := &cache{logger: logger}
-	if err := errors.Join(c.bind(app, catcher.config), setHash(&c.blank, "certmount:"+rand.Text())); err != nil {
+// tryLock never queues for the lock, since a queued writer blocks every handshake.
+func (f *cacheFields) tryLock(patience time.Duration) bool {
+	for deadline := time.Now().Add(patience); !f.mu.TryLock(); time.Sleep(50 * time.Microsecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
+}
+
+// openCache must be called while the TLS app is being provisioned.
+func openCache(ctx caddy.Context, logger *zap.Logger) (*cache, error) {
+	module, err := ctx.App("tls")
+	if err != nil {
+		return nil, err
+	}
+	app := module.(*caddytls.TLS)
+	fields, err := guardCache(app, true)
+	if err != nil {
+		return nil, err
+	}
+	c := &cache{cacheFields: *fields, logger: logger}
+	if err := setHash(&c.blank, "certmount:"+rand.Text()); err != nil {
 		return nil, err
 	}
 	(*c.loaded)[c.blank.Hash()] = ""
@@ -79,11 +113,6 @@ func (c *cache) start() {
 		c.stapler.Start()
 	}
 }
-
-// reclaim undoes a config load that failed. Caddy leaves the cache calling
-// back into the half-built TLS app, which ends its maintenance with a panic
-// that holds the cache's lock for good.
-func (c *cache) reclaim() { (*c.shared).SetOptions(c.own) }
 
 // A shelf holds the entries of one configured path: one for each directory.
 type shelf struct {

@@ -74,6 +74,9 @@ func (l Loader) Provision(ctx caddy.Context) (err error) {
 		}
 	}
 	c := l[0].config
+	if c.cache, err = openCache(ctx, c.logger); err != nil {
+		return err
+	}
 
 	sources, errs := make([]pairs, len(l)), make([]error, len(l))
 	var group errgroup.Group
@@ -90,9 +93,6 @@ func (l Loader) Provision(ctx caddy.Context) (err error) {
 		return errors.Join(errs[:min(shown, len(errs))]...)
 	}
 
-	if c.cache, err = openCache(ctx, c.logger); err != nil {
-		return err
-	}
 	c.afterStart(c.cache.start)
 	// Where two certificates fit a handshake, the first in the config is served.
 	for i, source := range sources {

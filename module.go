@@ -136,9 +136,6 @@ func (c *config) leave() {
 	if c.started {
 		reportRemovals(closed)
 	}
-	if active := activeConfig(); active != nil && active.cache != nil {
-		active.cache.reclaim()
-	}
 }
 
 // activeConfig returns the config that is serving, or nil if that has no mounts.

@@ -2,6 +2,10 @@ package caddytest
 
 import (
 	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync/atomic"
 	"testing"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -24,4 +28,98 @@ func TestRefusedClientsLeaveNothingInMemory(t *testing.T) {
 	if grown := c.Heap() - before; grown > 4<<20 {
 		t.Fatalf("the live heap grew by %d KiB", grown>>10)
 	}
+}
+
+// passes tells when CertMagic's maintenance has run: each pass asks for the
+// staple of a certificate with its option, and never gets one.
+type passes struct {
+	option pki.Option
+	asked  atomic.Int32
+}
+
+func newPasses(t *testing.T) *passes {
+	p := new(passes)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		p.asked.Add(1)
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}))
+	t.Cleanup(server.Close)
+	p.option = func(c *pki.Cert) { c.OCSPServer = []string{server.URL} }
+	return p
+}
+
+func (p *passes) await(c *Caddy) {
+	c.T.Helper()
+	target := p.asked.Load() + 5
+	Eventually(c.T, "maintenance passes run", func() bool {
+		if strings.Contains(c.Log(), `"msg":"panic"`) {
+			c.T.Fatal("a maintenance pass panicked")
+		}
+		return p.asked.Load() >= target
+	})
+}
+
+const quickPasses = "ocsp_interval 20ms\nrenew_interval 30ms"
+
+func quickPassesJSON(c *Caddy, certificates string) string {
+	return c.Config(`{"automation":{"ocsp_interval":"20ms"},"certificates":{` + certificates + `}}`)
+}
+
+func loadMounts(paths ...string) string {
+	return `"load_mounts":[{"path":"` + strings.Join(paths, `"},{"path":"`) + `"}]`
+}
+
+// refusedConfigs has a config for each point at which a load can fail.
+func refusedConfigs(c *Caddy, dir string) map[string]string {
+	good := quickPassesJSON(c, loadMounts(dir))
+	return map[string]string{
+		"before the TLS app":        strings.Replace(good, `"apps"`, `"storage":{"module":"none"},"apps"`, 1),
+		"a misspelt mount option":   quickPassesJSON(c, `"load_mounts":[{"path":"`+dir+`","setle":"1s"}]`),
+		"a missing mount":           quickPassesJSON(c, loadMounts(dir, dir+"/typo")),
+		"no mounts, a missing file": quickPassesJSON(c, `"load_files":[{"certificate":"/none.crt","key":"/none.key"}]`),
+		"an automation policy":      strings.Replace(good, `"automation":{`, `"automation":{"policies":[{"key_type":"none"}],`, 1),
+		"after the TLS app":         strings.Replace(good, "static_response", "none", 1),
+		"after it, with no mounts":  strings.Replace(quickPassesJSON(c, ""), "static_response", "none", 1),
+		"after the started event":   strings.Replace(good, `"persist":false`, `"persist":false,"load":{"module":"none"}`, 1),
+	}
+}
+
+func TestMaintenanceAfterARefusedConfigHangsNothing(t *testing.T) {
+	t.Parallel()
+	for name, config := range map[string]func(c *Caddy, dir string) string{
+		"JSON": func(c *Caddy, dir string) string { return quickPassesJSON(c, loadMounts(dir)) },
+		"a Caddyfile with a managed certificate": func(c *Caddy, dir string) string {
+			c.Globals = quickPasses
+			return app(dir) + site("managed.test", "tls internal")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			passes, c := newPasses(t), New(t)
+			v, _ := issued(t, passes.option)
+			c.Start(config(c, v.dir))
+			for name, refused := range refusedConfigs(c, v.dir) {
+				if c.TryLoad(refused) == nil {
+					t.Fatalf("%s: the config loaded", name)
+				}
+				passes.await(c)
+				c.AwaitServed(v.rotate(passes.option))
+				c.AwaitState(v.dir, "current", "")
+			}
+		})
+	}
+}
+
+func TestSlowLoadStopsNothing(t *testing.T) {
+	t.Parallel()
+	passes, c, slow := newPasses(t), New(t), t.TempDir()
+	v, _ := issued(t, passes.option)
+	c.Start(quickPassesJSON(c, loadMounts(v.dir)))
+	Hammer(t, despiteReloads(c.Handshakes(pki.Name)))
+
+	fresh := Issuer.Leaf(pki.Names("slow.test"))
+	fresh.Secret().Write(slow)
+	c.Load(quickPassesJSON(c, `"load_mounts":[{"path":"`+v.dir+`"},{"path":"`+slow+`","settle":"2s"}]`))
+	passes.await(c)
+	c.AwaitServed(fresh, v.rotate())
 }
