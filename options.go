@@ -64,7 +64,9 @@ type TrustMount struct {
 
 	Timing
 
-	config *config
+	config   *config
+	identity sourceKey
+	replaced <-chan struct{}
 }
 
 // Timing says when a mount looks at its files.
@@ -153,13 +155,23 @@ func expand(path *string, others ...*string) (err error) {
 	return err
 }
 
+// current returns own, or the active config's trust once the module's config is replaced.
+func (m *TrustMount) current(own *material.Trust) (*material.Trust, error) {
+	select {
+	case <-m.replaced:
+		return servedNow[material.Trust](m.identity)
+	default:
+		return own, nil
+	}
+}
+
 // follow starts the mount, and hands use the trust of now and each later one.
 func (m *TrustMount) follow(ctx caddy.Context, optional bool, use func(*material.Trust)) error {
 	o, err := m.resolve()
 	if err != nil {
 		return err
 	}
-	o.Optional = optional
+	o.Optional, m.identity, m.replaced = optional, keyOf(o.TrustIdentity), ctx.Done()
 	if m.config, err = join(ctx); err != nil {
 		return err
 	}

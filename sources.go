@@ -1,6 +1,7 @@
 package certmount
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -119,6 +120,25 @@ func (c *config) sources() []reload.Source {
 		}
 	}
 	return sources
+}
+
+var errNotFollowed = errors.New("the config of this connection was replaced, and no config follows its mount any more")
+
+// servedNow returns what the active config serves from the mount with an
+// identity. A connection can outlive its own config, and must not keep its trust.
+func servedNow[T any](identity sourceKey) (*T, error) {
+	active := activeConfig()
+	if active == nil {
+		return nil, errNotFollowed
+	}
+	configs.Lock()
+	mount, ok := active.byIdentity[identity].(*reload.Mount[T])
+	configs.Unlock()
+	if !ok {
+		return nil, errNotFollowed
+	}
+	value, _ := mount.Served()
+	return value, nil
 }
 
 // statusesOf returns one status for each mount, in order.

@@ -61,6 +61,7 @@ func (t *Transport) Provision(ctx caddy.Context) error {
 	if err := t.HTTPTransport.Provision(ctx); err != nil || t.Trust == nil && t.Identity == nil {
 		return err
 	}
+	trackConnections(ctx)
 	t.pools = upstream.NewSwitch(func(credentials upstream.Credentials) (upstream.Pool, error) { return t.newPool(ctx, credentials) })
 	if t.Trust != nil {
 		if err := t.Trust.follow(ctx, t.Trust.SystemRoots, t.pools.SetTrust); err != nil {
@@ -180,6 +181,16 @@ func (p connectionPool) CloseIdleConnections() { p.Transport.CloseIdleConnection
 func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if t.pools == nil {
 		return t.HTTPTransport.RoundTrip(req)
+	}
+	if t.Trust != nil {
+		trust, err := t.Trust.current(nil)
+		if err != nil {
+			closeConnection(req)
+			return nil, err
+		}
+		if trust != nil {
+			t.pools.SetTrust(trust)
+		}
 	}
 	return t.pools.RoundTrip(req)
 }

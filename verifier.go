@@ -39,7 +39,11 @@ func (v *Verifier) Provision(ctx caddy.Context) error {
 
 // VerifyClientCertificate implements caddytls.ClientCertificateVerifier.
 func (v *Verifier) VerifyClientCertificate(chain [][]byte, _ [][]*x509.Certificate) error {
-	return v.trust.Load().VerifyClient(chain, time.Now())
+	trust, err := v.current(v.trust.Load())
+	if err != nil {
+		return err
+	}
+	return trust.VerifyClient(chain, time.Now())
 }
 
 // Cleanup stops following the mount.
@@ -79,7 +83,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			chain = append(chain, cert.Raw)
 		}
 	}
-	if err := h.trust.Load().VerifyClient(chain, time.Now()); err != nil {
+	trust, err := h.current(h.trust.Load())
+	if err != nil {
+		w.Header().Set("Connection", "close")
+		return caddyhttp.Error(http.StatusForbidden, err)
+	}
+	if err := trust.VerifyClient(chain, time.Now()); err != nil {
 		return caddyhttp.Error(http.StatusForbidden, err)
 	}
 	return next.ServeHTTP(w, r)
