@@ -45,8 +45,10 @@ alerts:
 	promtool test rules examples/alerts_test.yml
 
 fuzz:
-	for target in $$(go test -list '^Fuzz' ./internal/material | grep '^Fuzz'); do \
-		go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 1s ./internal/material || exit; \
+	for package in ./internal/certfile ./internal/trust; do \
+		for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz'); do \
+			go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 1s $$package || exit; \
+		done; \
 	done
 
 soak:

@@ -15,7 +15,7 @@ import (
 	"github.com/caddyserver/certmagic"
 	"go.uber.org/zap"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/staple"
 )
 
@@ -127,7 +127,7 @@ func (c *cache) shelf(tags []string) *shelf {
 
 // put swaps the entry of a directory for a pair, or with nil for none. No
 // handshake sees both entries, or neither.
-func (s *shelf) put(path string, pair *material.Pair) {
+func (s *shelf) put(path string, pair *certfile.Pair) {
 	c := s.cache
 	if pair == nil {
 		c.mu.Lock()
@@ -138,7 +138,7 @@ func (s *shelf) put(path string, pair *material.Pair) {
 	}
 
 	entry, key := c.blank, c.blank.Hash()+":"+strconv.FormatUint(c.serial.Add(1), 36)
-	entry.Certificate, entry.Names, entry.Tags = pair.TLS, material.Names(pair.Leaf()), s.tags
+	entry.Certificate, entry.Names, entry.Tags = pair.TLS, certfile.Names(pair.Leaf()), s.tags
 	wantsStaple := c.stapler != nil && len(pair.Leaf().OCSPServer) > 0
 	c.mu.Lock()
 	if wantsStaple {

@@ -13,8 +13,8 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/keep"
-	"github.com/certmount/caddy-certmount/internal/material"
 	"github.com/certmount/caddy-certmount/internal/reload"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 )
@@ -52,7 +52,7 @@ type Mount struct {
 
 // pairs is a mount or a glob of them.
 type pairs interface {
-	Subscribe(func(path string, pair *material.Pair)) (cancel func())
+	Subscribe(func(path string, pair *certfile.Pair)) (cancel func())
 }
 
 // CaddyModule returns the Caddy module information.

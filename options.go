@@ -12,9 +12,9 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 	"github.com/certmount/caddy-certmount/internal/reload"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 const (
@@ -156,17 +156,17 @@ func expand(path *string, others ...*string) (err error) {
 }
 
 // current returns own, or the active config's trust once the module's config is replaced.
-func (m *TrustMount) current(own *material.Trust) (*material.Trust, error) {
+func (m *TrustMount) current(own *trust.Trust) (*trust.Trust, error) {
 	select {
 	case <-m.replaced:
-		return servedNow[material.Trust](m.identity)
+		return servedNow[trust.Trust](m.identity)
 	default:
 		return own, nil
 	}
 }
 
 // follow starts the mount, and hands use the trust of now and each later one.
-func (m *TrustMount) follow(ctx caddy.Context, optional bool, use func(*material.Trust)) error {
+func (m *TrustMount) follow(ctx caddy.Context, optional bool, use func(*trust.Trust)) error {
 	o, err := m.resolve()
 	if err != nil {
 		return err
@@ -181,6 +181,6 @@ func (m *TrustMount) follow(ctx caddy.Context, optional bool, use func(*material
 	if err != nil {
 		return err
 	}
-	m.config.atClose(mount.Subscribe(func(_ string, trust *material.Trust) { use(trust) }))
+	m.config.atClose(mount.Subscribe(func(_ string, trust *trust.Trust) { use(trust) }))
 	return nil
 }

@@ -12,9 +12,10 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/reload"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/trust"
 	"github.com/certmount/caddy-certmount/internal/upstream"
 )
 
@@ -115,7 +116,7 @@ func (t *Transport) followIdentity(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	t.config.atClose(mount.Subscribe(func(_ string, pair *material.Pair) { t.pools.SetIdentity(pair) }))
+	t.config.atClose(mount.Subscribe(func(_ string, pair *certfile.Pair) { t.pools.SetIdentity(pair) }))
 	return nil
 }
 
@@ -158,7 +159,7 @@ func (t *Transport) newPool(ctx caddy.Context, credentials upstream.Credentials)
 	return connectionPool{&clone}, nil
 }
 
-func (t *Transport) roots(trust *material.Trust, otherwise *x509.CertPool) (*x509.CertPool, error) {
+func (t *Transport) roots(trust *trust.Trust, otherwise *x509.CertPool) (*x509.CertPool, error) {
 	if t.Trust == nil {
 		return otherwise, nil
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 // Verifier checks each handshake's client chain, dates, usage and revocation
@@ -20,7 +20,7 @@ import (
 type Verifier struct {
 	TrustMount
 
-	trust *atomic.Pointer[material.Trust]
+	trust *atomic.Pointer[trust.Trust]
 }
 
 // CaddyModule returns the Caddy module information.
@@ -33,7 +33,7 @@ func (Verifier) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (v *Verifier) Provision(ctx caddy.Context) error {
-	v.trust = new(atomic.Pointer[material.Trust])
+	v.trust = new(atomic.Pointer[trust.Trust])
 	return v.follow(ctx, false, v.trust.Store)
 }
 
@@ -58,7 +58,7 @@ func (v *Verifier) Cleanup() error {
 type Handler struct {
 	TrustMount
 
-	trust *atomic.Pointer[material.Trust]
+	trust *atomic.Pointer[trust.Trust]
 }
 
 // CaddyModule returns the Caddy module information.
@@ -71,7 +71,7 @@ func (Handler) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (h *Handler) Provision(ctx caddy.Context) error {
-	h.trust = new(atomic.Pointer[material.Trust])
+	h.trust = new(atomic.Pointer[trust.Trust])
 	return h.follow(ctx, false, h.trust.Store)
 }
 

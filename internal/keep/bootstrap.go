@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/reload"
 )
 
@@ -28,12 +28,12 @@ const (
 	syncInterval = time.Minute
 )
 
-func fresh(pair *material.Pair) bool {
+func fresh(pair *certfile.Pair) bool {
 	return pair != nil && time.Until(pair.Leaf().NotAfter) > renewBefore
 }
 
 // standIn returns the stored bootstrap pair, or else a new one. It stores nothing.
-func (k *Keeper) standIn(ctx context.Context) (*material.Pair, error) {
+func (k *Keeper) standIn(ctx context.Context) (*certfile.Pair, error) {
 	if stored, _ := k.load(ctx); stored != nil { // it has warned
 		return stored, nil
 	}
@@ -73,7 +73,7 @@ func (k *Keeper) share(ctx context.Context, mount *reload.Pair) {
 
 // agree returns the stored pair if it is fresh. Otherwise it stores one, under
 // the lock, so that only the first replica to get there does.
-func (k *Keeper) agree(ctx context.Context, own *material.Pair) (*material.Pair, error) {
+func (k *Keeper) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, error) {
 	if stored, err := k.load(ctx); err != nil || fresh(stored) {
 		return stored, err
 	}
@@ -123,7 +123,7 @@ func (k *Keeper) lock(ctx context.Context) (unlock func(), err error) {
 }
 
 // renew replaces a pair that is in its last hour.
-func (k *Keeper) renew(own *material.Pair) *material.Pair {
+func (k *Keeper) renew(own *certfile.Pair) *certfile.Pair {
 	if fresh(own) {
 		return own
 	}
@@ -135,7 +135,7 @@ func (k *Keeper) renew(own *material.Pair) *material.Pair {
 	return pair
 }
 
-func selfSigned(names []string) (*material.Pair, error) {
+func selfSigned(names []string) (*certfile.Pair, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, fmt.Errorf("making a bootstrap key: %w", err)
@@ -167,5 +167,5 @@ func selfSigned(names []string) (*material.Pair, error) {
 	if err != nil {
 		return nil, fmt.Errorf("making a bootstrap certificate: %w", err)
 	}
-	return material.NewPair(key, cert), nil
+	return certfile.NewPair(key, cert), nil
 }

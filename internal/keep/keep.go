@@ -15,7 +15,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/reload"
 )
 
@@ -61,7 +61,7 @@ func New(storage Storage, purpose string, mount reload.PairIdentity, warn func(e
 
 // load returns the stored pair if it is whole, in date and covers the names.
 // It returns an error only if storage failed, not for a bad value.
-func (k *Keeper) load(ctx context.Context) (*material.Pair, error) {
+func (k *Keeper) load(ctx context.Context) (*certfile.Pair, error) {
 	value, err := bounded(ctx, timeout, func(ctx context.Context) ([]byte, error) { return k.storage.Load(ctx, k.key) })
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -76,24 +76,24 @@ func (k *Keeper) load(ctx context.Context) (*material.Pair, error) {
 	return pair, nil
 }
 
-func (k *Keeper) parse(value []byte) (*material.Pair, error) {
-	file := material.File{Name: k.key, Data: value}
-	parsed := material.ParsePair(file, file, nil)
+func (k *Keeper) parse(value []byte) (*certfile.Pair, error) {
+	file := certfile.File{Name: k.key, Data: value}
+	parsed := certfile.ParsePair(file, file, nil)
 	if parsed.Fault != nil {
 		return nil, errors.New(parsed.Fault.Cause)
 	}
-	if !material.InDate(parsed.Leaf, time.Now()) {
+	if !certfile.InDate(parsed.Leaf, time.Now()) {
 		return nil, errors.New("is expired or not yet valid")
 	}
 	for _, name := range k.names {
-		if !material.Covers(parsed.Leaf, name) {
+		if !certfile.Covers(parsed.Leaf, name) {
 			return nil, fmt.Errorf("does not cover %s", name)
 		}
 	}
 	return parsed.Pair, nil
 }
 
-func (k *Keeper) store(ctx context.Context, pair *material.Pair) error {
+func (k *Keeper) store(ctx context.Context, pair *certfile.Pair) error {
 	value, err := pair.PEM()
 	if err == nil {
 		_, err = bounded(ctx, timeout, func(ctx context.Context) ([]byte, error) { return nil, k.storage.Store(ctx, k.key, value) })

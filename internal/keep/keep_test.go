@@ -10,7 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/reload"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/watch"
@@ -111,7 +111,7 @@ func (r rig) after(d time.Duration, stores, warnings int) {
 	}
 }
 
-func served(mount *reload.Pair) *material.Pair {
+func served(mount *reload.Pair) *certfile.Pair {
 	pair, _ := mount.Served()
 	return pair
 }
@@ -119,7 +119,7 @@ func served(mount *reload.Pair) *material.Pair {
 func TestReplicasShareAndRenewOneStandIn(t *testing.T) {
 	onFakeClock(t, func(r rig) {
 		replicas := []*reload.Pair{r.replica(Bootstrap), r.replica(Bootstrap), r.replica(Bootstrap)}
-		agreed := func() *material.Pair {
+		agreed := func() *certfile.Pair {
 			r.Helper()
 			for _, replica := range replicas {
 				if !served(replica).Equal(served(replicas[0])) {
@@ -162,7 +162,7 @@ func TestStandInLivesInMemoryWhenStorageFails(t *testing.T) {
 			r.failing, r.lockErr = true, lockErr
 			mount := r.replica(Bootstrap)
 			r.after(30*time.Hour+time.Second/2, 0, 1)
-			if !material.InDate(served(mount).Leaf(), time.Now()) {
+			if !certfile.InDate(served(mount).Leaf(), time.Now()) {
 				r.Fatal("it has expired")
 			}
 			r.with(func() { r.failing, r.lockErr = false, nil })

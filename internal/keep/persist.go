@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/reload"
 )
 
@@ -12,7 +12,7 @@ import (
 // for it, so storage can delay none.
 func (k *Keeper) persist(ctx context.Context, mount *reload.Pair) {
 	changed := make(chan struct{}, 1)
-	defer mount.Subscribe(func(string, *material.Pair) {
+	defer mount.Subscribe(func(string, *certfile.Pair) {
 		select {
 		case changed <- struct{}{}:
 		default:
@@ -39,7 +39,7 @@ func (k *Keeper) persist(ctx context.Context, mount *reload.Pair) {
 	}
 }
 
-func (k *Keeper) save(ctx context.Context, pair *material.Pair) error {
+func (k *Keeper) save(ctx context.Context, pair *certfile.Pair) error {
 	stored, err := k.load(ctx)
 	if err != nil || stored.Equal(pair) {
 		return err

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
@@ -149,7 +149,7 @@ func (b *branch) dropGone(found []string) {
 			t.goneSince = now
 		}
 		if due := t.goneSince.Add(g.options.RemoveAfter); now.Before(due) {
-			next = material.Soonest(now, next, due)
+			next = certfile.Soonest(now, next, due)
 			return false
 		}
 		g.drop(t.mount)

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 )
 
 // claims know which directories of a glob serve each name.
@@ -20,20 +20,20 @@ type claims struct {
 
 type owner struct {
 	path string
-	pair *material.Pair
+	pair *certfile.Pair
 }
 
 // serverNames leaves out a common name that no client could ask for.
-func serverNames(pair *material.Pair) []string {
+func serverNames(pair *certfile.Pair) []string {
 	if pair == nil {
 		return nil
 	}
-	return slices.DeleteFunc(material.Names(pair.Leaf()), func(name string) bool { return strings.ContainsAny(name, " @/") })
+	return slices.DeleteFunc(certfile.Names(pair.Leaf()), func(name string) bool { return strings.ContainsAny(name, " @/") })
 }
 
 // claim records that path serves next instead of served, unless that would
 // take a name from another directory.
-func (c *claims) claim(path string, served, next *material.Pair, now time.Time) *fault.Fault {
+func (c *claims) claim(path string, served, next *certfile.Pair, now time.Time) *fault.Fault {
 	had, wants := serverNames(served), serverNames(next)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -56,7 +56,7 @@ func (c *claims) holder(name, path string, now time.Time) string {
 	_, parent, _ := strings.Cut(name, ".")
 	for _, candidate := range []string{name, "*." + parent} {
 		for _, o := range c.owners[candidate] {
-			if o.path != path && material.InDate(o.pair.Leaf(), now) {
+			if o.path != path && certfile.InDate(o.pair.Leaf(), now) {
 				return o.path
 			}
 		}
@@ -65,13 +65,13 @@ func (c *claims) holder(name, path string, now time.Time) string {
 }
 
 // assign records without asking: a pair that is inherited, or nil for one that goes.
-func (c *claims) assign(path string, served, next *material.Pair) {
+func (c *claims) assign(path string, served, next *certfile.Pair) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.move(path, serverNames(served), serverNames(next), next)
 }
 
-func (c *claims) move(path string, had, wants []string, next *material.Pair) {
+func (c *claims) move(path string, had, wants []string, next *certfile.Pair) {
 	for _, name := range had {
 		if c.owners[name] = slices.DeleteFunc(c.owners[name], func(o owner) bool { return o.path == path }); len(c.owners[name]) == 0 {
 			delete(c.owners, name)
@@ -83,7 +83,7 @@ func (c *claims) move(path string, had, wants []string, next *material.Pair) {
 }
 
 // twin warns of another directory between which and path a client cannot choose.
-func (c *claims) twin(path string, pair *material.Pair) string {
+func (c *claims) twin(path string, pair *certfile.Pair) string {
 	names := serverNames(pair)
 	c.mu.Lock()
 	defer c.mu.Unlock()

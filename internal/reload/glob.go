@@ -8,8 +8,8 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
@@ -28,7 +28,7 @@ type Glob struct {
 	pattern snapshot.Pattern
 	limit   int
 	lane    *watch.Lane
-	feed    *feed[material.Pair]
+	feed    *feed[certfile.Pair]
 	claims  *claims
 	watch   *watch.Watch
 	callers
@@ -56,7 +56,7 @@ func NewGlob(env Env, options PairOptions, old *Glob) (*Glob, error) {
 	g := &Glob{
 		env: env, options: &options, pattern: pattern, limit: MaxDirectories,
 		lane:    watch.NewLane(max(4, 2*runtime.GOMAXPROCS(0))),
-		feed:    newFeed[material.Pair](),
+		feed:    newFeed[certfile.Pair](),
 		claims:  &claims{exclusive: options.ExclusiveNames, owners: make(map[string][]owner)},
 		entries: make(map[string]*branch),
 	}
@@ -245,7 +245,7 @@ func (g *Glob) Len() int {
 }
 
 // Subscribe is as for a mount. A nil pair says that a directory was dropped.
-func (g *Glob) Subscribe(f func(path string, pair *material.Pair)) (cancel func()) {
+func (g *Glob) Subscribe(f func(path string, pair *certfile.Pair)) (cancel func()) {
 	return g.feed.subscribe(f)
 }
 

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
@@ -20,15 +20,15 @@ type fleet struct {
 	*rig
 	*Glob
 	servedMu sync.Mutex
-	served   map[string]*material.Pair
+	served   map[string]*certfile.Pair
 }
 
 func (r *rig) fleet(old *Glob, edits ...func(*PairOptions)) *fleet {
 	edits = slices.Insert(edits, 0, func(o *PairOptions) { o.Path = r.dir + "/*" })
-	f := &fleet{rig: r, Glob: pki.Must(NewGlob(r.env, r.options(edits...), old)), served: make(map[string]*material.Pair)}
+	f := &fleet{rig: r, Glob: pki.Must(NewGlob(r.env, r.options(edits...), old)), served: make(map[string]*certfile.Pair)}
 	r.Cleanup(f.Close)
 	pki.Check(f.Start())
-	f.Subscribe(func(path string, pair *material.Pair) {
+	f.Subscribe(func(path string, pair *certfile.Pair) {
 		f.servedMu.Lock()
 		defer f.servedMu.Unlock()
 		if f.served[path[len(r.dir)+1:]] = pair; pair == nil {

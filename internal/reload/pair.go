@@ -6,14 +6,14 @@ import (
 	"strings"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // A Pair is a mount of a certificate and its key.
-type Pair = Mount[material.Pair]
+type Pair = Mount[certfile.Pair]
 
 // PairOptions configure a Pair, or a glob of them.
 type PairOptions struct {
@@ -41,20 +41,20 @@ type PairIdentity struct {
 // may be nil and otherwise has the same identity.
 func NewPair(env Env, options PairOptions, old *Pair) *Pair {
 	l := label{path: options.Path, file: options.Certificate, role: options.Role}
-	return newPair(env, watch.NewLane(1), newFeed[material.Pair](), l, &pairReading{options: &options}, old)
+	return newPair(env, watch.NewLane(1), newFeed[certfile.Pair](), l, &pairReading{options: &options}, old)
 }
 
-func newPair(env Env, lane *watch.Lane, out *feed[material.Pair], l label, first *pairReading, old *Pair) *Pair {
+func newPair(env Env, lane *watch.Lane, out *feed[certfile.Pair], l label, first *pairReading, old *Pair) *Pair {
 	o := first.options
 	first.path = l.path
 	first.plan = snapshot.PairPlan{Named: snapshot.PairFiles{Certificate: o.Certificate, Key: o.Key}, Password: o.PasswordFile}
 	first.Fault = fault.New(fault.Missing, "", "has not been read")
-	m := newMount(env, lane, out, l, o.Timing, reading[material.Pair](first))
+	m := newMount(env, lane, out, l, o.Timing, reading[certfile.Pair](first))
 	if old == nil {
 		return m
 	}
 	if _, standIn := old.Served(); !standIn || o.Bootstrap {
-		m.inherit(old, func(previous reading[material.Pair]) reading[material.Pair] {
+		m.inherit(old, func(previous reading[certfile.Pair]) reading[certfile.Pair] {
 			next := *previous.(*pairReading)
 			next.options, next.claims = o, first.claims
 			return &next
@@ -64,16 +64,16 @@ func newPair(env Env, lane *watch.Lane, out *feed[material.Pair], l label, first
 }
 
 type pairReading struct {
-	material.Parsed
+	certfile.Parsed
 	path    string
 	options *PairOptions
 	claims  *claims // nil outside a glob
 	plan    snapshot.PairPlan
 }
 
-func (r *pairReading) read(s *snapshot.Snapshot) func() reading[material.Pair] {
+func (r *pairReading) read(s *snapshot.Snapshot) func() reading[certfile.Pair] {
 	parse := r.plan.Read(s)
-	return func() reading[material.Pair] {
+	return func() reading[certfile.Pair] {
 		next := *r
 		next.Parsed, next.plan = parse()
 		if next.Pair == nil {
@@ -90,12 +90,12 @@ func (r *pairReading) read(s *snapshot.Snapshot) func() reading[material.Pair] {
 
 // unfit returns what makes a whole pair unusable for this mount.
 func (r *pairReading) unfit() *fault.Fault {
-	if r.options.Role == RoleServer && len(material.Names(r.Leaf)) == 0 {
+	if r.options.Role == RoleServer && len(certfile.Names(r.Leaf)) == 0 {
 		return fault.New(fault.Malformed, r.Certificate, "the certificate has no name to be served under").
 			Fix("issue it with a subject alternative name")
 	}
 	for _, name := range r.options.Names {
-		if !material.Covers(r.Leaf, name) {
+		if !certfile.Covers(r.Leaf, name) {
 			return fault.New(fault.MissingName, r.Certificate, "the certificate does not cover %s", name).
 				Fix("issue it with that subject alternative name, or change the names option")
 		}
@@ -103,7 +103,7 @@ func (r *pairReading) unfit() *fault.Fault {
 	return nil
 }
 
-func (r *pairReading) judge(served *material.Pair, now time.Time) verdict[material.Pair] {
+func (r *pairReading) judge(served *certfile.Pair, now time.Time) verdict[certfile.Pair] {
 	v := r.choose(served, now)
 	if r.claims != nil && v.serve != served {
 		if f := r.claims.claim(r.path, served, v.serve, now); f != nil {
@@ -112,7 +112,7 @@ func (r *pairReading) judge(served *material.Pair, now time.Time) verdict[materi
 		}
 	}
 	if r.Pair != nil {
-		v.next = material.NextDate([]*x509.Certificate{r.Leaf}, now)
+		v.next = certfile.NextDate([]*x509.Certificate{r.Leaf}, now)
 	}
 	if v.serve == nil {
 		return v
@@ -137,23 +137,23 @@ func (r *pairReading) judge(served *material.Pair, now time.Time) verdict[materi
 }
 
 // choose is the rule for what replaces what.
-func (r *pairReading) choose(served *material.Pair, now time.Time) verdict[material.Pair] {
+func (r *pairReading) choose(served *certfile.Pair, now time.Time) verdict[certfile.Pair] {
 	if r.Pair == nil {
 		return keep(served, r.Fault)
 	}
 	if r.Pair.Equal(served) {
-		return verdict[material.Pair]{serve: served, state: Current, fault: r.worse(nil, now)}
+		return verdict[certfile.Pair]{serve: served, state: Current, fault: r.worse(nil, now)}
 	}
 	f := r.worse(served, now)
-	if f != nil && served != nil && (material.InDate(served.Leaf(), now) || !material.InDate(r.Leaf, now)) {
+	if f != nil && served != nil && (certfile.InDate(served.Leaf(), now) || !certfile.InDate(r.Leaf, now)) {
 		return keep(served, f)
 	}
-	return verdict[material.Pair]{serve: r.Pair, state: Current, fault: r.worse(nil, now)}
+	return verdict[certfile.Pair]{serve: r.Pair, state: Current, fault: r.worse(nil, now)}
 }
 
 // worse returns the first reason, not allowed, to prefer a pair in date to the
 // one on disk. The start date comes last: the others will not pass by waiting.
-func (r *pairReading) worse(served *material.Pair, now time.Time) *fault.Fault {
+func (r *pairReading) worse(served *certfile.Pair, now time.Time) *fault.Fault {
 	counts := func(reason fault.Reason) bool { return !slices.Contains(r.options.Allow, reason) }
 	leaf, file := r.Leaf, r.Certificate
 	if counts(fault.Expired) && now.After(leaf.NotAfter) {
@@ -192,11 +192,11 @@ func permits(cert *x509.Certificate, role Role) bool {
 }
 
 func droppedNames(old, leaf *x509.Certificate) []string {
-	names := material.Names(leaf)
-	dropped := slices.DeleteFunc(material.Names(old), func(name string) bool {
+	names := certfile.Names(leaf)
+	dropped := slices.DeleteFunc(certfile.Names(old), func(name string) bool {
 		_, kept := slices.BinarySearch(names, name)
 		// A common name is a label, unless it is also an alternative name.
-		return kept || material.Covers(leaf, name) || !material.Covers(old, name)
+		return kept || certfile.Covers(leaf, name) || !certfile.Covers(old, name)
 	})
 	if len(dropped) == 0 {
 		return nil
@@ -204,7 +204,7 @@ func droppedNames(old, leaf *x509.Certificate) []string {
 	return []string{"the certificate no longer covers " + strings.Join(dropped, ", ")}
 }
 
-func warnOfDates(v *verdict[material.Pair], now time.Time) {
+func warnOfDates(v *verdict[certfile.Pair], now time.Time) {
 	leaf, extras := v.serve.Leaf(), v.serve.ExtrasExpire()
 	lastTenth := leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10)
 	switch {
@@ -216,10 +216,10 @@ func warnOfDates(v *verdict[material.Pair], now time.Time) {
 	if !extras.IsZero() && now.After(extras) {
 		v.warnings = append(v.warnings, "a certificate in the chain expired at "+date(extras))
 	}
-	v.next = material.Soonest(now, v.next, leaf.NotBefore, lastTenth, leaf.NotAfter.Add(time.Nanosecond), extras.Add(time.Nanosecond))
+	v.next = certfile.Soonest(now, v.next, leaf.NotBefore, lastTenth, leaf.NotAfter.Add(time.Nanosecond), extras.Add(time.Nanosecond))
 }
 
-func (r *pairReading) describe(served *material.Pair, s *Status) {
+func (r *pairReading) describe(served *certfile.Pair, s *Status) {
 	if r.Certificate != "" {
 		s.Files = printable(slices.Compact([]string{r.Certificate, r.Key}))
 	}
@@ -234,7 +234,7 @@ func (r *pairReading) describe(served *material.Pair, s *Status) {
 	}
 }
 
-func summarizePair(pair *material.Pair) *Summary {
+func summarizePair(pair *certfile.Pair) *Summary {
 	if pair == nil {
 		return nil
 	}

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
@@ -95,9 +95,9 @@ func TestAnyHistoryServesAWholePairAndSettlesOnTheNewest(t *testing.T) {
 				w := &walk{rig: r, random: rand.New(rand.NewPCG(seed, 0)), certs: []*pki.Cert{first}, whole: map[string]bool{first.SerialNumber.String(): true}}
 				first.Secret().Publish(r.dir)
 				m := r.start()
-				var published []*material.Pair
-				cancel := m.Subscribe(func(_ string, pair *material.Pair) {
-					if n := len(published); n > 0 && material.InDate(published[n-1].Leaf(), time.Now()) && !material.InDate(pair.Leaf(), time.Now()) {
+				var published []*certfile.Pair
+				cancel := m.Subscribe(func(_ string, pair *certfile.Pair) {
+					if n := len(published); n > 0 && certfile.InDate(published[n-1].Leaf(), time.Now()) && !certfile.InDate(pair.Leaf(), time.Now()) {
 						r.Errorf("a pair that is out of date displaced one in date")
 					}
 					published = append(published, pair)
@@ -108,7 +108,7 @@ func TestAnyHistoryServesAWholePairAndSettlesOnTheNewest(t *testing.T) {
 						w.step(m)
 					}
 					r.pass(rereadInterval + time.Second)
-					if cert := w.onDisk(); cert != nil && material.InDate(cert.Certificate, time.Now()) {
+					if cert := w.onDisk(); cert != nil && certfile.InDate(cert.Certificate, time.Now()) {
 						r.want(m, cert, Current, "")
 					}
 				}

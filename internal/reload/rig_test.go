@@ -10,8 +10,8 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
@@ -107,4 +107,4 @@ func (r *rig) want(m *Pair, cert *pki.Cert, state State, reason fault.Reason) St
 	return s
 }
 
-func pairOf(cert *pki.Cert) *material.Pair { return &material.Pair{TLS: cert.TLS()} }
+func pairOf(cert *pki.Cert) *certfile.Pair { return &certfile.Pair{TLS: cert.TLS()} }

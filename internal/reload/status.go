@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 )
 
 // A Role is what a mount is used for.
@@ -191,9 +191,9 @@ func summarize(cert *x509.Certificate) *Summary {
 		Serial:    cert.SerialNumber.Text(16),
 		SHA256:    hex.EncodeToString(sum[:]),
 		Subject:   fault.Printable(cert.Subject.String()),
-		Names:     printable(material.Names(cert)),
+		Names:     printable(certfile.Names(cert)),
 		Issuer:    fault.Printable(cert.Issuer.String()),
-		KeyType:   material.KeyType(cert),
+		KeyType:   certfile.KeyType(cert),
 		NotBefore: cert.NotBefore,
 		NotAfter:  cert.NotAfter,
 		Temporary: isTemporary(cert),

@@ -5,8 +5,8 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 )
 
 // Bounds on a search by content.
@@ -47,25 +47,25 @@ type PairPlan struct {
 
 // Read reads the files that the plan calls for. The function it returns parses
 // them once the snapshot has settled, and gives the plan for next time.
-func (p PairPlan) Read(s *Snapshot) func() (material.Parsed, PairPlan) {
+func (p PairPlan) Read(s *Snapshot) func() (certfile.Parsed, PairPlan) {
 	if p.Password != "" {
-		s.Read(p.Password, material.MaxPairFile)
+		s.Read(p.Password, certfile.MaxPairFile)
 	}
 	if p.Chosen == (PairFiles{}) || !s.Exists(p.Chosen.Certificate) && !s.Exists(p.Chosen.Key) {
 		p.Chosen, p.Improvable = p.knownLayout(s), false
 	}
 	if p.Chosen == (PairFiles{}) {
 		search := p.search(s, p.Named)
-		return func() (material.Parsed, PairPlan) { return p.adopt(search()) }
+		return func() (certfile.Parsed, PairPlan) { return p.adopt(search()) }
 	}
 
-	s.Read(p.Chosen.Certificate, material.MaxPairFile)
-	s.Read(p.Chosen.Key, material.MaxPairFile)
+	s.Read(p.Chosen.Certificate, certfile.MaxPairFile)
+	s.Read(p.Chosen.Key, certfile.MaxPairFile)
 	if !p.Improvable {
-		return func() (material.Parsed, PairPlan) { return p.parseChosen(s), p }
+		return func() (certfile.Parsed, PairPlan) { return p.parseChosen(s), p }
 	}
 	search := p.search(s, p.Named)
-	return func() (material.Parsed, PairPlan) {
+	return func() (certfile.Parsed, PairPlan) {
 		parsed := p.parseChosen(s)
 		if parsed.Pair != nil && !parsed.Pair.Bare() {
 			return p.adopt(parsed)
@@ -79,7 +79,7 @@ func (p PairPlan) Read(s *Snapshot) func() (material.Parsed, PairPlan) {
 
 // improves reports whether a search found the rest of the chosen certificate:
 // its issuers, or the key that has moved out of its file.
-func improves(found, chosen material.Parsed) bool {
+func improves(found, chosen certfile.Parsed) bool {
 	if found.Pair == nil || !found.Leaf.Equal(chosen.Leaf) {
 		return false
 	}
@@ -89,7 +89,7 @@ func improves(found, chosen material.Parsed) bool {
 	return !found.Pair.Bare()
 }
 
-func (p PairPlan) adopt(parsed material.Parsed) (material.Parsed, PairPlan) {
+func (p PairPlan) adopt(parsed certfile.Parsed) (certfile.Parsed, PairPlan) {
 	if parsed.Pair != nil {
 		p.Chosen = PairFiles{parsed.Certificate, parsed.Key}
 		p.Improvable = parsed.Pair.Bare() || parsed.Certificate == parsed.Key
@@ -97,22 +97,22 @@ func (p PairPlan) adopt(parsed material.Parsed) (material.Parsed, PairPlan) {
 	return parsed, p
 }
 
-func (p PairPlan) password(s *Snapshot) *material.File {
+func (p PairPlan) password(s *Snapshot) *certfile.File {
 	if p.Password == "" {
 		return nil
 	}
 	return new(s.File(p.Password))
 }
 
-func (p PairPlan) parseChosen(s *Snapshot) material.Parsed {
+func (p PairPlan) parseChosen(s *Snapshot) certfile.Parsed {
 	certificate, key := s.File(p.Chosen.Certificate), s.File(p.Chosen.Key)
 	if key.Fault.Absent() && p.Named.Key == "" {
 		// The key may have moved into the certificate's file.
-		if parsed := material.ParsePair(certificate, certificate, p.password(s)); parsed.Pair != nil {
+		if parsed := certfile.ParsePair(certificate, certificate, p.password(s)); parsed.Pair != nil {
 			return parsed
 		}
 	}
-	return material.ParsePair(certificate, key, p.password(s))
+	return certfile.ParsePair(certificate, key, p.password(s))
 }
 
 func (p PairPlan) knownLayout(s *Snapshot) PairFiles {
@@ -129,7 +129,7 @@ func (p PairPlan) knownLayout(s *Snapshot) PairFiles {
 }
 
 // search reads the candidates, and returns the function that picks among them.
-func (p PairPlan) search(s *Snapshot, must PairFiles) func() material.Parsed {
+func (p PairPlan) search(s *Snapshot, must PairFiles) func() certfile.Parsed {
 	var awaited string
 	if must == (PairFiles{}) {
 		must, awaited = halfLayout(s)
@@ -137,14 +137,14 @@ func (p PairPlan) search(s *Snapshot, must PairFiles) func() material.Parsed {
 	names, f := candidates(s)
 	for _, name := range []string{must.Certificate, must.Key} {
 		if name != "" && !slices.Contains(names, name) {
-			s.Read(name, material.MaxPairFile)
+			s.Read(name, certfile.MaxPairFile)
 			names = append(names, name)
 		}
 	}
 	names = slices.DeleteFunc(names, func(name string) bool { return name == p.Password })
 
-	return func() material.Parsed {
-		search := material.Search{Password: p.password(s), Certificate: must.Certificate, Key: must.Key}
+	return func() certfile.Parsed {
+		search := certfile.Search{Password: p.password(s), Certificate: must.Certificate, Key: must.Key}
 		for _, name := range names {
 			search.Files = append(search.Files, s.File(name))
 		}
@@ -184,7 +184,7 @@ func candidates(s *Snapshot) ([]string, *fault.Fault) {
 		return nil, readFault("", err)
 	}
 	if len(names) > maxCandidates {
-		names = slices.DeleteFunc(names, func(name string) bool { return !material.HasCertificateName(name) })
+		names = slices.DeleteFunc(names, func(name string) bool { return !certfile.HasCertificateName(name) })
 	}
 	names = slices.DeleteFunc(names, sideFile.MatchString)
 	if !complete || len(names) > maxCandidates {
@@ -197,21 +197,21 @@ func candidates(s *Snapshot) ([]string, *fault.Fault) {
 	)
 	for _, name := range names {
 		at, _, err := s.find(name)
-		small := err == nil && at.stamp.kind.IsRegular() && at.stamp.size <= material.MaxPairFile
+		small := err == nil && at.stamp.kind.IsRegular() && at.stamp.size <= certfile.MaxPairFile
 		if small {
 			total += at.stamp.size
-		} else if at.stamp.kind.IsDir() || !material.HasCertificateName(name) {
+		} else if at.stamp.kind.IsDir() || !certfile.HasCertificateName(name) {
 			continue
 		}
 		if total > maxSearched {
-			if !material.HasCertificateName(name) {
+			if !certfile.HasCertificateName(name) {
 				continue
 			}
 			if at.stamp.size > maxSearched/maxCandidates {
 				return nil, crowded
 			}
 		}
-		s.Read(name, material.MaxPairFile)
+		s.Read(name, certfile.MaxPairFile)
 		read = append(read, name)
 	}
 	return read, nil

@@ -14,8 +14,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
@@ -47,7 +47,7 @@ type lookup struct {
 }
 
 type file struct {
-	material.File
+	certfile.File
 	mark  mark
 	place place
 }
@@ -115,13 +115,13 @@ func (s *Snapshot) Digest() (sum [sha256.Size]byte) {
 }
 
 // File returns what was read under a name.
-func (s *Snapshot) File(name string) material.File {
+func (s *Snapshot) File(name string) certfile.File {
 	for _, f := range s.files {
 		if f.Name == name {
 			return f.File
 		}
 	}
-	return material.File{Name: name, Fault: readFault(name, fs.ErrNotExist)}
+	return certfile.File{Name: name, Fault: readFault(name, fs.ErrNotExist)}
 }
 
 // IsFile reports whether the mount's path is itself a file.
@@ -162,7 +162,7 @@ func (s *Snapshot) Read(name string, limit int64) {
 	if slices.ContainsFunc(s.files, func(f file) bool { return f.Name == name }) {
 		return
 	}
-	f := file{File: material.File{Name: name}}
+	f := file{File: certfile.File{Name: name}}
 	var err error
 	if f.place, f.mark, err = s.find(name); err == nil {
 		f.Data, err = readRegular(f.place, limit)

@@ -5,8 +5,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/material"
 )
 
 // bundleNames are the only files that are trusted without being named.
@@ -24,7 +24,7 @@ type TrustPlan struct {
 
 // Read reads the files that the plan calls for. The function it returns hands
 // them over once the snapshot has settled, with the plan for next time.
-func (p TrustPlan) Read(s *Snapshot) func() (bundle, crl material.File, next TrustPlan) {
+func (p TrustPlan) Read(s *Snapshot) func() (bundle, crl certfile.File, next TrustPlan) {
 	// Beside a bundle file, names are relative to its directory.
 	if p.Bundle == "" && s.IsFile() {
 		p.Bundle = s.path
@@ -39,7 +39,7 @@ func (p TrustPlan) Read(s *Snapshot) func() (bundle, crl material.File, next Tru
 		}
 	}
 	if p.Bundle != "" {
-		s.Read(p.Bundle, material.MaxBundleFile)
+		s.Read(p.Bundle, certfile.MaxBundleFile)
 	}
 
 	crlName := cmp.Or(p.CRL, defaultCRL)
@@ -50,13 +50,13 @@ func (p TrustPlan) Read(s *Snapshot) func() (bundle, crl material.File, next Tru
 	// keeps a new CA from being trusted ahead of its list.
 	switch unlinked := filepath.Join(dir, dataLink, defaultCRL); {
 	case p.CRL != "" || s.Exists(crlName):
-		s.Read(crlName, material.MaxCRLFile)
+		s.Read(crlName, certfile.MaxCRLFile)
 	case s.Exists(unlinked):
 		crlName = unlinked
-		s.Read(crlName, material.MaxCRLFile)
+		s.Read(crlName, certfile.MaxCRLFile)
 	}
 
-	return func() (material.File, material.File, TrustPlan) {
+	return func() (certfile.File, certfile.File, TrustPlan) {
 		bundle := s.File(p.Bundle)
 		if p.Bundle == "" {
 			bundle.Fault = fault.New(fault.Missing, "", "holds none of %s", strings.Join(bundleNames, ", ")).

@@ -13,7 +13,7 @@ import (
 	"github.com/caddyserver/certmagic"
 	"go.uber.org/zap"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
 )
 
 // workers bounds the requests to one responder. One that hangs holds up no other.
@@ -146,7 +146,7 @@ func (q *Queue) fetch(cert tls.Certificate, logger *zap.Logger) (certmagic.Certi
 	if _, err := config.CacheUnmanagedTLSCertificate(q.ctx, cert, nil); err != nil {
 		return certmagic.Certificate{}, false
 	}
-	for _, stapled := range scratch.AllMatchingCertificates(material.Names(cert.Leaf)[0]) {
+	for _, stapled := range scratch.AllMatchingCertificates(certfile.Names(cert.Leaf)[0]) {
 		if stapled.OCSPStaple != nil {
 			return stapled, true
 		}

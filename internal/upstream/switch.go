@@ -9,7 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/material"
+	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 // linger is how long HTTP/2 may take to notice that its last stream has ended.
@@ -17,8 +18,8 @@ const linger = time.Second
 
 // Credentials are what connections are made with. Either may be nil.
 type Credentials struct {
-	Trust    *material.Trust
-	Identity *material.Pair
+	Trust    *trust.Trust
+	Identity *certfile.Pair
 }
 
 // A Pool is a transport whose connections all have the same credentials.
@@ -50,10 +51,10 @@ type generation struct {
 func NewSwitch(newPool func(Credentials) (Pool, error)) *Switch { return &Switch{newPool: newPool} }
 
 // SetTrust applies to all requests that begin after it.
-func (s *Switch) SetTrust(trust *material.Trust) { s.change(func() { s.credentials.Trust = trust }) }
+func (s *Switch) SetTrust(trust *trust.Trust) { s.change(func() { s.credentials.Trust = trust }) }
 
 // SetIdentity applies to all requests that begin after it.
-func (s *Switch) SetIdentity(pair *material.Pair) { s.change(func() { s.credentials.Identity = pair }) }
+func (s *Switch) SetIdentity(pair *certfile.Pair) { s.change(func() { s.credentials.Identity = pair }) }
 
 // Close lets requests in flight finish. Later ones keep no connection open.
 func (s *Switch) Close() { s.change(func() { s.closed = true }) }

@@ -1,9 +1,9 @@
-// Package material turns bytes into a checked certificate pair or trust
+// Package certfile turns bytes into a checked certificate pair or trust
 // bundle. It does no I/O and reads no clock.
 //
 // It takes any file whose meaning is certain and refuses the rest by name.
 // Nothing that might be a damaged block is ever skipped.
-package material
+package certfile
 
 import (
 	"bytes"
@@ -72,7 +72,7 @@ func decode(f File) (document, *fault.Fault) {
 		return doc, fault.New(fault.Empty, f.Name, "is empty").Fix("wait for the issuer, or put the content back")
 	}
 	if err := doc.read(f.Data, maxWrappings); err != nil {
-		return doc, malformed(f.Name, err)
+		return doc, Malformed(f.Name, err)
 	}
 	return doc, nil
 }
@@ -139,7 +139,8 @@ func recognizeForeign(data []byte) error {
 	return nil
 }
 
-func malformed(file string, err error) *fault.Fault {
+// Malformed is the fault of a file that cannot be parsed, with its remedy.
+func Malformed(file string, err error) *fault.Fault {
 	f := fault.New(fault.Malformed, file, "%v", err)
 	if foreign, ok := errors.AsType[*foreignFormat](err); ok {
 		return f.Fix(foreign.remedy)

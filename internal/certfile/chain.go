@@ -1,4 +1,4 @@
-package material
+package certfile
 
 import (
 	"bytes"
@@ -15,7 +15,7 @@ func orderChain(leaf *x509.Certificate, certs []*x509.Certificate) ([]*x509.Cert
 	rest := slices.DeleteFunc(slices.Clone(certs), leaf.Equal)
 	for {
 		last := chain[len(chain)-1]
-		i, err := findIssuer(last, rest)
+		i, err := FindIssuer(last, rest)
 		if err != nil {
 			return nil, err
 		}
@@ -27,12 +27,12 @@ func orderChain(leaf *x509.Certificate, certs []*x509.Certificate) ([]*x509.Cert
 	}
 }
 
-// findIssuer returns the index of the first candidate that signed cert, or -1.
+// FindIssuer returns the index of the first candidate that signed cert, or -1.
 // A certificate can be damaged and still parse; its signature tells.
-func findIssuer(cert *x509.Certificate, candidates []*x509.Certificate) (int, error) {
+func FindIssuer(cert *x509.Certificate, candidates []*x509.Certificate) (int, error) {
 	var damage error
 	for i, candidate := range candidates {
-		if !mayHaveIssued(candidate, cert.RawIssuer, cert.AuthorityKeyId) {
+		if !MayHaveIssued(candidate, cert.RawIssuer, cert.AuthorityKeyId) {
 			continue
 		}
 		if signed(candidate, cert) {
@@ -45,8 +45,8 @@ func findIssuer(cert *x509.Certificate, candidates []*x509.Certificate) (int, er
 	return -1, damage
 }
 
-// mayHaveIssued compares names and key IDs, which costs no signature check.
-func mayHaveIssued(ca *x509.Certificate, issuer, keyID []byte) bool {
+// MayHaveIssued compares names and key IDs, which costs no signature check.
+func MayHaveIssued(ca *x509.Certificate, issuer, keyID []byte) bool {
 	return bytes.Equal(ca.RawSubject, issuer) &&
 		(len(keyID) == 0 || len(ca.SubjectKeyId) == 0 || bytes.Equal(keyID, ca.SubjectKeyId))
 }
@@ -59,6 +59,7 @@ func signed(ca, cert *x509.Certificate) bool {
 	return err == nil || insecure || errors.Is(err, x509.ErrUnsupportedAlgorithm)
 }
 
-func selfIssued(cert *x509.Certificate) bool {
-	return mayHaveIssued(cert, cert.RawIssuer, cert.AuthorityKeyId)
+// SelfIssued reports whether a certificate names itself as its issuer.
+func SelfIssued(cert *x509.Certificate) bool {
+	return MayHaveIssued(cert, cert.RawIssuer, cert.AuthorityKeyId)
 }

@@ -1,4 +1,4 @@
-package material
+package certfile
 
 import (
 	"bytes"
@@ -107,7 +107,7 @@ func (o *opener) key(file string, b block) (key crypto.Signer, f *fault.Fault) {
 	case b.cipher != "":
 		encrypted.Headers = map[string]string{"Proc-Type": "4,ENCRYPTED", "DEK-Info": b.cipher}
 	case hasOtherPRF(b.der):
-		return nil, malformed(file, errScheme)
+		return nil, Malformed(file, errScheme)
 	default:
 		if f := o.spend(file, b.der); f != nil {
 			return nil, f
@@ -121,10 +121,10 @@ func (o *opener) key(file string, b block) (key crypto.Signer, f *fault.Fault) {
 		return nil, o.locked(file, kindEncryptedKey)
 	}
 	if err != nil {
-		return nil, malformed(file, errScheme)
+		return nil, Malformed(file, errScheme)
 	}
 	if key, err = parseKey(der); err != nil {
-		return nil, malformed(file, err)
+		return nil, Malformed(file, err)
 	}
 	return key, nil
 }
@@ -139,7 +139,7 @@ func (o *opener) keystore(file string, b block) (key crypto.Signer, certs []*x50
 		return nil, nil, o.keystoreFault(file, err)
 	}
 	if key, err = usableKey(private); err != nil {
-		return nil, nil, malformed(file, err)
+		return nil, nil, Malformed(file, err)
 	}
 	return key, append([]*x509.Certificate{first}, others...), nil
 }
@@ -173,6 +173,6 @@ func (o *opener) keystoreFault(file string, err error) *fault.Fault {
 // lengths from it to crypto/cipher, which panics on wrong ones.
 func recoverAsMalformed(file string, f **fault.Fault) {
 	if recover() != nil {
-		*f = malformed(file, errors.New("holds encrypted data that is damaged"))
+		*f = Malformed(file, errors.New("holds encrypted data that is damaged"))
 	}
 }

@@ -1,4 +1,6 @@
-package material
+// Package trust verifies peers against a bundle of CAs and their revocation
+// lists. It does no I/O and reads no clock.
+package trust
 
 import (
 	"crypto/sha256"
@@ -7,6 +9,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/certmount/caddy-certmount/internal/certfile"
 )
 
 // maxAccepted bounds the accepted chains that are remembered. Each takes the
@@ -27,8 +31,8 @@ type Trust struct {
 
 type period struct{ from, until time.Time }
 
-// NewTrust returns the trust of exactly these CAs; with none it trusts no one.
-func NewTrust(cas []*x509.Certificate, lists []*CRL) *Trust {
+// New returns the trust of exactly these CAs; with none it trusts no one.
+func New(cas []*x509.Certificate, lists []*CRL) *Trust {
 	t := &Trust{CAs: cas, CRLs: lists, pool: x509.NewCertPool()}
 	t.AddTo(t.pool)
 	return t
@@ -72,7 +76,7 @@ func (t *Trust) VerifyClient(chain [][]byte, now time.Time) error {
 	if err := t.verify(certs, now); err != nil {
 		return err
 	}
-	known = period{now.Truncate(time.Second), NextDate(slices.Concat(certs, t.CAs), now)}
+	known = period{now.Truncate(time.Second), certfile.NextDate(slices.Concat(certs, t.CAs), now)}
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -108,25 +112,4 @@ func (t *Trust) verify(certs []*x509.Certificate, now time.Time) error {
 		return err
 	}
 	return t.CheckRevocation(chains)
-}
-
-// NextDate returns the first moment after now at which one of the certificates
-// comes into or goes out of date, or the zero time.
-func NextDate(certs []*x509.Certificate, now time.Time) time.Time {
-	var next time.Time
-	for _, cert := range certs {
-		next = Soonest(now, next, cert.NotBefore, cert.NotAfter.Add(time.Nanosecond))
-	}
-	return next
-}
-
-// Soonest returns the first of the times that is after now, or the zero time.
-func Soonest(now time.Time, times ...time.Time) time.Time {
-	var first time.Time
-	for _, t := range times {
-		if t.After(now) && (first.IsZero() || t.Before(first)) {
-			first = t
-		}
-	}
-	return first
 }

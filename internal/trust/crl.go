@@ -1,4 +1,4 @@
-package material
+package trust
 
 import (
 	"bytes"
@@ -11,11 +11,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
 )
-
-// maxCRLs bounds the lists in one file, which are compared with one another.
-const maxCRLs = 1000
 
 // A CRL is one revocation list.
 type CRL struct {
@@ -39,29 +37,20 @@ type CRL struct {
 }
 
 // ParseCRLs reads every list of a file, or none. It also returns the repairs.
-func ParseCRLs(file File) ([]*CRL, []string, *fault.Fault) {
-	doc, f := decode(file)
+func ParseCRLs(file certfile.File) ([]*CRL, []string, *fault.Fault) {
+	encoded, repairs, f := certfile.SplitCRLs(file)
 	if f != nil {
 		return nil, nil, f
 	}
-	var lists []*CRL
-	for i, b := range doc.blocks {
-		if b.kind != kindCRL {
-			continue
+	lists := make([]*CRL, len(encoded))
+	for i, der := range encoded {
+		var err error
+		if lists[i], err = parseCRL(der); err != nil {
+			return nil, nil, certfile.Malformed(file.Name, fmt.Errorf("block %d is no valid revocation list: %w", i+1, err))
 		}
-		list, err := parseCRL(b.der)
-		if err != nil {
-			return nil, nil, malformed(file.Name, fmt.Errorf("block %d is no valid revocation list: %w", i+1, err))
-		}
-		list.id = sha256.Sum256(b.der)
-		if lists = append(lists, list); len(lists) > maxCRLs {
-			return nil, nil, fault.New(fault.TooLarge, file.Name, "holds more than %d revocation lists", maxCRLs)
-		}
+		lists[i].id = sha256.Sum256(der)
 	}
-	if len(lists) == 0 {
-		return nil, nil, doc.lacks(file.Name, kindCRL)
-	}
-	return lists, repairNotes(file.Name, doc.repairs), nil
+	return lists, repairs, nil
 }
 
 func parseCRL(der []byte) (*CRL, error) {

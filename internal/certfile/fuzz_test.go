@@ -1,4 +1,4 @@
-package material
+package certfile
 
 import (
 	"bytes"
@@ -81,22 +81,13 @@ func FuzzDetect(f *testing.F) {
 	})
 }
 
-func FuzzTrust(f *testing.F) {
-	for _, seed := range seeds(pki.Join(pki.Bundle(root, upper), issuer.CRL(2, leaf), root.CRL(1))) {
+func FuzzBundle(f *testing.F) {
+	for _, seed := range seeds(pki.Join(pki.Bundle(root, upper), root.CRL(1))) {
 		f.Add(seed)
 	}
-	revoked := issuer.Leaf()
-	held, _, _ := ParseCRLs(File{Data: issuer.CRL(5, revoked)})
-	cas := []*x509.Certificate{root.Certificate}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		bundle, fault := ParseBundle(File{Data: data})
-		if (bundle == nil) == (fault == nil) || bundle != nil && len(bundle.CAs) == 0 {
+		if bundle, fault := ParseBundle(File{Data: data}); (bundle == nil) == (fault == nil) || bundle != nil && len(bundle.CAs) == 0 {
 			t.Fatalf("got %+v and %+v", bundle, fault)
-		}
-		offered, _, _ := ParseCRLs(File{Data: data})
-		lists, _ := MergeCRLs("ca.crl", held, offered, cas)
-		if NewTrust(cas, lists).VerifyClient(revoked.Chain(), revoked.NotBefore) == nil {
-			t.Fatal("a file that the issuer did not sign un-revoked a certificate")
 		}
 	})
 }

@@ -1,4 +1,4 @@
-package material
+package certfile
 
 import (
 	"crypto"
@@ -47,7 +47,7 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 	case kindKey:
 		var err error
 		if key, err = parseKey(b.der); err != nil {
-			f = malformed(c.name, err)
+			f = Malformed(c.name, err)
 		}
 	case kindEncryptedKey:
 		key, f = o.key(c.name, b)
@@ -79,7 +79,7 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 func parseCertificate(file string, n int, der []byte) (*x509.Certificate, *fault.Fault) {
 	cert, err := x509.ParseCertificate(der)
 	if err != nil {
-		return nil, malformed(file, fmt.Errorf("block %d is no valid certificate: %w", n, err))
+		return nil, Malformed(file, fmt.Errorf("block %d is no valid certificate: %w", n, err))
 	}
 	return cert, nil
 }

@@ -1,4 +1,4 @@
-package material
+package certfile
 
 import (
 	"cmp"

@@ -1,4 +1,4 @@
-package material
+package trust
 
 import (
 	"crypto/x509"
@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
 )
 
@@ -26,14 +27,14 @@ func MergeCRLs(file string, held, offered []*CRL, cas []*x509.Certificate) ([]*C
 	}
 	forged := func(list *CRL) bool {
 		return !slices.ContainsFunc(signers, list.signedBy) &&
-			slices.ContainsFunc(signers, func(ca *x509.Certificate) bool { return mayHaveIssued(ca, list.rawIssuer, list.keyID) })
+			slices.ContainsFunc(signers, func(ca *x509.Certificate) bool { return certfile.MayHaveIssued(ca, list.rawIssuer, list.keyID) })
 	}
 
 	var f *fault.Fault
 	lists := slices.DeleteFunc(slices.Clone(held), forged)
 	for _, list := range offered {
 		if forged(list) {
-			f = malformed(file, fmt.Errorf("the list of %q is damaged: its issuer's signature does not fit", list.Issuer))
+			f = certfile.Malformed(file, fmt.Errorf("the list of %q is damaged: its issuer's signature does not fit", list.Issuer))
 		} else if !slices.ContainsFunc(lists, list.same) {
 			if i := slices.IndexFunc(held, list.sameSeries); i >= 0 {
 				list.anchor.CompareAndSwap(nil, held[i].anchor.Load())
@@ -91,7 +92,7 @@ func shortfall(file string, lists, offered []*CRL, cas []*x509.Certificate) *fau
 func (l *CRL) Retired(cas []*x509.Certificate) bool {
 	signer := l.signer.Load()
 	return signer != nil && !slices.ContainsFunc(cas, func(ca *x509.Certificate) bool {
-		return l.signedBy(ca) || ca.Equal(l.anchor.Load()) || mayHaveIssued(ca, signer.RawIssuer, signer.AuthorityKeyId)
+		return l.signedBy(ca) || ca.Equal(l.anchor.Load()) || certfile.MayHaveIssued(ca, signer.RawIssuer, signer.AuthorityKeyId)
 	})
 }
 
@@ -113,8 +114,8 @@ func (t *Trust) checkChain(chain []*x509.Certificate) error {
 	// A chain ends at the first CA of the bundle, which a CA above it in the
 	// bundle may have revoked.
 	chain = slices.Clone(chain)
-	for top := chain[len(chain)-1]; !selfIssued(top) && len(chain) < 2*MaxChain; {
-		i, _ := findIssuer(top, t.CAs)
+	for top := chain[len(chain)-1]; !certfile.SelfIssued(top) && len(chain) < 2*certfile.MaxChain; {
+		i, _ := certfile.FindIssuer(top, t.CAs)
 		if i < 0 || slices.ContainsFunc(chain, t.CAs[i].Equal) {
 			break
 		}

@@ -1,4 +1,4 @@
-package material
+package certfile
 
 import (
 	"bytes"
@@ -89,7 +89,7 @@ func join(certs, keys *content) Parsed {
 	p.Leaf = leaf
 	chain, err := orderChain(leaf, certs.certs)
 	if err != nil {
-		p.Fault = malformed(certs.name, err)
+		p.Fault = Malformed(certs.name, err)
 		return p
 	}
 	if !slices.Equal(chain, certs.certs) {
@@ -141,7 +141,7 @@ func (p *Pair) Equal(other *Pair) bool {
 }
 
 // Bare reports whether the leaf has an issuer and comes without it.
-func (p *Pair) Bare() bool { return len(p.TLS.Certificate) == 1 && !selfIssued(p.Leaf()) }
+func (p *Pair) Bare() bool { return len(p.TLS.Certificate) == 1 && !SelfIssued(p.Leaf()) }
 
 // LostIssuer returns the intermediate that issued p's leaf, if old carries it
 // and p does not.
@@ -153,11 +153,11 @@ func (p *Pair) LostIssuer(old *Pair) *x509.Certificate {
 	if slices.EqualFunc(p.TLS.Certificate[1:], old.TLS.Certificate[1:], bytes.Equal) {
 		return nil
 	}
-	if i, _ := findIssuer(p.Leaf(), p.extras()); i >= 0 {
+	if i, _ := FindIssuer(p.Leaf(), p.extras()); i >= 0 {
 		return nil
 	}
 	carried := old.extras()
-	if i, _ := findIssuer(p.Leaf(), carried); i >= 0 && !selfIssued(carried[i]) {
+	if i, _ := FindIssuer(p.Leaf(), carried); i >= 0 && !SelfIssued(carried[i]) {
 		return carried[i]
 	}
 	return nil

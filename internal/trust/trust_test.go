@@ -1,4 +1,4 @@
-package material
+package trust
 
 import (
 	"bytes"
@@ -7,13 +7,21 @@ import (
 	"testing"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
+var (
+	root   = pki.NewCA("root")
+	upper  = root.Intermediate("upper")
+	issuer = upper.Intermediate("issuer")
+	leaf   = issuer.Leaf()
+)
+
 func crls(t *testing.T, texts ...[]byte) []*CRL {
 	t.Helper()
-	lists, _, f := ParseCRLs(File{Data: pki.Join(texts...)})
+	lists, _, f := ParseCRLs(certfile.File{Data: pki.Join(texts...)})
 	if f != nil {
 		t.Fatal(f.Message(""))
 	}
@@ -35,9 +43,9 @@ func TestRevocationFollowsTheSigner(t *testing.T) {
 		"by a namesake of the issuer":           {[]*pki.Cert{root}, impostor.CRL(1, leaf), false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			bundle, _ := ParseBundle(File{Data: pki.Bundle(c.cas...)})
+			bundle, _ := certfile.ParseBundle(certfile.File{Data: pki.Bundle(c.cas...)})
 			lists, _ := MergeCRLs("ca.crl", nil, crls(t, c.list), bundle.CAs)
-			if err := NewTrust(bundle.CAs, lists).VerifyClient(leaf.Chain(), time.Now()); (err != nil) != c.revoked {
+			if err := New(bundle.CAs, lists).VerifyClient(leaf.Chain(), time.Now()); (err != nil) != c.revoked {
 				t.Fatalf("got %v", err)
 			}
 		})
@@ -60,11 +68,11 @@ func TestOnlyALaterListUnrevokes(t *testing.T) {
 	} {
 		for _, seen := range []bool{true, false} {
 			held := crls(t, issuer.CRL(5, leaf))
-			if seen && NewTrust(cas, held).VerifyClient(leaf.Chain(), time.Now()) == nil {
+			if seen && New(cas, held).VerifyClient(leaf.Chain(), time.Now()) == nil {
 				t.Fatal("the leaf was not revoked to begin with")
 			}
 			lists, f := MergeCRLs("ca.crl", held, crls(t, c.offered), cas)
-			if err := NewTrust(cas, lists).VerifyClient(leaf.Chain(), time.Now()); (err != nil) != c.revoked {
+			if err := New(cas, lists).VerifyClient(leaf.Chain(), time.Now()); (err != nil) != c.revoked {
 				t.Errorf("%s, issuer seen %t: got %v", name, seen, err)
 			}
 			if seen && (f == nil && c.reason != "" || f != nil && f.Reason != c.reason) {
@@ -75,7 +83,7 @@ func TestOnlyALaterListUnrevokes(t *testing.T) {
 }
 
 func TestRememberedVerdictEndsWithItsDatesAndChain(t *testing.T) {
-	trust, now := NewTrust([]*x509.Certificate{root.Certificate}, nil), time.Now()
+	trust, now := New([]*x509.Certificate{root.Certificate}, nil), time.Now()
 	for _, step := range []struct {
 		chain [][]byte
 		at    time.Time
@@ -100,15 +108,29 @@ func TestRememberedVerdictEndsWithItsDatesAndChain(t *testing.T) {
 }
 
 func TestNoCAsTrustNoOne(t *testing.T) {
-	if NewTrust(nil, nil).VerifyClient(leaf.Chain(), time.Now()) == nil {
+	if New(nil, nil).VerifyClient(leaf.Chain(), time.Now()) == nil {
 		t.Fatal("a client was let in")
 	}
 }
 
 func TestBundleOrderMeansNothing(t *testing.T) {
-	a, _ := ParseBundle(File{Data: pki.Bundle(root, upper, root)})
-	b, _ := ParseBundle(File{Data: bytes.TrimSpace(pki.Bundle(upper, root))})
-	if !NewTrust(a.CAs, nil).Is(b.CAs, nil) {
+	a, _ := certfile.ParseBundle(certfile.File{Data: pki.Bundle(root, upper, root)})
+	b, _ := certfile.ParseBundle(certfile.File{Data: bytes.TrimSpace(pki.Bundle(upper, root))})
+	if !New(a.CAs, nil).Is(b.CAs, nil) {
 		t.Fatal("the bundles differ")
 	}
+}
+
+func FuzzLists(f *testing.F) {
+	f.Add(pki.Join(issuer.CRL(2, leaf), root.CRL(1)))
+	revoked := issuer.Leaf()
+	held, _, _ := ParseCRLs(certfile.File{Data: issuer.CRL(5, revoked)})
+	cas := []*x509.Certificate{root.Certificate}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		offered, _, _ := ParseCRLs(certfile.File{Data: data})
+		lists, _ := MergeCRLs("ca.crl", held, offered, cas)
+		if New(cas, lists).VerifyClient(revoked.Chain(), revoked.NotBefore) == nil {
+			t.Fatal("a file that the issuer did not sign un-revoked a certificate")
+		}
+	})
 }
