@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/certmount/caddy-certmount/internal/reload"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 const (
@@ -22,13 +22,13 @@ const (
 	reloadRoute = "/certmount/reload"
 )
 
-// adminAPI shows the mounts at /certmount/status, and has them look at their
+// adminAPI shows the mounts at /certmount/status, and has them read their
 // files at /certmount/reload. Both take ?path= to pick a mount or a glob.
 type adminAPI struct{}
 
 // A mountList is the answer of both routes, and the output of --json.
 type mountList struct {
-	Mounts []reload.Status `json:"mounts"`
+	Mounts []status.Status `json:"mounts"`
 }
 
 // CaddyModule returns the Caddy module information.
@@ -43,23 +43,19 @@ func (adminAPI) CaddyModule() caddy.ModuleInfo {
 // metrics too: after a load that fails, the admin endpoint goes on serving
 // that config's registry.
 func (adminAPI) Provision(ctx caddy.Context) error {
-	if app, err := caddy.ActiveContext().AppIfConfigured("tls"); err == nil {
-		if _, err := guardCache(app.(*caddytls.TLS), false); err == nil && activeConfig() != nil {
-			guard.Load().awaitLoad(ctx)
-		}
-	}
+	guardLoad(ctx)
 	return registerMetrics(ctx)
 }
 
 // Routes implements caddy.AdminRouter.
 func (adminAPI) Routes() []caddy.AdminRoute {
 	return []caddy.AdminRoute{
-		{Pattern: statusRoute, Handler: listMounts(http.MethodGet, func(string) {})},
+		{Pattern: statusRoute, Handler: listMounts(http.MethodGet, func(context.Context, string) {})},
 		{Pattern: reloadRoute, Handler: listMounts(http.MethodPost, checkMounts)},
 	}
 }
 
-func listMounts(method string, prepare func(path string)) caddy.AdminHandlerFunc {
+func listMounts(method string, prepare func(ctx context.Context, path string)) caddy.AdminHandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) error {
 		if r.Method != method {
 			w.Header().Set("Allow", method)
@@ -72,22 +68,24 @@ func listMounts(method string, prepare func(path string)) caddy.AdminHandlerFunc
 		if path != "" {
 			path = filepath.Clean(path)
 		}
-		prepare(path)
-		mounts := slices.DeleteFunc(activeStatuses(), func(s reload.Status) bool { return !s.Matches(path) })
-		if len(mounts) == 0 && path != "" {
+		prepare(r.Context(), path)
+		list := slices.DeleteFunc(activeStatuses(), func(s status.Status) bool { return !s.Matches(path) })
+		mounts.Flush() // so that the log is never behind the answer
+		if len(list) == 0 && path != "" {
 			return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("no mount has the path %q", path)}
 		}
 		w.Header().Set("Content-Type", "application/json")
-		return json.NewEncoder(w).Encode(mountList{mounts})
+		return json.NewEncoder(w).Encode(mountList{list})
 	}
 }
 
-func checkMounts(path string) {
+func checkMounts(ctx context.Context, path string) {
+	activeScope()
 	var group errgroup.Group
 	group.SetLimit(256) // far more than the cores, since some may hang
-	for _, source := range activeConfig().sources() {
+	for _, source := range mounts.Sources() {
 		group.Go(func() error {
-			source.Check(path)
+			source.Check(ctx, path, watch.Requested)
 			return nil
 		})
 	}
@@ -100,10 +98,8 @@ func checkMounts(path string) {
 func awaitFirstConfig(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	for activeConfig() == nil && caddy.ActiveContext().Context == nil {
-		select {
-		case <-time.After(5 * time.Millisecond):
-		case <-ctx.Done():
+	for activeConfigID() == nil {
+		if !sleep(ctx, 5*time.Millisecond) {
 			return errors.New("the config is still loading")
 		}
 	}

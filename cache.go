@@ -1,41 +1,52 @@
 package certmount
 
 import (
-	"bytes"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
-	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/staple"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/mount"
 )
 
-// A cache is one config's share of CertMagic's certificate cache.
+const (
+	// lockTimeout is how long a swap tries for CertMagic's lock.
+	lockTimeout = time.Second
+	// namesPerStep bounds the work under that lock, which handshakes wait for.
+	namesPerStep = 256
+)
+
+var errCacheLocked = fault.New(fault.CacheLocked, "", "Caddy's certificate cache stays locked, so the new pair cannot be served yet").
+	Fix("check that Caddy's storage answers, and restart Caddy if this lasts")
+
+// sharedCache is Caddy's present cache, which outlives configs.
+var sharedCache atomic.Pointer[cache]
+
+// A cache writes to CertMagic's certificate cache.
 //
 // CertMagic files an entry under the hash of its chain. So two users of one
 // chain share an entry, and Caddy evicts by hash whenever a config ends, even
-// one that failed to load. Our entries are filed under keys of their own, which
-// nothing else can share or evict, and are swapped under the cache's own lock.
+// one that failed to load. Our entries have keys of their own, which nothing
+// else can share or evict.
 type cache struct {
 	cacheFields
-	logger *zap.Logger
-	// blank has the hash that all our entries give, by which Caddy knows them
-	// as loaded. It is the key of none.
-	blank   certmagic.Certificate
-	serial  atomic.Uint64
-	own     certmagic.CacheOptions // as this config set them
-	stapler *staple.Queue          // nil if stapling is off
+	guard  maintenanceGuard
+	serial atomic.Uint64
 
-	warnedOfCapacity bool // guarded by mu
+	writeMu sync.Mutex
+	// backlog has the steps that could not get the lock, and must not be dropped.
+	backlog []func()
+	stuck   bool // the last try for the lock timed out
 }
 
 // configCatcher is an issuer that only learns its config, which is the one way
@@ -47,183 +58,184 @@ type configCatcher struct {
 
 func (c *configCatcher) SetConfig(config *certmagic.Config) { c.config = config }
 
-// guard belongs to Caddy's present cache, which outlives configs.
-var guard atomic.Pointer[maintenanceGuard]
-
-// guardCache finds the cache of a TLS app, and guards its maintenance.
-func guardCache(app *caddytls.TLS, loading bool) (*cacheFields, error) {
-	catcher, fields := new(configCatcher), new(cacheFields)
+// openCache returns the cache of a TLS app that is either running or loading.
+func openCache(app *caddytls.TLS, loading bool) (*cache, error) {
+	catcher, c := new(configCatcher), new(cache)
 	if err := (&caddytls.AutomationPolicy{Issuers: []certmagic.Issuer{catcher}}).Provision(app); err != nil {
 		return nil, fmt.Errorf("reaching the certificate cache: %w", err)
 	}
 	if catcher.config == nil {
-		return nil, errors.New("this release of Caddy is not supported: it gives issuers no config; upgrade certmount")
+		return nil, errUnsupported("it gives issuers no config")
 	}
-	if err := fields.bind(app, catcher.config); err != nil {
+	if err := c.bind(catcher.config); err != nil {
 		return nil, err
 	}
-	if g := guard.Load(); g == nil || g.mu != fields.mu {
-		g = &maintenanceGuard{cacheFields: fields}
-		if loading {
-			g.active = activeConfigID()
+	if known := sharedCache.Load(); known != nil && known.Cache == c.Cache {
+		c = known
+	} else {
+		if c.guard.cache = &c.cacheFields; loading {
+			c.guard.active = activeConfigID()
 		}
-		guard.Store(g)
+		sharedCache.Store(c)
 	}
-	guard.Load().refresh()
-	return fields, nil
+	c.guard.refresh()
+	return c, nil
+}
+
+// newBlank returns the template of one config's entries. They all give its hash,
+// by which Caddy knows them as loaded and keeps automatic HTTPS away from their
+// names. No entry is filed under that hash.
+func newBlank(app *caddytls.TLS) (blank certmagic.Certificate, err error) {
+	hash := "certmount:" + rand.Text()
+	return blank, errors.Join(setHash(&blank, hash), markLoaded(app, hash))
 }
 
 // tryLock never queues for the lock, since a queued writer blocks every handshake.
-func (f *cacheFields) tryLock(patience time.Duration) bool {
-	for deadline := time.Now().Add(patience); !f.mu.TryLock(); time.Sleep(50 * time.Microsecond) {
-		if time.Now().After(deadline) {
+func (f *cacheFields) tryLock(timeout time.Duration) bool {
+	for start := time.Now(); !f.mu.TryLock(); {
+		switch elapsed := time.Since(start); {
+		case elapsed >= timeout:
+			return false
+		case elapsed < time.Millisecond:
+			runtime.Gosched()
+		default:
+			time.Sleep(100 * time.Microsecond)
+		}
+	}
+	return true
+}
+
+// write runs a step under CertMagic's lock, and reports whether it could. If it
+// could not and the step is required, it is run as soon as the lock can be had.
+func (c *cache) write(step func(), required bool) bool {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	timeout := lockTimeout
+	if c.stuck {
+		timeout = time.Millisecond
+	}
+	if c.stuck = !c.tryLock(timeout); c.stuck {
+		if required {
+			if c.backlog = append(c.backlog, step); len(c.backlog) == 1 {
+				go c.clearBacklog()
+			}
+		}
+		return false
+	}
+	defer c.mu.Unlock()
+	for _, earlier := range c.backlog {
+		earlier()
+	}
+	c.backlog = nil
+	step()
+	return true
+}
+
+func (c *cache) clearBacklog() {
+	for !c.write(func() {}, false) {
+		time.Sleep(lockTimeout)
+	}
+}
+
+func (c *cache) count(entries int) {
+	if entries != 0 {
+		c.guard.mounted.Add(int64(entries))
+		c.guard.refresh()
+	}
+}
+
+// A slot is where an entry is filed. The zero slot stands for no entry.
+type slot struct {
+	key   string
+	names []string
+}
+
+// swap replaces one entry by another. For each name, a handshake sees either the
+// old or the new one. It changes nothing and returns false if it cannot begin.
+func (c *cache) swap(old, next slot, entry certmagic.Certificate) bool {
+	total := len(next.names) + len(old.names)
+	for from := 0; from < total; from += namesPerStep {
+		begun := from > 0 || next.key == ""
+		if !c.write(func() { c.swapStep(old, next, entry, from, min(from+namesPerStep, total)) }, begun) && !begun {
 			return false
 		}
 	}
 	return true
 }
 
-// openCache must be called while the TLS app is being provisioned.
-func openCache(ctx caddy.Context, logger *zap.Logger) (*cache, error) {
-	module, err := ctx.App("tls")
-	if err != nil {
-		return nil, err
-	}
-	app := module.(*caddytls.TLS)
-	fields, err := guardCache(app, true)
-	if err != nil {
-		return nil, err
-	}
-	c := &cache{cacheFields: *fields, logger: logger}
-	if err := setHash(&c.blank, "certmount:"+rand.Text()); err != nil {
-		return nil, err
-	}
-	(*c.loaded)[c.blank.Hash()] = ""
-	c.optionsMu.RLock()
-	c.own = *c.options
-	c.optionsMu.RUnlock()
-	if !app.DisableOCSPStapling {
-		c.stapler = staple.NewQueue(ctx, ctx.Storage(), logger)
-	}
-	return c, nil
-}
-
-func (c *cache) start() {
-	if c.stapler != nil {
-		c.stapler.Start()
-	}
-}
-
-// A shelf holds the entries of one configured path: one for each directory.
-type shelf struct {
-	cache *cache
-	tags  []string
-	keys  map[string]string // by path; guarded by the cache's lock
-}
-
-func (c *cache) shelf(tags []string) *shelf {
-	return &shelf{cache: c, tags: tags, keys: make(map[string]string, 1)}
-}
-
-// put swaps the entry of a directory for a pair, or with nil for none. No
-// handshake sees both entries, or neither.
-func (s *shelf) put(path string, pair *certfile.Pair) {
-	c := s.cache
-	if pair == nil {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.swap(s.keys[path], "", certmagic.Certificate{})
-		delete(s.keys, path)
-		return
-	}
-
-	entry, key := c.blank, c.blank.Hash()+":"+strconv.FormatUint(c.serial.Add(1), 36)
-	entry.Certificate, entry.Names, entry.Tags = pair.TLS, certfile.Names(pair.Leaf()), s.tags
-	wantsStaple := c.stapler != nil && len(pair.Leaf().OCSPServer) > 0
-	c.mu.Lock()
-	if wantsStaple {
-		entry.OCSPStaple = c.stapleOfTwin(entry)
-	}
-	c.swap(s.keys[path], key, entry)
-	s.keys[path] = key
-	size := len(*c.entries)
-	crowded := !c.warnedOfCapacity && c.own.Capacity > 0 && size >= c.own.Capacity-c.own.Capacity/10
-	c.warnedOfCapacity = c.warnedOfCapacity || crowded
-	c.mu.Unlock()
-
-	if crowded {
-		c.logger.Warn("the certificate cache is nearly full; mounts are never evicted, but managed certificates will be: raise apps.tls.cache.capacity",
-			zap.Int("entries", size), zap.Int("capacity", c.own.Capacity))
-	}
-	if wantsStaple {
-		c.stapler.Add(staple.Job{
-			Certificate: pair.TLS,
-			Wanted:      func() bool { return c.has(key) },
-			Done:        func(stapled certmagic.Certificate) { c.attach(key, stapled) },
-		})
-	}
-}
-
-func (s *shelf) clear() {
-	c := s.cache
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, key := range s.keys {
-		c.swap(key, "", certmagic.Certificate{})
-	}
-	clear(s.keys)
-}
-
-// swap replaces the entry under oldKey; either key may be empty. The new entry
-// takes the old one's place among those for a name, since the first that fits
-// is served. The caller holds the lock.
-func (c *cache) swap(oldKey, key string, entry certmagic.Certificate) {
+// swapStep handles a range of the new entry's names followed by the old one's.
+func (c *cache) swapStep(old, next slot, entry certmagic.Certificate, from, to int) {
 	entries, index := *c.entries, *c.index
-	for _, name := range entry.Names {
-		if i := slices.Index(index[name], oldKey); i >= 0 {
-			index[name][i] = key
+	if from == 0 && next.key != "" {
+		entries[next.key] = entry
+	}
+	for i := from; i < to; i++ {
+		if i >= len(next.names) {
+			name := old.names[i-len(next.names)]
+			if index[name] = slices.DeleteFunc(index[name], func(key string) bool { return key == old.key }); len(index[name]) == 0 {
+				delete(index, name)
+			}
+			continue
+		}
+		// The first entry that fits is served, so the new one takes the old one's place.
+		name := next.names[i]
+		if at := slices.Index(index[name], old.key); at >= 0 {
+			index[name][at] = next.key
 		} else {
-			index[name] = append(index[name], key)
+			index[name] = append(index[name], next.key)
 		}
 	}
-	for _, name := range entries[oldKey].Names {
-		if i := slices.Index(index[name], oldKey); i >= 0 {
-			index[name] = slices.Delete(index[name], i, i+1)
-		}
-		if len(index[name]) == 0 {
-			delete(index, name)
-		}
-	}
-	delete(entries, oldKey)
-	if key != "" {
-		entries[key] = entry
+	if to == len(next.names)+len(old.names) {
+		delete(entries, old.key)
 	}
 }
 
-// stapleOfTwin carries a staple over a config reload. The caller holds the lock.
-func (c *cache) stapleOfTwin(entry certmagic.Certificate) []byte {
-	for _, key := range (*c.index)[entry.Names[0]] {
-		if twin := (*c.entries)[key]; twin.OCSPStaple != nil && bytes.Equal(twin.Leaf.Raw, entry.Leaf.Raw) {
-			return twin.OCSPStaple
-		}
+// cacheEntries keeps one entry for each mount of a configured path.
+type cacheEntries struct {
+	cache *cache
+	blank certmagic.Certificate // with the path's tags
+
+	closing sync.RWMutex // held for reading by each put
+	closed  bool
+	mu      sync.Mutex
+	slots   map[*mount.Pair]slot
+}
+
+// put is a mount.Subscriber.
+func (e *cacheEntries) put(m *mount.Pair, served *mount.Served) *fault.Fault {
+	e.closing.RLock()
+	defer e.closing.RUnlock()
+	if e.closed {
+		return nil
 	}
+	entry, next := e.blank, slot{}
+	if served != nil {
+		entry.Certificate, entry.Names = *served.Certificate(), certfile.Names(served.Pair.Leaf())
+		// The key is new each time, or CertMagic could attach the old pair's staple.
+		next = slot{"certmount:" + strconv.FormatUint(e.cache.serial.Add(1), 36), entry.Names}
+	}
+	e.mu.Lock()
+	old := e.slots[m]
+	e.mu.Unlock()
+	if !e.cache.swap(old, next, entry) {
+		return errCacheLocked
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	before := len(e.slots)
+	if e.slots[m] = next; served == nil {
+		delete(e.slots, m)
+	}
+	e.cache.count(len(e.slots) - before)
 	return nil
 }
 
-func (c *cache) has(key string) bool {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	_, ok := (*c.entries)[key]
-	return ok
-}
-
-// attach takes over a stapled copy whole, so that CertMagic's maintenance
-// knows when to refresh the staple.
-func (c *cache) attach(key string, stapled certmagic.Certificate) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if entry, ok := (*c.entries)[key]; ok && setHash(&stapled, entry.Hash()) == nil {
-		stapled.Names, stapled.Tags = entry.Names, entry.Tags
-		(*c.entries)[key] = stapled
+func (e *cacheEntries) close() {
+	e.closing.Lock()
+	defer e.closing.Unlock()
+	for _, old := range e.slots {
+		e.cache.swap(old, slot{}, e.blank)
 	}
+	e.cache.count(-len(e.slots))
+	e.closed, e.slots = true, nil
 }

@@ -6,12 +6,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/certmount/caddy-certmount/internal/reload"
-	"github.com/certmount/caddy-certmount/internal/render"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/registry"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
-// A checker judges directories with no server, on the engine that serves them.
+// A checker reads directories with no server, through the code that serves them.
 type checker struct {
 	role           string
 	pair           PairMount
@@ -24,15 +26,15 @@ func checkCommand() *cobra.Command {
 	var c checker
 	cmd := &cobra.Command{
 		Use:   "check <path>...",
-		Short: "Judges directories as Caddy would, with no server",
-		Long: `Judges directories, or globs of them, as a starting Caddy would. It shows the
+		Short: "Checks directories as Caddy would, with no server",
+		Long: `Checks directories, or globs of them, as a starting Caddy would. It shows the
 files chosen and what they hold, and for a fault the cause and the remedy. It
 fails if there is a fault.`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: c.run,
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&c.role, "role", string(reload.RoleServer), "What the files are for: server, client or trust")
+	flags.StringVar(&c.role, "role", string(status.RoleServer), "What the files are for: server, client or trust")
 	flags.StringVar(&c.pair.Certificate, "certificate", "", "Name of the certificate file")
 	flags.StringVar(&c.pair.Key, "key", "", "Name of the key file")
 	flags.StringVar(&c.pair.PasswordFile, "password-file", "", "Name of the file with the key's password")
@@ -47,56 +49,64 @@ fails if there is a fault.`,
 
 func (c *checker) run(cmd *cobra.Command, paths []string) error {
 	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.PasswordFile != "" || len(c.pair.Names)+len(c.pair.Allow) > 0
-	if isTrust := c.role == string(reload.RoleTrust); isTrust && pairFlags || !isTrust && c.trust.Bundle+c.trust.CRL != "" {
+	if isTrust := c.role == string(status.RoleTrust); isTrust && pairFlags || !isTrust && c.trust.Bundle+c.trust.CRL != "" {
 		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
 	}
-	var mounts []reload.Status
+	var list []status.Status
 	for _, path := range paths {
 		source, err := c.inspect(path)
 		if err != nil {
 			return err
 		}
-		found := statusesOf(source)
+		found := registry.Statuses(source)
 		if source.Close(); len(found) == 0 {
 			return fmt.Errorf("no directory matches %q", path)
 		}
-		mounts = append(mounts, found...)
+		list = append(list, found...)
 	}
-	return conclude(cmd.OutOrStdout(), mounts, c.json, render.Details, func(s reload.Status) bool {
+	return conclude(cmd.OutOrStdout(), list, c.json, status.Details, func(s status.Status) bool {
 		return s.Reason != "" || s.Troubled(time.Now())
 	})
 }
 
-func (c *checker) inspect(path string) (reload.Source, error) {
-	env := reload.Env{Hub: hub, Report: func(reload.Change) {}} // the status says it all
+func (c *checker) inspect(path string) (registry.Source, error) {
+	env := mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}} // the status says it all
 	c.pair.Path, c.pair.PollOnly = path, true
 	c.trust.Path, c.trust.PollOnly = path, true
-	switch role := reload.Role(c.role); role {
-	case reload.RoleTrust:
+	switch role := status.Role(c.role); role {
+	case status.RoleTrust:
 		o, err := c.trust.resolve()
 		if err != nil {
 			return nil, err
 		}
-		mount := reload.NewTrust(env, o, nil)
-		mount.Inspect()
-		return mount, nil
-	case reload.RoleServer, reload.RoleClient:
+		return begin(mount.NewTrust(env, o, nil)), nil
+	case status.RoleServer, status.RoleClient:
 		o, err := c.pair.resolve(role)
 		if err != nil {
 			return nil, err
 		}
-		if !snapshot.IsGlob(o.Path) {
-			mount := reload.NewPair(env, o, nil)
-			mount.Inspect()
-			return mount, nil
+		if !discover.IsGlob(o.Path) {
+			return begin(mount.NewPair(env, o, nil)), nil
 		}
 		o.ExclusiveNames = c.exclusiveNames
-		glob, err := reload.NewGlob(env, o, nil)
-		if err != nil {
+		if err := discover.Validate(o.Path); err != nil {
 			return nil, err
 		}
-		return started(glob)
+		glob := discover.New(env, o, nil)
+		return glob, glob.Start()
 	default:
 		return nil, fmt.Errorf("unknown role %q; choose server, client or trust", c.role)
 	}
+}
+
+// begin starts a mount even if it has nothing to serve, so that its status says why.
+func begin[M interface {
+	registry.Source
+	Start() error
+	Begin()
+}](m M) M {
+	if m.Start() != nil {
+		m.Begin()
+	}
+	return m
 }

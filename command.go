@@ -13,8 +13,7 @@ import (
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/spf13/cobra"
 
-	"github.com/certmount/caddy-certmount/internal/reload"
-	"github.com/certmount/caddy-certmount/internal/render"
+	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 func init() {
@@ -43,7 +42,7 @@ func statusCommand() *cobra.Command {
 or failed, or serves an expired certificate.
 
 With --probe it fails only if a configured server mount has no real certificate
-that is in date. Use that for readiness: a bad update reaches every replica at
+that is valid. Use that for readiness: a bad update reaches every replica at
 once, and must not take them all out of service.`
 	cmd.Flags().BoolVar(&q.probe, "probe", false, "Fail only if there is nothing real to serve")
 	return cmd
@@ -51,22 +50,22 @@ once, and must not take them all out of service.`
 
 func reloadCommand() *cobra.Command {
 	cmd := new(query).command(http.MethodPost, reloadRoute)
-	cmd.Use, cmd.Short = "reload [--json]", "Has the running Caddy look at its mounts now, and shows the result"
+	cmd.Use, cmd.Short = "reload [--json]", "Has the running Caddy read its mounts now, and shows the result"
 	return cmd
 }
 
 func (q *query) command(method, route string) *cobra.Command {
 	cmd := &cobra.Command{Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error {
-		mounts, err := q.ask(method, route)
+		list, err := q.ask(method, route)
 		if err != nil {
 			return err
 		}
 		now := time.Now()
-		fails := func(s reload.Status) bool { return s.Troubled(now) }
+		fails := func(s status.Status) bool { return s.Troubled(now) }
 		if q.probe {
-			fails = func(s reload.Status) bool { return !s.Ready(now) }
+			fails = func(s status.Status) bool { return !s.Ready(now) }
 		}
-		return conclude(cmd.OutOrStdout(), mounts, q.json, render.Table, fails)
+		return conclude(cmd.OutOrStdout(), list, q.json, status.Table, fails)
 	}}
 	flags := cmd.Flags()
 	flags.StringVar(&q.address, "address", "", "Address of the admin endpoint, if it is not the default")
@@ -77,7 +76,7 @@ func (q *query) command(method, route string) *cobra.Command {
 	return cmd
 }
 
-func (q *query) ask(method, route string) ([]reload.Status, error) {
+func (q *query) ask(method, route string) ([]status.Status, error) {
 	address, err := q.findAdmin()
 	if err != nil {
 		return nil, fmt.Errorf("finding the admin endpoint: %w", err)
@@ -94,11 +93,11 @@ func (q *query) ask(method, route string) ([]reload.Status, error) {
 		return nil, err
 	}
 	defer resp.Body.Close()
-	var list mountList
-	if err := json.NewDecoder(resp.Body).Decode(&list); err != nil || list.Mounts == nil {
+	var answer mountList
+	if err := json.NewDecoder(resp.Body).Decode(&answer); err != nil || answer.Mounts == nil {
 		return nil, errors.Join(fmt.Errorf("%s gave no list of mounts", address), err)
 	}
-	return list.Mounts, nil
+	return answer.Mounts, nil
 }
 
 // findAdmin does as caddy reload does, which also looks for ./Caddyfile.
@@ -114,22 +113,22 @@ func (q *query) findAdmin() (string, error) {
 }
 
 // conclude prints the mounts, and returns an error if any of them fails.
-func conclude(out io.Writer, mounts []reload.Status, asJSON bool, format func([]reload.Status, time.Time) string, fails func(reload.Status) bool) (err error) {
+func conclude(out io.Writer, list []status.Status, asJSON bool, format func([]status.Status, time.Time) string, fails func(status.Status) bool) (err error) {
 	if asJSON {
 		encoder := json.NewEncoder(out)
 		encoder.SetIndent("", "  ")
-		err = encoder.Encode(mountList{mounts})
+		err = encoder.Encode(mountList{list})
 	} else {
-		_, err = io.WriteString(out, format(mounts, time.Now()))
+		_, err = io.WriteString(out, format(list, time.Now()))
 	}
 	failing := 0
-	for _, s := range mounts {
+	for _, s := range list {
 		if fails(s) {
 			failing++
 		}
 	}
 	if failing > 0 {
-		return errors.Join(err, fmt.Errorf("%d of %d mounts need attention", failing, len(mounts)))
+		return errors.Join(err, fmt.Errorf("%d of %d mounts need attention", failing, len(list)))
 	}
 	return err
 }

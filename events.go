@@ -4,18 +4,18 @@ import (
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 
-	"github.com/certmount/caddy-certmount/internal/reload"
+	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 // maxQueuedEvents admits a change of every directory of the largest glob.
-const maxQueuedEvents = reload.MaxDirectories
+const maxQueuedEvents = discover.MaxDirectories
 
-var eventNames = map[reload.Kind]string{
-	reload.Rotated:  "certmount_rotated",
-	reload.Rejected: "certmount_rejected",
-	reload.Removed:  "certmount_removed",
+var eventNames = map[status.Kind]string{
+	status.Rotated:  "certmount_rotated",
+	status.Rejected: "certmount_rejected",
+	status.Removed:  "certmount_removed",
 }
 
 // outbox holds events until one goroutine emits them, in order and under no
@@ -27,18 +27,19 @@ var outbox struct {
 }
 
 type queuedEvent struct {
-	source sourceKey
-	change reload.Change
+	scope  *scope
+	origin caddy.Context // of the module that opened the mount
+	change status.Change
 }
 
-func emit(source sourceKey, change reload.Change) {
+func emit(event queuedEvent) {
 	outbox.Lock()
 	defer outbox.Unlock()
 	if len(outbox.queue) >= maxQueuedEvents {
 		outbox.overflow = true
 		return
 	}
-	outbox.queue = append(outbox.queue, queuedEvent{source, change})
+	outbox.queue = append(outbox.queue, event)
 	if !outbox.running {
 		outbox.running = true
 		go drainOutbox()
@@ -55,39 +56,35 @@ func drainOutbox() {
 			return
 		}
 		if overflow {
-			currentLogger().Warn("events were dropped, because a handler is too slow")
+			activeLogger().Warn("events were dropped, because a handler is too slow")
 		}
 		for _, event := range batch {
-			if ctx, app := eventBus(event.source); app != nil {
-				app.Emit(ctx, eventNames[event.change.Kind], eventData(event.change.Status))
-			}
+			event.send()
 		}
 	}
 }
 
-// eventBus is looked up late, since the config may have been replaced meanwhile.
-func eventBus(source sourceKey) (caddy.Context, *caddyevents.App) {
-	configs.Lock()
-	if c := userOf(source); c != nil && c.started {
-		defer configs.Unlock()
-		return c.uses[source].ctx, c.events
+// send goes to the config that runs now, which may have replaced the event's own.
+func (e queuedEvent) send() {
+	if !e.scope.awaitCommit() {
+		return
 	}
-	configs.Unlock()
-	ctx := caddy.ActiveContext()
-	module, _ := ctx.AppIfConfigured("events") // without it, nobody listens
-	app, _ := module.(*caddyevents.App)
-	return ctx, app
+	active := caddy.ActiveContext()
+	if app := eventsOf(active); app != nil { // without the app, nobody listens
+		e.origin.Context = active.Context
+		app.Emit(e.origin, eventNames[e.change.Kind], eventData(e.change.Status))
+	}
 }
 
 // eventData is flat, so that each value has a placeholder {event.data.*}.
-func eventData(s reload.Status) map[string]any {
+func eventData(s status.Status) map[string]any {
 	data := map[string]any{
 		"path": s.Path, "role": string(s.Role), "file": s.File,
 		"state": string(s.State), "reason": string(s.Reason), "error": s.Error,
 	}
 	if served := s.Served; served != nil {
 		data["not_after"] = served.NotAfter
-		if s.Role != reload.RoleTrust {
+		if s.Role != status.RoleTrust {
 			data["serial"], data["sha256"], data["names"] = served.Serial, served.SHA256, served.Names
 		}
 	}

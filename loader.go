@@ -2,10 +2,12 @@ package certmount
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"runtime"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -13,10 +15,11 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/keep"
-	"github.com/certmount/caddy-certmount/internal/reload"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/store"
 )
 
 // Loader serves the certificates of mounted directories, and swaps them in
@@ -47,60 +50,94 @@ type Mount struct {
 	// that Caddy can start while the mount is broken. Needs `names`.
 	Persist bool `json:"persist,omitempty"`
 
-	config *config
+	source      pairSource
+	handle      interface{ Close() }
+	entries     *cacheEntries
+	unsubscribe func()
 }
 
-// pairs is a mount or a glob of them.
-type pairs interface {
-	Subscribe(func(path string, pair *certfile.Pair)) (cancel func())
+// A pairSource is one mount, or a glob of them.
+type pairSource interface {
+	Subscribe(mount.Subscriber) (cancel func(), first *fault.Fault)
 }
 
 // CaddyModule returns the Caddy module information.
 func (Loader) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{
-		ID:  "tls.certificates.load_mounts",
-		New: func() caddy.Module { return new(Loader) },
+		ID: "tls.certificates.load_mounts",
+		New: func() caddy.Module {
+			// This is the plugin's first chance after a load has set the cache's options.
+			if cache := sharedCache.Load(); cache != nil {
+				cache.guard.refresh()
+			}
+			return new(Loader)
+		},
 	}
 }
 
 // Provision reads the mounts and puts their certificates in Caddy's cache.
-func (l Loader) Provision(ctx caddy.Context) (err error) {
+func (l Loader) Provision(ctx caddy.Context) error {
 	if len(l) == 0 {
 		return nil
 	}
-	for i := range l {
-		if l[i].config, err = join(ctx); err != nil {
-			return err
-		}
+	s, err := scopeOf(ctx)
+	if err != nil {
+		return err
 	}
-	c := l[0].config
-	if c.cache, err = openCache(ctx, c.logger); err != nil {
+	module, err := ctx.App("tls")
+	if err != nil {
+		return err
+	}
+	app := module.(*caddytls.TLS)
+	cache, err := openCache(app, true)
+	if err != nil {
+		return err
+	}
+	blank, err := newBlank(app)
+	if err != nil {
+		return err
+	}
+	if err := l.open(ctx, s); err != nil {
 		return err
 	}
 
-	sources, errs := make([]pairs, len(l)), make([]error, len(l))
-	var group errgroup.Group
+	// Where two certificates fit a handshake, the first in the config is served.
+	for i := range l {
+		m := &l[i]
+		blank.Tags = m.Tags
+		m.entries = &cacheEntries{cache: cache, blank: blank, slots: make(map[*mount.Pair]slot)}
+		var f *fault.Fault
+		if m.unsubscribe, f = m.source.Subscribe(m.entries.put); f != nil {
+			return errors.New(f.Message(m.Path))
+		}
+	}
+	s.afterCommit(cache.guard.watch)
+	s.afterCommit(func(running context.Context) {
+		l.keepStapled(running, ctx.Storage(), s.logger, app.DisableOCSPStapling)
+	})
+	return nil
+}
+
+// open opens the mounts in parallel, and gives up after a few errors.
+func (l Loader) open(ctx caddy.Context, s *scope) error {
+	const maxErrors = 10
+	var (
+		group  errgroup.Group
+		failed atomic.Int32
+	)
+	defer mounts.Flush()
+	errs, report := make([]error, len(l)), s.reporter(ctx)
 	group.SetLimit(4 * runtime.GOMAXPROCS(0))
-	for i, m := range l {
+	for i := 0; i < len(l) && failed.Load() < maxErrors; i++ {
 		group.Go(func() error {
-			sources[i], errs[i] = m.open(ctx)
-			return errs[i]
+			if errs[i] = l[i].open(ctx, s, report); errs[i] != nil {
+				failed.Add(1)
+			}
+			return nil
 		})
 	}
-	if group.Wait() != nil {
-		const shown = 10
-		errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil })
-		return errors.Join(errs[:min(shown, len(errs))]...)
-	}
-
-	c.afterStart(c.cache.start)
-	// Where two certificates fit a handshake, the first in the config is served.
-	for i, source := range sources {
-		shelf := c.cache.shelf(l[i].Tags)
-		c.atClose(shelf.clear)
-		c.atClose(source.Subscribe(shelf.put))
-	}
-	return nil
+	_ = group.Wait() // the errors are in errs
+	return errors.Join(errs...)
 }
 
 // LoadCertificates returns none. Caddy evicts what it was given when a later
@@ -110,14 +147,20 @@ func (Loader) LoadCertificates() ([]caddytls.Certificate, error) { return nil, n
 // Cleanup takes the certificates out of the cache.
 func (l Loader) Cleanup() error {
 	for _, m := range l {
-		m.config.leave()
+		if m.entries != nil {
+			m.unsubscribe()
+			m.entries.close()
+		}
+		if m.handle != nil {
+			m.handle.Close()
+		}
 	}
 	return nil
 }
 
 // validate checks the options against each other, given the expanded path.
 func (m Mount) validate(path string) error {
-	stores, glob := m.Bootstrap || m.Persist, snapshot.IsGlob(path)
+	stores, glob := m.Bootstrap || m.Persist, discover.IsGlob(path)
 	switch {
 	case stores && glob:
 		return errors.New("bootstrap and persist do not apply to a glob")
@@ -128,65 +171,39 @@ func (m Mount) validate(path string) error {
 	case glob && slices.ContainsFunc(m.Tags, isPin):
 		return errors.New("a site cannot be pinned to a glob; write the wildcard in the Caddyfile, outside any placeholder")
 	}
-	_, err := snapshot.ParsePattern(path)
-	return err
+	return discover.Validate(path)
 }
 
-func (m Mount) open(ctx caddy.Context) (pairs, error) {
-	o, err := m.resolve(reload.RoleServer)
+func (m *Mount) open(ctx caddy.Context, s *scope, report func(status.Change)) error {
+	o, err := m.resolve(status.RoleServer)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := m.validate(o.Path); err != nil {
-		return nil, fmt.Errorf("%s: %w", o.Path, err)
+		return fmt.Errorf("%s: %w", o.Path, err)
 	}
-	if snapshot.IsGlob(o.Path) {
+	if discover.IsGlob(o.Path) {
 		o.RemoveAfter, o.ExclusiveNames = cmp.Or(time.Duration(m.RemoveAfter), defaultRemoveAfter), m.ExclusiveNames
-		return m.openGlob(ctx, o)
+		glob, err := s.OpenGlob(o, report)
+		if err == nil {
+			m.handle, m.source = glob, glob.Source
+		}
+		return err
 	}
+
 	if m.RemoveAfter != 0 || m.ExclusiveNames {
-		m.config.logger.Warn("remove_after and exclusive_names have no effect outside a glob", zap.String("path", o.Path))
+		s.warn("remove_after and exclusive_names have no effect outside a glob", zap.String("path", o.Path))
 	}
-	o.Bootstrap = m.Bootstrap
-	return m.openPair(ctx, o)
-}
-
-func (m Mount) openGlob(ctx caddy.Context, o reload.PairOptions) (pairs, error) {
-	return open(ctx, m.config, keyOf(o), keyOf(o.PairIdentity), func(env reload.Env, old *reload.Glob) (*reload.Glob, error) {
-		glob, err := reload.NewGlob(env, o, old)
-		if err != nil {
-			return nil, err
-		}
-		if _, err := started(glob); err != nil {
-			return nil, err
-		}
-		m.config.logger.Info("following a glob", zap.String("path", o.Path), zap.Int("directories", glob.Len()))
-		return glob, nil
-	})
-}
-
-func (m Mount) openPair(ctx caddy.Context, o reload.PairOptions) (pairs, error) {
-	var stores keep.Stores
-	warn := func(err error) { m.config.logger.Warn("storage", zap.String("path", o.Path), zap.Error(err)) }
-	key := keyOf(o)
-	if m.Persist {
-		stores.LastGood, key = keep.New(ctx.Storage(), keep.Persist, o.PairIdentity, warn), key+" persist"
+	o.Bootstrap, o.Persist = m.Bootstrap, m.Persist
+	stores := store.New(ctx.Storage(), o, func(err error) { s.warn("storage", zap.String("path", o.Path), zap.Error(err)) })
+	pair, err := s.OpenPair(ctx, o, stores, report)
+	if err != nil {
+		return err
 	}
-	if m.Bootstrap {
-		stores.StandIn = keep.New(ctx.Storage(), keep.Bootstrap, o.PairIdentity, warn)
+	if m.handle, m.source = pair, pair.Source; o.Bootstrap || o.Persist {
+		s.afterCommit(func(running context.Context) { stores.Follow(running, pair.Source) })
 	}
-	mount, err := open(ctx, m.config, key, keyOf(o.PairIdentity), func(env reload.Env, old *reload.Pair) (*reload.Pair, error) {
-		mount := reload.NewPair(env, o, old)
-		err := stores.Start(ctx, mount)
-		if err != nil {
-			mount.Close()
-		}
-		return mount, err
-	})
-	if err == nil && stores != (keep.Stores{}) {
-		m.config.afterStart(func() { stores.Follow(ctx, mount) })
-	}
-	return mount, err
+	return nil
 }
 
 // Interface guards

@@ -1,11 +1,14 @@
 package certmount
 
 import (
+	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
 	"go.uber.org/zap"
 )
@@ -20,37 +23,32 @@ const maxLoadPause = 250 * time.Millisecond
 // while it holds the cache's read lock, which blocks every later writer. The
 // guard puts its own callback in place, which asks the app that is running.
 type maintenanceGuard struct {
-	*cacheFields
+	cache   *cacheFields
+	mounted atomic.Int64 // our entries in the cache
 
-	guardMu sync.Mutex
-	active  <-chan struct{} // identifies the config that running belongs to
+	mu     sync.Mutex
+	active <-chan struct{} // identifies the config that running belongs to
 	// running and latest are the options of the active config and of the last load.
 	running, latest certmagic.CacheOptions
-}
-
-// activeConfigID changes whenever a load succeeds. It is nil while no config runs.
-func activeConfigID() <-chan struct{} {
-	if ctx := caddy.ActiveContext(); ctx.Context != nil {
-		return ctx.Done()
-	}
-	return nil
 }
 
 // refresh takes over the options that a load has set, if any. It returns the
 // logger of the last load's options, which is new for each load.
 func (g *maintenanceGuard) refresh() *zap.Logger {
-	g.guardMu.Lock()
-	defer g.guardMu.Unlock()
-	g.optionsMu.Lock()
-	defer g.optionsMu.Unlock()
-	if g.options.Logger != g.latest.Logger {
-		g.latest = *g.options
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.cache.optionsMu.Lock()
+	defer g.cache.optionsMu.Unlock()
+	if g.cache.options.Logger != g.latest.Logger {
+		g.latest = *g.cache.options
 	}
 	if active := activeConfigID(); active != g.active {
 		g.active, g.running = active, g.latest
 	}
-	g.options.GetConfigForCert = g.configFor
-	g.options.Capacity = max(g.running.Capacity, g.latest.Capacity)
+	g.cache.options.GetConfigForCert = g.configFor
+	// Mounts must not count against the capacity, of which CertMagic takes nine
+	// tenths for full.
+	g.cache.options.Capacity = max(g.running.Capacity, g.latest.Capacity) + int(g.mounted.Load()*10+8)/9
 	return g.latest.Logger
 }
 
@@ -58,12 +56,13 @@ var errNoTLSApp = errors.New("the TLS app is still loading, or has failed to")
 
 func (g *maintenanceGuard) configFor(cert certmagic.Certificate) (config *certmagic.Config, err error) {
 	g.refresh()
-	g.guardMu.Lock()
+	g.mu.Lock()
 	ask := g.running.GetConfigForCert
-	if ask == nil && g.active != nil { // the guard is younger than the active config
+	// The guard may be younger than the active config, and not know its app.
+	if ask == nil && activeTLSApp() != nil {
 		ask = g.latest.GetConfigForCert
 	}
-	g.guardMu.Unlock()
+	g.mu.Unlock()
 	if ask == nil {
 		return nil, errNoTLSApp
 	}
@@ -75,13 +74,36 @@ func (g *maintenanceGuard) configFor(cert certmagic.Certificate) (config *certma
 	return ask(cert)
 }
 
+func activeTLSApp() *caddytls.TLS {
+	module, _ := caddy.ActiveContext().AppIfConfigured("tls")
+	app, _ := module.(*caddytls.TLS)
+	return app
+}
+
+// guardLoad is called at the start of a load, unless that turns the admin endpoint off.
+func guardLoad(ctx caddy.Context) {
+	if app := activeTLSApp(); app != nil {
+		// An error is left to the loader, which a config may not have.
+		if cache, err := openCache(app, false); err == nil && activeScope() != nil {
+			cache.guard.awaitLoad(ctx)
+		}
+	}
+}
+
+// watch stands in for guardLoad where there is no admin endpoint.
+func (g *maintenanceGuard) watch(ctx context.Context) {
+	for sleep(ctx, time.Second) {
+		g.refresh()
+	}
+}
+
 // awaitLoad takes over the options of a load that is just beginning. Caddy has
 // no hook at the moment that it sets them, so the cache stays locked until
 // then, which is usually within a millisecond.
 func (g *maintenanceGuard) awaitLoad(ctx caddy.Context) {
 	before, unlock := g.refresh(), func() {}
-	if g.tryLock(maxLoadPause) {
-		unlock = sync.OnceFunc(g.mu.Unlock)
+	if g.cache.tryLock(maxLoadPause) {
+		unlock = sync.OnceFunc(g.cache.mu.Unlock)
 	}
 	go func() {
 		defer unlock()

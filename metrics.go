@@ -7,7 +7,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/certmount/caddy-certmount/internal/reload"
+	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 var (
@@ -53,7 +53,7 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 			send(notAfterMetric, prometheus.GaugeValue, float64(expiry.Unix()))
 		}
 		stale := 0.0
-		if s.State == reload.Stale {
+		if s.State == status.Stale {
 			stale = 1
 		}
 		send(staleMetric, prometheus.GaugeValue, stale)

@@ -12,9 +12,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/reload"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
-	"github.com/certmount/caddy-certmount/internal/trust"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 const (
@@ -49,27 +48,7 @@ type PairMount struct {
 	Timing
 }
 
-// A TrustMount is a bundle of CAs, and perhaps their revocation lists.
-type TrustMount struct {
-	// The bundle file, or a directory that holds one. Global placeholders work.
-	Path string `json:"path,omitempty"`
-
-	// The bundle's name in the directory. Default: the first of `ca.crt`,
-	// `ca-bundle.crt`, `service-ca.crt`, `root-cert.pem` and `svid_bundle.pem`.
-	Bundle string `json:"bundle,omitempty"`
-
-	// The file with the revocation lists, which must then exist.
-	// Default: `ca.crl`, if it exists.
-	CRL string `json:"crl,omitempty"`
-
-	Timing
-
-	config   *config
-	identity sourceKey
-	replaced <-chan struct{}
-}
-
-// Timing says when a mount looks at its files.
+// Timing says when a mount checks its files.
 type Timing struct {
 	// How often the files are checked without any file event. Default: 10s.
 	PollInterval caddy.Duration `json:"poll_interval,omitempty"`
@@ -82,11 +61,11 @@ type Timing struct {
 	Settle caddy.Duration `json:"settle,omitempty"`
 }
 
-func (t Timing) resolve() (reload.Timing, error) {
+func (t Timing) resolve() (mount.Timing, error) {
 	if t.PollInterval < 0 || t.Settle < 0 {
-		return reload.Timing{}, errors.New("poll_interval and settle must be positive")
+		return mount.Timing{}, errors.New("poll_interval and settle must be positive")
 	}
-	return reload.Timing{
+	return mount.Timing{
 		PollInterval: cmp.Or(time.Duration(t.PollInterval), defaultPollInterval),
 		PollOnly:     t.PollOnly,
 		Settle:       cmp.Or(time.Duration(t.Settle), defaultSettle),
@@ -94,8 +73,8 @@ func (t Timing) resolve() (reload.Timing, error) {
 }
 
 // resolve gives the options in a normal form, so that equal ones compare equal.
-func (m PairMount) resolve(role reload.Role) (o reload.PairOptions, err error) {
-	o.PairIdentity = reload.PairIdentity{
+func (m PairMount) resolve(role status.Role) (o mount.PairOptions, err error) {
+	o = mount.PairOptions{
 		Role: role, Path: m.Path, Certificate: m.Certificate, Key: m.Key, PasswordFile: m.PasswordFile, Names: slices.Clone(m.Names),
 	}
 	values := []*string{&o.Certificate, &o.Key, &o.PasswordFile}
@@ -122,20 +101,6 @@ func (m PairMount) resolve(role reload.Role) (o reload.PairOptions, err error) {
 	return o, nil
 }
 
-func (m TrustMount) resolve() (o reload.TrustOptions, err error) {
-	o.TrustIdentity = reload.TrustIdentity{Path: m.Path, Bundle: m.Bundle, CRL: m.CRL}
-	if err := expand(&o.Path, &o.Bundle, &o.CRL); err != nil {
-		return o, err
-	}
-	if snapshot.IsGlob(o.Path) {
-		return o, fmt.Errorf("%s: a trust mount cannot be a glob", o.Path)
-	}
-	if o.Timing, err = m.Timing.resolve(); err != nil {
-		return o, fmt.Errorf("%s: %w", o.Path, err)
-	}
-	return o, nil
-}
-
 // expand replaces placeholders, and makes the path absolute.
 func expand(path *string, others ...*string) (err error) {
 	if *path == "" {
@@ -153,34 +118,4 @@ func expand(path *string, others ...*string) (err error) {
 	}
 	*path, err = filepath.Abs(*path)
 	return err
-}
-
-// current returns own, or the active config's trust once the module's config is replaced.
-func (m *TrustMount) current(own *trust.Trust) (*trust.Trust, error) {
-	select {
-	case <-m.replaced:
-		return servedNow[trust.Trust](m.identity)
-	default:
-		return own, nil
-	}
-}
-
-// follow starts the mount, and hands use the trust of now and each later one.
-func (m *TrustMount) follow(ctx caddy.Context, optional bool, use func(*trust.Trust)) error {
-	o, err := m.resolve()
-	if err != nil {
-		return err
-	}
-	o.Optional, m.identity, m.replaced = optional, keyOf(o.TrustIdentity), ctx.Done()
-	if m.config, err = join(ctx); err != nil {
-		return err
-	}
-	mount, err := open(ctx, m.config, keyOf(o), keyOf(o.TrustIdentity), func(env reload.Env, old *reload.Trust) (*reload.Trust, error) {
-		return started(reload.NewTrust(env, o, old))
-	})
-	if err != nil {
-		return err
-	}
-	m.config.atClose(mount.Subscribe(func(_ string, trust *trust.Trust) { use(trust) }))
-	return nil
 }

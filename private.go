@@ -18,12 +18,16 @@ import (
 // This file has every private field of Caddy and CertMagic that is relied on.
 // Each is checked by name and type, so a release that differs fails the config.
 
+func errUnsupported(cause string) error {
+	return fmt.Errorf("this release of Caddy is not supported: %s; upgrade certmount", cause)
+}
+
 // bind points target at the field of that name in owner, a struct.
 func bind[Field, Owner any](target **Field, owner *Owner, name string) error {
 	value := reflect.ValueOf(owner).Elem()
 	field := value.FieldByName(name)
 	if want := reflect.TypeFor[Field](); !field.IsValid() || field.Type() != want {
-		return fmt.Errorf("this release of Caddy is not supported: %s has no field %s of type %s; upgrade certmount", value.Type(), name, want)
+		return errUnsupported(fmt.Sprintf("%s has no field %s of type %s", value.Type(), name, want))
 	}
 	*target = (*Field)(field.Addr().UnsafePointer())
 	return nil
@@ -31,7 +35,7 @@ func bind[Field, Owner any](target **Field, owner *Owner, name string) error {
 
 // cacheFields are the insides of Caddy's certificate cache.
 type cacheFields struct {
-	shared **certmagic.Cache
+	*certmagic.Cache
 
 	mu      *sync.RWMutex
 	entries *map[string]certmagic.Certificate
@@ -39,23 +43,31 @@ type cacheFields struct {
 
 	optionsMu *sync.RWMutex
 	options   *certmagic.CacheOptions
-
-	// loaded has the hashes whose names automatic HTTPS leaves alone.
-	loaded *map[string]string
 }
 
-func (f *cacheFields) bind(app *caddytls.TLS, magic *certmagic.Config) error {
-	if err := bind(&f.shared, magic, "certCache"); err != nil {
+func (f *cacheFields) bind(magic *certmagic.Config) error {
+	var shared **certmagic.Cache
+	if err := bind(&shared, magic, "certCache"); err != nil {
 		return err
 	}
+	f.Cache = *shared
 	return errors.Join(
-		bind(&f.mu, *f.shared, "mu"),
-		bind(&f.entries, *f.shared, "cache"),
-		bind(&f.index, *f.shared, "cacheIndex"),
-		bind(&f.optionsMu, *f.shared, "optionsMu"),
-		bind(&f.options, *f.shared, "options"),
-		bind(&f.loaded, app, "loaded"),
+		bind(&f.mu, f.Cache, "mu"),
+		bind(&f.entries, f.Cache, "cache"),
+		bind(&f.index, f.Cache, "cacheIndex"),
+		bind(&f.optionsMu, f.Cache, "optionsMu"),
+		bind(&f.options, f.Cache, "options"),
 	)
+}
+
+// markLoaded has automatic HTTPS leave the names of entries with a hash alone.
+func markLoaded(app *caddytls.TLS, hash string) error {
+	var loaded *map[string]string
+	err := bind(&loaded, app, "loaded")
+	if err == nil {
+		(*loaded)[hash] = ""
+	}
+	return err
 }
 
 func setHash(cert *certmagic.Certificate, hash string) error {

@@ -9,7 +9,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
-	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/discover"
 )
 
 const (
@@ -43,7 +43,7 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 		}
 	}
 	var pins []string // a pin would hide the certificates of a glob
-	if !slices.ContainsFunc(mounts, func(m Mount) bool { return snapshot.IsGlob(m.Path) }) {
+	if !slices.ContainsFunc(mounts, func(m Mount) bool { return discover.IsGlob(m.Path) }) {
 		pins = newPins(h, site)
 	}
 

@@ -12,9 +12,12 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/reload"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/registry"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/store"
 	"github.com/certmount/caddy-certmount/internal/trust"
 	"github.com/certmount/caddy-certmount/internal/upstream"
 )
@@ -31,8 +34,10 @@ type Transport struct {
 	// The client certificate that is presented to upstreams. It turns TLS on.
 	Identity *PairMount `json:"identity,omitempty"`
 
-	config *config
-	pools  *upstream.Switch
+	pools       *upstream.Switch
+	identity    *registry.Handle[*mount.Pair]
+	unsubscribe []func()
+	replaced    <-chan struct{}
 }
 
 // UpstreamTrust is the trust mount of a transport.
@@ -63,11 +68,13 @@ func (t *Transport) Provision(ctx caddy.Context) error {
 		return err
 	}
 	trackConnections(ctx)
+	t.replaced = ctx.Done()
 	t.pools = upstream.NewSwitch(func(credentials upstream.Credentials) (upstream.Pool, error) { return t.newPool(ctx, credentials) })
 	if t.Trust != nil {
-		if err := t.Trust.follow(ctx, t.Trust.SystemRoots, t.pools.SetTrust); err != nil {
+		if err := t.Trust.open(ctx, t.Trust.SystemRoots); err != nil {
 			return fmt.Errorf("trust: %w", err)
 		}
+		t.unsubscribe = append(t.unsubscribe, t.Trust.handle.Source.Subscribe(t.pools.SetTrust))
 	}
 	if t.Identity != nil {
 		if err := t.followIdentity(ctx); err != nil {
@@ -100,23 +107,26 @@ func (t *Transport) validate() error {
 }
 
 func (t *Transport) followIdentity(ctx caddy.Context) error {
-	o, err := t.Identity.resolve(reload.RoleClient)
+	o, err := t.Identity.resolve(status.RoleClient)
 	if err != nil {
 		return err
 	}
-	if snapshot.IsGlob(o.Path) {
+	if discover.IsGlob(o.Path) {
 		return fmt.Errorf("%s: an identity cannot be a glob", o.Path)
 	}
-	if t.config, err = join(ctx); err != nil {
-		return err
-	}
-	mount, err := open(ctx, t.config, keyOf(o), keyOf(o.PairIdentity), func(env reload.Env, old *reload.Pair) (*reload.Pair, error) {
-		return started(reload.NewPair(env, o, old))
-	})
+	s, err := scopeOf(ctx)
 	if err != nil {
 		return err
 	}
-	t.config.atClose(mount.Subscribe(func(_ string, pair *certfile.Pair) { t.pools.SetIdentity(pair) }))
+	defer mounts.Flush()
+	if t.identity, err = s.OpenPair(ctx, o, store.Stores{}, s.reporter(ctx)); err != nil {
+		return err
+	}
+	cancel, _ := t.identity.Source.Subscribe(func(_ *mount.Pair, next *mount.Served) *fault.Fault {
+		t.pools.SetIdentity(next.Pair)
+		return nil
+	})
+	t.unsubscribe = append(t.unsubscribe, cancel)
 	return nil
 }
 
@@ -183,25 +193,46 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if t.pools == nil {
 		return t.HTTPTransport.RoundTrip(req)
 	}
-	if t.Trust != nil {
-		trust, err := t.Trust.current(nil)
-		if err != nil {
+	select {
+	case <-t.replaced:
+		if err := t.refreshCredentials(); err != nil {
 			closeConnection(req)
 			return nil, err
 		}
-		if trust != nil {
-			t.pools.SetTrust(trust)
-		}
+	default:
 	}
 	return t.pools.RoundTrip(req)
 }
 
+// refreshCredentials serves a connection that has outlived its config, and with
+// it the transport's subscriptions.
+func (t *Transport) refreshCredentials() error {
+	if t.Trust != nil {
+		trust, err := t.Trust.current()
+		if err != nil {
+			return err
+		}
+		t.pools.SetTrust(trust)
+	}
+	if t.Identity != nil {
+		source, err := t.identity.Current()
+		if err != nil {
+			return err
+		}
+		t.pools.SetIdentity(source.Current().Pair)
+	}
+	return nil
+}
+
 // Cleanup stops following the mounts, and closes connections as they fall idle.
 func (t *Transport) Cleanup() error {
-	if t.Trust != nil {
-		t.Trust.config.leave()
+	for _, cancel := range t.unsubscribe {
+		cancel()
 	}
-	t.config.leave()
+	if t.Trust != nil {
+		t.Trust.handle.Close()
+	}
+	t.identity.Close()
 	if t.pools != nil {
 		t.pools.Close()
 	}

@@ -3,14 +3,11 @@ package certmount
 import (
 	"crypto/x509"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
-
-	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 // Verifier checks each handshake's client chain, dates, usage and revocation
@@ -19,8 +16,6 @@ import (
 // checks against a pool that never changes.
 type Verifier struct {
 	TrustMount
-
-	trust *atomic.Pointer[trust.Trust]
 }
 
 // CaddyModule returns the Caddy module information.
@@ -33,13 +28,12 @@ func (Verifier) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (v *Verifier) Provision(ctx caddy.Context) error {
-	v.trust = new(atomic.Pointer[trust.Trust])
-	return v.follow(ctx, false, v.trust.Store)
+	return v.open(ctx, false)
 }
 
 // VerifyClientCertificate implements caddytls.ClientCertificateVerifier.
 func (v *Verifier) VerifyClientCertificate(chain [][]byte, _ [][]*x509.Certificate) error {
-	trust, err := v.current(v.trust.Load())
+	trust, err := v.current()
 	if err != nil {
 		return err
 	}
@@ -48,7 +42,7 @@ func (v *Verifier) VerifyClientCertificate(chain [][]byte, _ [][]*x509.Certifica
 
 // Cleanup stops following the mount.
 func (v *Verifier) Cleanup() error {
-	v.config.leave()
+	v.handle.Close()
 	return nil
 }
 
@@ -57,8 +51,6 @@ func (v *Verifier) Cleanup() error {
 // CA, a revocation or an expiry also reaches connections that are already open.
 type Handler struct {
 	TrustMount
-
-	trust *atomic.Pointer[trust.Trust]
 }
 
 // CaddyModule returns the Caddy module information.
@@ -71,8 +63,7 @@ func (Handler) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (h *Handler) Provision(ctx caddy.Context) error {
-	h.trust = new(atomic.Pointer[trust.Trust])
-	return h.follow(ctx, false, h.trust.Store)
+	return h.open(ctx, false)
 }
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
@@ -83,7 +74,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			chain = append(chain, cert.Raw)
 		}
 	}
-	trust, err := h.current(h.trust.Load())
+	trust, err := h.current()
 	if err != nil {
 		w.Header().Set("Connection", "close")
 		return caddyhttp.Error(http.StatusForbidden, err)
@@ -96,7 +87,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 
 // Cleanup stops following the mount.
 func (h *Handler) Cleanup() error {
-	h.config.leave()
+	h.handle.Close()
 	return nil
 }
 

@@ -236,20 +236,19 @@ func TestCacheMaintenanceSurvivesARefusedConfig(t *testing.T) {
 	}
 }
 
-func TestCapacity(t *testing.T) {
+func TestMountsDoNotCountAgainstTheCapacity(t *testing.T) {
 	t.Parallel()
-	dir := t.TempDir()
-	c := New(t)
-	c.Start(c.Config(`{"cache":{"capacity":10},"certificates":{"load_mounts":[{"path":"` + dir + `/*"}]}}`))
+	dir, c := t.TempDir(), New(t)
+	config := c.Config(`{"cache":{"capacity":10},"certificates":{"load_mounts":[{"path":"` + dir + `/*"}]}}`)
+	c.Start(strings.Replace(config, `[{}]`, `[{"fallback_sni":"`+tenantName(0)+`"}]`, 1))
 	var certs []*pki.Cert
-	for i := range 12 {
+	for i := range 30 {
 		certs = append(certs, tenant(dir, i))
-		if c.AwaitServed(certs[i]); i == 7 && len(c.Logged("nearly full")) > 0 {
-			t.Fatal("it warned early")
-		}
+		c.AwaitServed(certs[i])
 	}
 	c.WantServed(certs...)
-	if lines := c.Logged(`"warn"`, "nearly full"); len(lines) != 1 {
-		t.Fatalf("got the warnings %q", lines)
+	// CertMagic ignores fallback_sni in a cache that is nearly full.
+	if state, err := Handshake(c.Addr, Unverified("unknown.test")); err != nil || !state.PeerCertificates[0].Equal(certs[0].Certificate) {
+		t.Fatalf("fallback_sni has no effect: %v", err)
 	}
 }

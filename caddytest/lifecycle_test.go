@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"reflect"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -122,4 +123,66 @@ func TestSlowLoadStopsNothing(t *testing.T) {
 	c.Load(quickPassesJSON(c, `"load_mounts":[{"path":"`+v.dir+`"},{"path":"`+slow+`","settle":"2s"}]`))
 	passes.await(c)
 	c.AwaitServed(fresh, v.rotate())
+}
+
+func TestLockedCacheStopsNoHandshake(t *testing.T) {
+	t.Parallel()
+	c := New(t)
+	v, old := issued(t)
+	c.Start(c.Config(`{"certificates":{` + loadMounts(v.dir) + `}}`))
+	load := Hammer(t, c.Handshakes(pki.Name))
+	c.Call(http.MethodPost, "/test/lock", "")
+	next := v.rotate()
+	wantText(t, c.AwaitState(v.dir, "stale", "cache_locked").Error, "restart Caddy")
+	load.Pause(5)
+	c.WantServed(old)
+
+	c.Call(http.MethodDelete, "/test/lock", "")
+	c.AwaitServed(next)
+	c.AwaitState(v.dir, "current", "")
+}
+
+func TestRefusedConfigIsNeverReported(t *testing.T) {
+	t.Parallel()
+	c := New(t)
+	v, cert := issued(t)
+	other, _ := issued(t, pki.Expired)
+	c.Start(quickPassesJSON(c, loadMounts(v.dir)))
+	before := c.Statuses("")
+	for name, config := range refusedConfigs(c, other.dir) {
+		t.Run(name, func(t *testing.T) {
+			wantError(t, c.TryLoad(config))
+			c.WantServed(cert)
+			if now := c.Statuses(""); !reflect.DeepEqual(now, before) {
+				t.Errorf("the status went from %+v to %+v", before, now)
+			}
+			if lines := c.Logged(); len(lines) != 1 {
+				t.Errorf("the log has more than the first load: %q", lines)
+			}
+		})
+	}
+}
+
+func TestOneChangeIsReportedOnce(t *testing.T) {
+	t.Parallel()
+	names := pki.Names("a.test", "b.test")
+	v, _ := issued(t, names)
+	c := New(t)
+	events := listen(t, c, nil)
+	c.Start(site("a.test", mount(v.dir, "settle 10ms")) + site("b.test", mount(v.dir, "settle 20ms")))
+	for range 3 {
+		cert := v.rotate(names)
+		c.Recheck()
+		if e := events.next("rotated", v.dir); e.Serial != cert.SerialNumber.Text(16) {
+			t.Fatalf("an event came twice: %+v", e)
+		}
+	}
+	v.put(junk)
+	c.Recheck()
+	events.next("rejected", v.dir)
+	for message, want := range map[string]int{"loaded": 1, "rotated": 3, "rejected": 1} {
+		if lines := c.Logged(`"msg":"` + message); len(lines) != want {
+			t.Errorf("want %d lines, got %q", want, lines)
+		}
+	}
 }

@@ -3,8 +3,11 @@ package caddytest
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -29,6 +32,11 @@ type soak struct {
 	tenants map[int]*pki.Cert
 	guest   *pki.Cert // a CA that comes and goes
 	bad     []pki.Files
+	// revoked are the clients of the guest CA that its latest list names.
+	revoked []*pki.Cert
+	lists   int64
+	// straddlers counts the connections that did outlive their config.
+	straddlers int
 }
 
 const soakTenants = 20
@@ -38,16 +46,35 @@ func (s *soak) config() string {
 	return site(pki.Name, mount(s.pair.dir, settle, "persist", "names "+pki.Name),
 		clientAuth(block("verifier mount", s.cas.dir, settle)), block("tls_mount_verify", s.cas.dir),
 		proxy(s.backend.URL, block("trust", s.cas.dir), block("identity", s.pair.dir, settle))) +
-		site("", mount(s.fleet+"/*", settle, "remove_after 20ms", "exclusive_names"))
+		site("managed.test", "tls internal") + site("", mount(s.fleet+"/*", settle, "remove_after 20ms", "exclusive_names"))
 }
 
 func (s *soak) admits(ca *pki.Cert) bool {
 	return retried(func() error { return Request(s.Addr, TLS(pki.Name, ca.Leaf())) }) == nil
 }
 
+func (s *soak) putTrust() {
+	s.lists++
+	s.cas.put(trust(Root, s.guest).With("ca.crl", s.guest.CRL(s.lists, s.revoked...)))
+}
+
+func (s *soak) revokeAStraddler() {
+	cert := s.guest.Leaf()
+	client := straddle(s.Caddy, cert, func() { s.Load(s.config()) })
+	defer client.CloseIdleConnections()
+	if client.Try() == nil {
+		s.straddlers++
+	}
+	s.revoked = append(s.revoked, cert)
+	s.putTrust()
+	if s.Recheck(); client.Try() == nil {
+		s.t.Fatal("a revoked client is served by a replaced config")
+	}
+}
+
 func (s *soak) step() {
 	i := 1 + s.random.IntN(soakTenants)
-	switch s.random.IntN(10) {
+	switch s.random.IntN(13) {
 	case 0, 1:
 		s.served = s.pair.rotate()
 		s.Recheck()
@@ -63,8 +90,8 @@ func (s *soak) step() {
 		Eventually(s.t, "the tenant is dropped", func() bool { return refused(s.Caddy, tenantName(i)) })
 	case 6:
 		gone := s.guest
-		s.guest = pki.NewCA("guest")
-		s.cas.put(trust(Root, s.guest))
+		s.guest, s.revoked = pki.NewCA("guest"), nil
+		s.putTrust()
 		if s.Recheck(); s.admits(gone) {
 			s.t.Fatal("a removed CA is still trusted")
 		}
@@ -74,6 +101,15 @@ func (s *soak) step() {
 		s.Load(s.config())
 	case 9:
 		s.FailLoad(s.config())
+	case 10, 11:
+		configs := refusedConfigs(s.Caddy, s.pair.dir)
+		name := slices.Sorted(maps.Keys(configs))[s.random.IntN(len(configs))]
+		// On another port, since some are refused only after they have begun to serve.
+		if s.TryLoad(strings.Replace(configs[name], s.Addr, "127.0.0.1:"+FreePort(), 1)) == nil {
+			s.t.Fatalf("%s: the config loaded", name)
+		}
+	case 12:
+		s.revokeAStraddler()
 	}
 
 	if !s.admits(s.guest) {
@@ -91,7 +127,7 @@ func (s *soak) rest() {
 		s.tenants[i] = tenant(s.fleet, i)
 	}
 	s.served = s.pair.rotate()
-	s.cas.put(trust(Root, s.guest))
+	s.putTrust()
 	s.Recheck()
 }
 
@@ -105,7 +141,9 @@ func TestSoak(t *testing.T) {
 		s.bad = append(s.bad, files[reason])
 	}
 	s.tenants[0] = tenant(s.fleet, 0)
-	s.Caddy = Start(t, s.config())
+	s.Caddy = New(t)
+	s.Globals = "ocsp_interval 100ms\nrenew_interval 130ms"
+	s.Start(s.config())
 	s.rest()
 	before, client := s.Usage(), Issuer.Leaf()
 
@@ -126,7 +164,7 @@ func TestSoak(t *testing.T) {
 		heaps = append(heaps, s.Heap()>>10)
 	}
 	s.AwaitUsage(before)
-	t.Logf("seed %d: %d steps and %d requests; the heap, in KiB: %v", *soakSeed, steps, requests, heaps)
+	t.Logf("seed %d: %d steps, %d requests and %d connections on a replaced config; the heap, in KiB: %v", *soakSeed, steps, requests, s.straddlers, heaps)
 	if n := s.Cached(pki.Name); n != 1 || heaps[parts-1] > heaps[0]+8<<10 {
 		t.Fatalf("the heap grew, or the cache has %d entries", n)
 	}

@@ -28,9 +28,10 @@ const (
 
 	NameConflict Reason = "name_conflict"
 	OlderCRL     Reason = "older_crl"
+	CacheLocked  Reason = "cache_locked"
 )
 
-// Reasons that make a usable pair worse than one that is in date.
+// Reasons that hold a usable pair back while the served one is valid.
 const (
 	Expired          Reason = "expired"
 	NotYetValid      Reason = "not_yet_valid"

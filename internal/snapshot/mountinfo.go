@@ -72,7 +72,7 @@ func (s *Snapshot) BindWarnings() []string {
 	// A directory subPath loses its files, so the directory is asked too.
 	paths := []string{filepath.Join(s.dir.path, dataLink)}
 	for _, f := range s.files {
-		paths = append(paths, f.place.path)
+		paths = append(paths, f.resolved.path)
 	}
 	var warnings []string
 	for _, path := range paths {

@@ -17,10 +17,10 @@ const (
 	maxLinks = 40
 )
 
-// A place is where a path led.
-type place struct {
-	path  string // with no symbolic link in it
-	stamp stamp
+// resolved is where a path led.
+type resolved struct {
+	path     string // with no symbolic link in it
+	metadata metadata
 	// generation is the target of the ..data link that was passed on the way.
 	generation string
 }
@@ -29,33 +29,33 @@ type place struct {
 // would lead elsewhere. It follows a ..data link only once, so all that it
 // finds there is of one generation.
 type resolver struct {
-	// points leaves out frozen, the entries within a generation, which kubelet
+	// targets leaves out frozen, the entries within a generation, which kubelet
 	// replaces as a whole and does not edit.
-	points, frozen []watch.Point
-	generations    map[string]place // by the link's path
+	targets, frozen []watch.Target
+	generations     map[string]resolved // by the link's path
 }
 
-func (r *resolver) note(dir place, name string) {
-	p := watch.Point{Dir: dir.path, ID: dir.stamp.id, Name: name}
+func (r *resolver) note(dir resolved, name string) {
+	p := watch.Target{Dir: dir.path, ID: dir.metadata.id, Name: name}
 	if dir.generation != "" {
 		r.frozen = append(r.frozen, p)
 	} else {
-		r.points = append(r.points, p)
+		r.targets = append(r.targets, p)
 	}
 }
 
 // resolve follows a path that is absolute, or relative to from.
-func (r *resolver) resolve(from place, path string) (place, error) {
+func (r *resolver) resolve(from resolved, path string) (resolved, error) {
 	links := 0
 	return r.walk(from, path, &links)
 }
 
-func (r *resolver) walk(at place, path string, links *int) (place, error) {
+func (r *resolver) walk(at resolved, path string, links *int) (resolved, error) {
 	var err error
 	if filepath.IsAbs(path) {
 		volume := filepath.VolumeName(path)
-		at, path = place{path: volume + string(filepath.Separator)}, path[len(volume):]
-		if at.stamp, err = lstat(at.path); err != nil {
+		at, path = resolved{path: volume + string(filepath.Separator)}, path[len(volume):]
+		if at.metadata, err = lstat(at.path); err != nil {
 			return at, err
 		}
 	}
@@ -70,11 +70,11 @@ func (r *resolver) walk(at place, path string, links *int) (place, error) {
 	return at, nil
 }
 
-func (r *resolver) step(dir place, name string, links *int) (place, error) {
-	if !dir.stamp.kind.IsDir() {
+func (r *resolver) step(dir resolved, name string, links *int) (resolved, error) {
+	if !dir.metadata.kind.IsDir() {
 		return dir, syscall.ENOTDIR
 	}
-	next := place{path: filepath.Join(dir.path, name)}
+	next := resolved{path: filepath.Join(dir.path, name)}
 	if known, ok := r.generations[next.path]; ok {
 		return known, nil
 	}
@@ -82,11 +82,11 @@ func (r *resolver) step(dir place, name string, links *int) (place, error) {
 		next.generation = dir.generation
 	}
 	var err error
-	next.stamp, err = lstat(next.path)
-	if !next.stamp.kind.IsDir() { // a directory's own watch tells when it goes
+	next.metadata, err = lstat(next.path)
+	if !next.metadata.kind.IsDir() { // a directory's own watch tells when it goes
 		r.note(dir, name)
 	}
-	if err != nil || next.stamp.kind != fs.ModeSymlink {
+	if err != nil || next.metadata.kind != fs.ModeSymlink {
 		return next, err
 	}
 
@@ -101,7 +101,7 @@ func (r *resolver) step(dir place, name string, links *int) (place, error) {
 	if err == nil && name == dataLink {
 		end.generation = end.path
 		if r.generations == nil {
-			r.generations = make(map[string]place, 1)
+			r.generations = make(map[string]resolved, 1)
 		}
 		r.generations[next.path] = end
 	}

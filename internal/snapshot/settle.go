@@ -10,8 +10,8 @@ type Settler struct {
 }
 
 type sighting struct {
-	stamp stamp
-	at    time.Time
+	metadata metadata
+	at       time.Time
 }
 
 // Wait returns how much longer the files must stay as they are; the snapshot
@@ -30,12 +30,12 @@ func (t *Settler) Wait(s *Snapshot, quiet time.Duration, now time.Time, trustClo
 		t.since = now
 	}
 	gaveUp = now.Sub(t.since) >= max(10*quiet, time.Second)
-	seen := make(map[string]sighting, len(s.marks))
-	for _, m := range s.marks {
+	seen := make(map[string]sighting, len(s.records))
+	for _, m := range s.records {
 		last, ok := t.seen[m.path]
-		if !ok || last.stamp != m.stamp {
-			last = sighting{m.stamp, now}
-			if changed := time.Unix(0, m.stamp.changed); trustClock && changed.Before(now) {
+		if !ok || last.metadata != m.metadata {
+			last = sighting{m.metadata, now}
+			if changed := time.Unix(0, m.metadata.changed); trustClock && changed.Before(now) {
 				last.at = changed
 			}
 		}
@@ -48,7 +48,7 @@ func (t *Settler) Wait(s *Snapshot, quiet time.Duration, now time.Time, trustClo
 	}
 	t.seen = seen
 	for i, f := range s.files {
-		if gaveUp && now.Sub(seen[f.mark.path].at) < quiet {
+		if gaveUp && now.Sub(seen[f.record.path].at) < quiet {
 			s.files[i].unsettle()
 		}
 	}

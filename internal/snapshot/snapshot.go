@@ -1,5 +1,4 @@
-// Package snapshot makes stable, size-limited reads of a mount, and finds the
-// files and directories to read. It never writes.
+// Package snapshot makes stable, size-limited reads of a mount. It never writes.
 package snapshot
 
 import (
@@ -12,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
@@ -26,12 +24,12 @@ const attempts = 3
 type Snapshot struct {
 	resolver
 	path   string
-	dir    place
+	dir    resolved
 	dirErr error
 
 	lookups []lookup
 	files   []file
-	marks   Marks
+	records Records
 	// loose is set when something was not of the files' generation.
 	loose bool
 	// doubtful is set when a conclusion was drawn from a listing or from a
@@ -40,16 +38,16 @@ type Snapshot struct {
 }
 
 type lookup struct {
-	name  string
-	place place
-	mark  mark
-	err   error
+	name     string
+	resolved resolved
+	record   record
+	err      error
 }
 
 type file struct {
 	certfile.File
-	mark  mark
-	place place
+	record   record
+	resolved resolved
 }
 
 // Take calls pick, which reads what it wants of the directory at path, until
@@ -57,15 +55,15 @@ type file struct {
 func Take(path string, pick func(*Snapshot)) *Snapshot {
 	for attempt := 1; ; attempt++ {
 		s := &Snapshot{path: path}
-		s.dir, s.dirErr = s.resolve(place{}, path)
+		s.dir, s.dirErr = s.resolve(resolved{}, path)
 		pick(s)
-		if s.Atomic() && !s.doubtful || !s.marks.Changed() {
+		if s.Atomic() && !s.doubtful || !s.records.Changed() {
 			return s
 		}
 		if attempt == attempts {
 			s.loose = true
 			for i, f := range s.files {
-				if f.mark.changed() {
+				if f.record.changed() {
 					s.files[i].unsettle()
 				}
 			}
@@ -83,24 +81,24 @@ func (f *file) unsettle() {
 func (s *Snapshot) Atomic() bool {
 	generation := ""
 	for _, f := range s.files {
-		if f.place.generation == "" || generation != "" && f.place.generation != generation {
+		if f.resolved.generation == "" || generation != "" && f.resolved.generation != generation {
 			return false
 		}
-		generation = f.place.generation
+		generation = f.resolved.generation
 	}
 	return generation != "" && !s.loose
 }
 
-// Marks returns the metadata for a poll to compare.
-func (s *Snapshot) Marks() Marks { return slices.Clone(s.marks) }
+// Records returns the metadata for a poll to compare.
+func (s *Snapshot) Records() Records { return slices.Clone(s.records) }
 
-// Points returns what to watch for the next change. A mount with a fault wants
+// Targets returns what to watch for the next change. A mount with a fault wants
 // all of them: kubelet sets a generation's owner after publishing it.
-func (s *Snapshot) Points(all bool) []watch.Point {
+func (s *Snapshot) Targets(all bool) []watch.Target {
 	if all {
-		return slices.Concat(s.points, s.frozen)
+		return slices.Concat(s.targets, s.frozen)
 	}
-	return s.points
+	return s.targets
 }
 
 // Digest identifies the names and content of the files, and their faults.
@@ -125,7 +123,19 @@ func (s *Snapshot) File(name string) certfile.File {
 }
 
 // IsFile reports whether the mount's path is itself a file.
-func (s *Snapshot) IsFile() bool { return s.dirErr == nil && !s.dir.stamp.kind.IsDir() }
+func (s *Snapshot) IsFile() bool { return s.dirErr == nil && !s.dir.metadata.kind.IsDir() }
+
+// IsAbsent reports whether the mount's path leads nowhere.
+func (s *Snapshot) IsAbsent() bool { return absent(s.dirErr) }
+
+// Path returns the mount's path.
+func (s *Snapshot) Path() string { return s.path }
+
+// Stat returns the type and size of what a name leads to.
+func (s *Snapshot) Stat(name string) (kind fs.FileMode, size int64, err error) {
+	at, _, err := s.find(name)
+	return at.metadata.kind, at.metadata.size, err
+}
 
 // Exists reports whether a name leads anywhere, readable or not.
 func (s *Snapshot) Exists(name string) bool {
@@ -133,10 +143,10 @@ func (s *Snapshot) Exists(name string) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// find looks a name up once: most are asked for before they are read.
-func (s *Snapshot) find(name string) (at place, m mark, err error) {
+// find resolves each name only once, since most are looked up and then read.
+func (s *Snapshot) find(name string) (at resolved, m record, err error) {
 	if i := slices.IndexFunc(s.lookups, func(l lookup) bool { return l.name == name }); i >= 0 {
-		return s.lookups[i].place, s.lookups[i].mark, s.lookups[i].err
+		return s.lookups[i].resolved, s.lookups[i].record, s.lookups[i].err
 	}
 	switch {
 	case filepath.IsAbs(name):
@@ -149,11 +159,11 @@ func (s *Snapshot) find(name string) (at place, m mark, err error) {
 		at, err = s.resolve(s.dir, name)
 	}
 	if err == nil {
-		m.stamp = at.stamp
+		m.metadata = at.metadata
 	} else {
-		at, s.doubtful = place{}, true
+		at, s.doubtful = resolved{}, true
 	}
-	s.marks, s.lookups = append(s.marks, m), append(s.lookups, lookup{name, at, m, err})
+	s.records, s.lookups = append(s.records, m), append(s.lookups, lookup{name, at, m, err})
 	return at, m, err
 }
 
@@ -164,8 +174,8 @@ func (s *Snapshot) Read(name string, limit int64) {
 	}
 	f := file{File: certfile.File{Name: name}}
 	var err error
-	if f.place, f.mark, err = s.find(name); err == nil {
-		f.Data, err = readRegular(f.place, limit)
+	if f.resolved, f.record, err = s.find(name); err == nil {
+		f.Data, err = readRegular(f.resolved, limit)
 	}
 	switch {
 	case errors.Is(err, errTooLarge):
@@ -183,11 +193,11 @@ var (
 	errNotRegular = errors.New("not a regular file")
 )
 
-func readRegular(at place, limit int64) ([]byte, error) {
-	if !at.stamp.kind.IsRegular() {
+func readRegular(at resolved, limit int64) ([]byte, error) {
+	if !at.metadata.kind.IsRegular() {
 		return nil, errNotRegular
 	}
-	if at.stamp.size > limit {
+	if at.metadata.size > limit {
 		return nil, errTooLarge
 	}
 	f, err := os.OpenFile(at.path, openFlags, 0)
@@ -198,7 +208,7 @@ func readRegular(at place, limit int64) ([]byte, error) {
 	if info, err := f.Stat(); err != nil || !info.Mode().IsRegular() {
 		return nil, errNotRegular
 	}
-	buf := bytes.NewBuffer(make([]byte, 0, at.stamp.size+bytes.MinRead))
+	buf := bytes.NewBuffer(make([]byte, 0, at.metadata.size+bytes.MinRead))
 	if _, err := buf.ReadFrom(io.LimitReader(f, limit+1)); err != nil {
 		return nil, err
 	}
@@ -208,12 +218,17 @@ func readRegular(at place, limit int64) ([]byte, error) {
 	return buf.Bytes(), nil
 }
 
-func readFault(name string, err error) *fault.Fault {
-	// The path in such an error names a generation, and would make the same
-	// fault look new at each swap.
+// withoutPath drops a path that names a generation, which would make the same
+// fault look new at each swap.
+func withoutPath(err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = pathErr.Err
+		return pathErr.Err
 	}
+	return err
+}
+
+func readFault(name string, err error) *fault.Fault {
+	err = withoutPath(err)
 	if errors.Is(err, fs.ErrNotExist) {
 		return fault.New(fault.Missing, name, "does not exist").Fix("wait for the issuer, or check the path")
 	}
@@ -222,44 +237,4 @@ func readFault(name string, err error) *fault.Fault {
 		return f.Fix("let Caddy's user read it; in a pod, see fsGroup and defaultMode")
 	}
 	return f.Fix("a mount is a directory of regular files, or of links to them")
-}
-
-// list returns the names in the mount that are not hidden, sorted, and false
-// if there are more than limit.
-func (s *Snapshot) list(limit int) ([]string, bool, error) {
-	s.doubtful = true
-	if s.dirErr != nil {
-		s.marks = append(s.marks, mark{path: s.path})
-		return nil, false, s.dirErr
-	}
-	s.note(s.dir, "")
-	s.marks = append(s.marks, mark{s.path, s.dir.stamp})
-	names, err := visibleNames(s.dir.path, limit)
-	if err != nil || len(names) > limit {
-		return nil, false, err
-	}
-	// Kubelet adds and removes links only after it has swapped the generation.
-	if generation, err := s.resolve(s.dir, dataLink); err == nil {
-		if inside, _ := visibleNames(generation.path, limit); !slices.Equal(inside, names) {
-			s.loose = true
-		}
-	}
-	return names, true, nil
-}
-
-func visibleNames(dir string, limit int) ([]string, error) {
-	f, err := os.OpenFile(dir, openFlags, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	names, err := f.Readdirnames(limit + 1)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
-	}
-	if len(names) > limit {
-		return names, nil
-	}
-	slices.Sort(names)
-	return slices.DeleteFunc(names, func(name string) bool { return strings.HasPrefix(name, ".") }), nil
 }

@@ -1,155 +1,190 @@
-// Package staple fetches OCSP staples in the background, so that no swap waits
-// for a responder.
+// Package staple keeps OCSP staples fresh in the background, so that neither a
+// handshake nor a rotation waits for a responder.
 package staple
 
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
+	"errors"
 	"net/http"
 	"net/url"
 	"sync"
 	"time"
 
 	"github.com/caddyserver/certmagic"
-	"go.uber.org/zap"
-
-	"github.com/certmount/caddy-certmount/internal/certfile"
 )
 
-// workers bounds the requests to one responder. One that hangs holds up no other.
-const workers = 8
+// pauses lie between failed tries. The last one repeats.
+var pauses = [...]time.Duration{2 * time.Second, 10 * time.Second, time.Minute, 10 * time.Minute, time.Hour}
 
-// pauses lie between tries: a responder may not know a new certificate yet.
-// After the last, CertMagic's hourly pass takes over.
-var pauses = [...]time.Duration{2 * time.Second, 10 * time.Second, time.Minute}
+// quietFailures are not warned of: a responder may not know a new certificate yet.
+const quietFailures = 3
 
-// A Job asks for the staple of a certificate that names a responder.
-type Job struct {
-	Certificate tls.Certificate
-	// Wanted reports whether the certificate is still being served.
-	Wanted func() bool
-	Done   func(stapled certmagic.Certificate)
+var errExpired = errors.New("the staple expired before the responder gave a newer one")
 
-	tries int
+// A Result is what is known of a certificate's status. The zero value is nothing.
+type Result struct {
+	// Staple is an unexpired response that says "good", or nil.
+	Staple []byte
+	// Revoked holds until a later response says "good".
+	Revoked bool
+
+	thisUpdate, expires time.Time
 }
 
-// A Queue runs jobs from when it is started until its context ends.
-type Queue struct {
+// untilRefresh returns the time that is left of the first half of its life.
+func (r Result) untilRefresh() time.Duration {
+	return time.Until(r.thisUpdate.Add(r.expires.Sub(r.thisUpdate) / 2))
+}
+
+// A Fetcher follows certificates until its context ends.
+type Fetcher struct {
+	ctx        context.Context
+	client     *http.Client
+	store      store
+	responders pools
+	warn       func(*x509.Certificate, error)
+}
+
+// NewFetcher returns a fetcher that shares staples with CertMagic through
+// storage. It calls warn once for a run of failures, and when a staple expires.
+func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *x509.Certificate, err error)) *Fetcher {
+	return &Fetcher{
+		ctx: ctx,
+		// Requests are hours apart, so no connection is kept.
+		client: &http.Client{Timeout: requestTimeout, Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}},
+		store:  store{storage: storage},
+		warn:   warn,
+	}
+}
+
+// Follow refreshes a certificate's staple at half its life, starting from the
+// last result if there is one. It does nothing if the leaf names no responder.
+//
+// It calls update after every try and when the staple expires: from another
+// goroutine, under no lock, and one call at a time. Neither Follow nor stop
+// blocks, so a call that is under way may end after stop has returned.
+func (f *Fetcher) Follow(cert tls.Certificate, last Result, update func(Result)) (stop func()) {
+	if len(cert.Leaf.OCSPServer) == 0 {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(f.ctx)
+	fo := &follower{fetcher: f, ctx: ctx, cert: cert, update: update, result: last}
+	fo.mu.Lock()
+	defer fo.mu.Unlock()
+	fo.schedule(last.untilRefresh())
+	context.AfterFunc(ctx, func() {
+		fo.mu.Lock()
+		defer fo.mu.Unlock()
+		fo.stopTimers()
+	})
+	return cancel
+}
+
+// Wait returns when no call to storage is in flight, or after a few seconds.
+// Call it after the context has ended and before the storage is cleaned up.
+func (f *Fetcher) Wait() { f.store.close() }
+
+// A follower is the state of one call to Follow.
+type follower struct {
+	fetcher *Fetcher
 	ctx     context.Context
-	storage certmagic.Storage
-	logger  *zap.Logger
+	cert    tls.Certificate
+	update  func(Result)
 
-	mu         sync.Mutex
-	responders map[string]*responder
-	started    bool
+	mu       sync.Mutex
+	result   Result
+	failures int
+	// The expiry has its own timer, since a refresh may be waiting for a responder.
+	refresh, expiry *time.Timer
+	unsent, sending bool
 }
 
-type responder struct {
-	jobs    []Job
-	workers int
-}
-
-// NewQueue returns a queue that keeps staples in storage, as CertMagic does.
-func NewQueue(ctx context.Context, storage certmagic.Storage, logger *zap.Logger) *Queue {
-	return &Queue{ctx: ctx, storage: storage, logger: logger, responders: make(map[string]*responder)}
-}
-
-// Add never blocks.
-func (q *Queue) Add(job Job) {
-	host := job.Certificate.Leaf.OCSPServer[0]
-	if u, err := url.Parse(host); err == nil {
-		host = u.Host
-	}
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.responders[host] == nil {
-		q.responders[host] = new(responder)
-	}
-	q.responders[host].jobs = append(q.responders[host].jobs, job)
-	q.hire(host)
-}
-
-// Start lets the jobs run.
-func (q *Queue) Start() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.started = true
-	for host := range q.responders {
-		q.hire(host)
-	}
-}
-
-func (q *Queue) hire(host string) {
-	if !q.started {
+// schedule sets both timers. The caller holds the lock.
+func (fo *follower) schedule(pause time.Duration) {
+	fo.stopTimers()
+	if fo.ctx.Err() != nil {
 		return
 	}
-	r := q.responders[host]
-	for range min(len(r.jobs), workers-r.workers) {
-		r.workers++
-		go func() {
-			for job, ok := q.next(host); ok; job, ok = q.next(host) {
-				q.run(job)
-			}
-		}()
+	fo.refresh = time.AfterFunc(pause, func() { fo.fetcher.responders.submit(responderHost(fo.cert.Leaf), fo.try) })
+	if fo.result.Staple != nil {
+		fo.expiry = time.AfterFunc(time.Until(fo.result.expires), fo.expire)
 	}
 }
 
-func (q *Queue) next(host string) (job Job, ok bool) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	r := q.responders[host]
-	if len(r.jobs) == 0 {
-		if r.workers--; r.workers == 0 {
-			delete(q.responders, host)
+func (fo *follower) stopTimers() {
+	for _, timer := range []*time.Timer{fo.refresh, fo.expiry} {
+		if timer != nil {
+			timer.Stop()
 		}
-		return job, false
 	}
-	job, r.jobs[0], r.jobs = r.jobs[0], Job{}, r.jobs[1:]
-	return job, true
 }
 
-func (q *Queue) run(job Job) {
-	if q.ctx.Err() != nil || !job.Wanted() {
+func responderHost(leaf *x509.Certificate) string {
+	if u, err := url.Parse(leaf.OCSPServer[0]); err == nil {
+		return u.Host
+	}
+	return ""
+}
+
+func (fo *follower) try() {
+	if fo.ctx.Err() != nil {
 		return
 	}
-	logger := zap.NewNop()
-	if job.tries == len(pauses) {
-		logger = q.logger // CertMagic only logs why it failed
+	fo.mu.Lock()
+	known := fo.result
+	fo.mu.Unlock()
+
+	result, err := fo.fetcher.fetch(fo.ctx, fo.cert, known)
+
+	fo.mu.Lock()
+	if result.Revoked || time.Now().Before(result.expires) {
+		fo.result = result
 	}
-	if stapled, ok := q.fetch(job.Certificate, logger); ok {
-		job.Done(stapled)
-	} else if job.tries < len(pauses) {
-		job.tries++
-		time.AfterFunc(pauses[job.tries-1], func() { q.Add(job) })
+	pause := fo.result.untilRefresh()
+	if pause > 0 {
+		fo.failures = 0
+	} else {
+		pause = pauses[min(fo.failures, len(pauses)-1)]
+		fo.failures++
+	}
+	if fo.failures != quietFailures+1 {
+		err = nil
+	}
+	fo.schedule(pause)
+	fo.mu.Unlock()
+	fo.report(err)
+}
+
+func (fo *follower) expire() {
+	fo.mu.Lock()
+	// A refresh may have ended just as the timer fired.
+	expired := fo.result.Staple != nil && !time.Now().Before(fo.result.expires)
+	if expired {
+		fo.result = Result{}
+	}
+	fo.mu.Unlock()
+	if expired {
+		fo.report(errExpired)
 	}
 }
 
-// fetch has CertMagic staple the certificate on its way into a scratch cache.
-func (q *Queue) fetch(cert tls.Certificate, logger *zap.Logger) (certmagic.Certificate, bool) {
-	var config *certmagic.Config
-	scratch := certmagic.NewCache(certmagic.CacheOptions{
-		GetConfigForCert: func(certmagic.Certificate) (*certmagic.Config, error) { return config, nil },
-		Logger:           zap.NewNop(),
-	})
-	defer scratch.Stop()
-	config = certmagic.New(scratch, certmagic.Config{
-		Storage: q.storage,
-		Logger:  logger,
-		Issuers: []certmagic.Issuer{},
-		// Only with a proxy function does CertMagic's client have a timeout. It
-		// is made anew for each request, so its connection must not stay open.
-		OCSP: certmagic.OCSPConfig{HTTPProxy: func(req *http.Request) (*url.URL, error) {
-			req.Close = true
-			return http.ProxyFromEnvironment(req)
-		}},
-	})
-	if _, err := config.CacheUnmanagedTLSCertificate(q.ctx, cert, nil); err != nil {
-		return certmagic.Certificate{}, false
+// report warns of err, if any, and passes on the current result. If an update
+// is under way its goroutine does that next, so that results arrive in order.
+func (fo *follower) report(err error) {
+	if err != nil && fo.ctx.Err() == nil {
+		fo.fetcher.warn(fo.cert.Leaf, err)
 	}
-	for _, stapled := range scratch.AllMatchingCertificates(certfile.Names(cert.Leaf)[0]) {
-		if stapled.OCSPStaple != nil {
-			return stapled, true
-		}
+	fo.mu.Lock()
+	defer fo.mu.Unlock()
+	fo.unsent = true
+	for fo.unsent && !fo.sending && fo.ctx.Err() == nil {
+		result := fo.result
+		fo.unsent, fo.sending = false, true
+		fo.mu.Unlock()
+		fo.update(result)
+		fo.mu.Lock()
+		fo.sending = false
 	}
-	return certmagic.Certificate{}, false
 }

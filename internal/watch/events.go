@@ -12,8 +12,8 @@ import (
 	"github.com/fsnotify/fsnotify"
 )
 
-// A Point is a directory entry whose change matters.
-type Point struct {
+// A Target is a directory entry whose change matters.
+type Target struct {
 	Dir string // with no symbolic link in it
 	// ID tells a directory from its successor at the same path, and finds it
 	// again under another. It is zero where the system has none.
@@ -44,8 +44,8 @@ type directory struct {
 
 // An audience nearly always has one member, and then needs no map.
 type audience struct {
-	first *Watch
-	rest  map[*Watch]struct{}
+	first *Task
+	rest  map[*Task]struct{}
 }
 
 type interest struct {
@@ -53,14 +53,14 @@ type interest struct {
 	name string
 }
 
-func (e *events) follow(w *Watch, points []Point) (added bool, err error) {
+func (e *events) follow(t *Task, targets []Target) (added bool, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	wanted := make([]interest, 0, len(points))
-	for _, p := range points {
+	wanted := make([]interest, 0, len(targets))
+	for _, p := range targets {
 		dir, dirErr := e.directory(p)
 		if errors.Is(dirErr, syscall.ENOENT) {
-			added = true // it went while the job was looking
+			added = true // it went while the job was reading
 			continue
 		}
 		if dirErr != nil {
@@ -72,30 +72,30 @@ func (e *events) follow(w *Watch, points []Point) (added bool, err error) {
 			continue
 		}
 		wanted = append(wanted, in)
-		if !slices.Contains(w.followed, in) {
-			dir.join(p.Name, w)
+		if !slices.Contains(t.followed, in) {
+			dir.join(p.Name, t)
 			added = true
 		}
 	}
-	for _, in := range w.followed {
-		if !slices.Contains(wanted, in) && in.dir.leave(in.name, w) {
+	for _, in := range t.followed {
+		if !slices.Contains(wanted, in) && in.dir.leave(in.name, t) {
 			e.forget(in.dir)
 		}
 	}
-	w.followed = wanted
+	t.followed = wanted
 
 	if err != nil && !e.warned {
 		e.warned = true
 		e.warn(err)
 	}
-	if len(points) == 0 && len(e.byPath) == 0 && e.watcher != nil {
+	if len(targets) == 0 && len(e.byPath) == 0 && e.watcher != nil {
 		go e.watcher.Close() // it waits for the kernel, and nothing depends on it
 		e.watcher, e.warned = nil, false
 	}
 	return added, err
 }
 
-func (e *events) directory(p Point) (*directory, error) {
+func (e *events) directory(p Target) (*directory, error) {
 	if dir := e.byPath[p.Dir]; dir != nil {
 		if dir.id == p.ID {
 			return dir, nil
@@ -133,7 +133,7 @@ func (e *events) forget(dir *directory) {
 	dir.names = nil
 }
 
-// lose gives up a watch that may be dead. Its followers look again, and so
+// lose gives up a watch that may be dead. Its followers run again, and so
 // watch whatever is there now.
 func (e *events) lose(dir *directory) {
 	names := dir.names
@@ -186,29 +186,29 @@ func (e *events) overflowed(err error) {
 	}
 }
 
-func (d *directory) join(name string, w *Watch) {
+func (d *directory) join(name string, t *Task) {
 	a := d.names[name]
 	switch {
 	case a.first == nil:
-		a.first = w
+		a.first = t
 	case a.rest == nil:
-		a.rest = map[*Watch]struct{}{w: {}}
+		a.rest = map[*Task]struct{}{t: {}}
 	default:
-		a.rest[w] = struct{}{}
+		a.rest[t] = struct{}{}
 	}
 	d.names[name] = a
 }
 
-// leave reports whether w was the directory's last follower.
-func (d *directory) leave(name string, w *Watch) bool {
+// leave reports whether t was the directory's last follower.
+func (d *directory) leave(name string, t *Task) bool {
 	a, ok := d.names[name]
 	if !ok {
 		return false
 	}
-	if a.first == w {
+	if a.first == t {
 		a.first = nil
 	}
-	delete(a.rest, w)
+	delete(a.rest, t)
 	if d.names[name] = a; a.first == nil && len(a.rest) == 0 {
 		delete(d.names, name)
 	}
@@ -219,14 +219,14 @@ func (a audience) notify(name string) {
 	if a.first != nil {
 		a.first.notify(name)
 	}
-	for w := range a.rest {
-		w.notify(name)
+	for t := range a.rest {
+		t.notify(name)
 	}
 }
 
-func (w *Watch) notify(name string) {
-	if w.onEvent != nil {
-		w.onEvent(name)
+func (t *Task) notify(name string) {
+	if t.onEvent != nil {
+		t.onEvent(name)
 	}
-	w.Wake()
+	t.pool.submit(t, Notified, true, nil)
 }

@@ -1,23 +1,35 @@
-// Package watch tells jobs when to look at the disk again. File events give
-// speed and polling gives correctness; neither says what changed.
+// Package watch runs jobs when their files may have changed. File events give
+// speed and polls give correctness; neither says what changed.
 package watch
 
 import (
+	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
-// A Job looks at the disk. Calls of one job's Look never overlap.
+// A Job reads from the disk. Calls of one job's Run never overlap.
 type Job interface {
-	// Look is told whether something woke the job, or this is only a poll.
-	Look(woken bool)
-	// Stalled says that a Look has taken longer than Timeout, or cannot start
-	// because too many beside it have.
+	// Run returns false if it has asked to be run again, and [Check] should
+	// go on waiting until then.
+	Run(Cause) (done bool)
+	// Stalled says that a Run has taken longer than [Timeout].
 	Stalled()
 }
 
-// A Hub has the one event watcher and the poll timers of a process. It runs
-// no goroutine and holds no descriptor while nothing is watched.
+// A Cause is the set of reasons for which a job runs.
+type Cause uint8
+
+// The causes.
+const (
+	Polled    Cause = 1 << iota // the files may have changed
+	Notified                    // there was a file event
+	Requested                   // a timer or a person asks for a full read
+)
+
+// A Hub has the event watcher and the poll timers of a process. It runs no
+// goroutine and holds no descriptor while it has no task.
 type Hub struct {
 	events events
 
@@ -30,76 +42,117 @@ func NewHub(warn func(error)) *Hub {
 	return &Hub{events: events{warn: warn}, polls: make(map[time.Duration]*poll)}
 }
 
-// A poll serves all watches of one interval, so that an idle process wakes
-// once for the lot.
+// A poll serves all tasks of one interval, so that an idle process wakes once
+// for all of them.
 type poll struct {
-	timer   *time.Timer
-	watches map[*Watch]struct{}
+	timer *time.Timer
+	tasks map[*Task]struct{}
 }
 
-// A Watch connects a job to its events, its poll and its lane.
-type Watch struct {
+// A Task connects a job to its events, its poll and its worker pool.
+type Task struct {
 	hub      *Hub
-	lane     *Lane
+	pool     *Pool
 	job      Job
 	interval time.Duration
 	onEvent  func(name string)
 
 	followed []interest // guarded by the events' lock
-	task                // guarded by the lane's lock
+	schedule            // guarded by the pool's lock
 }
 
-// Watch polls a job at an interval. onEvent, which may be nil, hears of each
-// event before the job is woken: the name of an entry in a directory that is
-// followed as a whole, or "" for anything else. It must not block.
-func (h *Hub) Watch(lane *Lane, job Job, interval time.Duration, onEvent func(name string)) *Watch {
-	w := &Watch{hub: h, lane: lane, job: job, interval: interval, onEvent: onEvent}
+// NewTask polls a job at an interval. onEvent, which may be nil and must not
+// block, is called for each event before the job runs. It is given the name of
+// an entry in a directory that is followed as a whole, or "" for anything else.
+func (h *Hub) NewTask(pool *Pool, job Job, interval time.Duration, onEvent func(name string)) *Task {
+	t := &Task{hub: h, pool: pool, job: job, interval: interval, onEvent: onEvent}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	p := h.polls[interval]
 	if p == nil {
-		p = &poll{watches: make(map[*Watch]struct{})}
+		p = &poll{tasks: make(map[*Task]struct{})}
 		p.timer = time.AfterFunc(interval, func() { h.tick(p, interval) })
 		h.polls[interval] = p
 	}
-	p.watches[w] = struct{}{}
-	return w
+	p.tasks[t] = struct{}{}
+	return t
 }
 
 func (h *Hub) tick(p *poll, interval time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for w := range p.watches {
-		w.lane.submit(w, false)
+	for t := range p.tasks {
+		t.Poll()
 	}
-	if len(p.watches) > 0 {
+	if len(p.tasks) > 0 {
 		p.timer.Reset(interval)
 	}
 }
 
-// Wake has the job look as soon as it can, ahead of any polls.
-func (w *Watch) Wake() { w.lane.submit(w, true) }
+// Wake runs the job as soon as possible, ahead of any polls.
+func (t *Task) Wake() { t.pool.submit(t, Requested, true, nil) }
 
-// Poll has the job look as if its interval had passed.
-func (w *Watch) Poll() { w.lane.submit(w, false) }
+// Poll runs the job as if its interval had passed.
+func (t *Task) Poll() { t.pool.submit(t, Polled, false, nil) }
 
-// Follow sets the points whose events wake the job, and must be called from
-// its Look. It reports whether any is new, in which case a change may have
-// slipped in unseen. An error means that some are left to polling.
-func (w *Watch) Follow(points []Point) (added bool, err error) {
-	return w.hub.events.follow(w, points)
+// WakeAt wakes the job no later than at a time. It ignores the zero time, and
+// one beyond the next two polls: a job asks again at each poll.
+func (t *Task) WakeAt(at time.Time) {
+	if !at.IsZero() && time.Until(at) <= 2*t.interval {
+		t.pool.setAlarm(t, at)
+	}
 }
 
-// Close ends the watch. It does not wait for a Look, which may be hanging.
-func (w *Watch) Close() {
-	h := w.hub
+// A waiter counts the tasks that a call to Check still waits for.
+type waiter struct {
+	remaining atomic.Int64
+	done      chan struct{}
+}
+
+func release(waiters ...*waiter) {
+	for _, w := range waiters {
+		if w.remaining.Add(-1) == 0 {
+			close(w.done)
+		}
+	}
+}
+
+// Check runs the jobs, and waits until each has finished a run that began after
+// the call, has stalled or is closed, or until ctx ends.
+func Check(ctx context.Context, cause Cause, tasks ...*Task) {
+	w := &waiter{done: make(chan struct{})}
+	w.remaining.Store(int64(len(tasks)) + 1)
+	for _, t := range tasks {
+		t.pool.submit(t, cause, false, w)
+	}
+	release(w)
+	select {
+	case <-w.done:
+	case <-ctx.Done():
+	}
+}
+
+// Follow sets the targets whose events run the job, and must be called from its
+// Run. If any target is new it polls once more, since a change may have come
+// before the watch did. An error means that some targets are left to polling.
+func (t *Task) Follow(targets []Target) error {
+	added, err := t.hub.events.follow(t, targets)
+	if added {
+		t.Poll()
+	}
+	return err
+}
+
+// Close ends the task. It does not wait for a run, which may be hanging.
+func (t *Task) Close() {
+	h := t.hub
 	h.mu.Lock()
-	if p := h.polls[w.interval]; p != nil {
-		if delete(p.watches, w); len(p.watches) == 0 {
+	if p := h.polls[t.interval]; p != nil {
+		if delete(p.tasks, t); len(p.tasks) == 0 {
 			p.timer.Stop()
-			delete(h.polls, w.interval)
+			delete(h.polls, t.interval)
 		}
 	}
 	h.mu.Unlock()
-	w.lane.close(w)
+	t.pool.close(t)
 }

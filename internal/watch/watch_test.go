@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -16,90 +17,127 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 type job struct {
-	look          func()
-	looks, stalls atomic.Int32
+	run          func()
+	runs, stalls atomic.Int32
 }
 
 func (j *job) Stalled() { j.stalls.Add(1) }
 
-func (j *job) Look(bool) {
-	if j.looks.Add(1); j.look != nil {
-		j.look()
+func (j *job) Run(Cause) bool {
+	if j.runs.Add(1); j.run != nil {
+		j.run()
 	}
+	return true
 }
 
-func TestHangingJobHoldsUpNoOtherAndNoClose(t *testing.T) {
+func TestHangingJobsHoldUpNoOther(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		hub, lane, release := NewHub(nil), NewLane(1), make(chan struct{})
+		hub, pool, release := NewHub(nil), NewPool(2), make(chan struct{})
 		defer close(release)
-		hanging, neighbour, stranger := &job{look: func() { <-release }}, new(job), new(job)
-		for _, w := range []*Watch{
-			hub.Watch(lane, hanging, time.Hour, nil), hub.Watch(lane, neighbour, time.Hour, nil), hub.Watch(NewLane(1), stranger, time.Hour, nil),
-		} {
-			defer w.Close()
-			w.Wake()
+		const count = 2000
+		hanging, healthy := &job{run: func() { <-release }}, new(job)
+		var tasks []*Task
+		for _, j := range append(slices.Repeat([]*job{hanging}, count), healthy) {
+			task := hub.NewTask(pool, j, time.Hour, nil)
+			defer task.Close()
+			task.Wake()
+			tasks = append(tasks, task)
 		}
-		synctest.Wait()
-		if stranger.looks.Load() != 1 || hanging.stalls.Load() != 0 {
-			t.Fatal("another lane was held up, or the stall came early")
+		time.Sleep(time.Second / 4)
+		if healthy.runs.Load() != 1 {
+			t.Fatal("the healthy job is still waiting")
 		}
-		time.Sleep(Timeout)
-		synctest.Wait()
-		if neighbour.looks.Load() != 1 || hanging.stalls.Load() != 1 {
-			t.Fatal("the lane did not get past the stall")
+		if hanging.stalls.Load() != 0 {
+			t.Fatal("a stall was reported early")
+		}
+		Check(t.Context(), Requested, tasks...)
+		if hanging.stalls.Load() != count || healthy.stalls.Load() != 0 {
+			t.Fatalf("%d hanging and %d healthy jobs stalled", hanging.stalls.Load(), healthy.stalls.Load())
 		}
 	})
 }
 
 func TestBurstIsMergedAndBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		hub, lane, release := NewHub(nil), NewLane(4), make(chan struct{})
-		shared := &job{look: func() { <-release }}
+		hub, pool, release := NewHub(nil), NewPool(4), make(chan struct{})
+		shared := &job{run: func() { <-release }}
 		for range 1000 {
-			w := hub.Watch(lane, shared, time.Hour, nil)
-			defer w.Close()
-			w.Wake()
+			task := hub.NewTask(pool, shared, time.Hour, nil)
+			defer task.Close()
+			task.Wake()
 			synctest.Wait()
-			w.Wake()
-			w.Wake()
+			task.Wake()
+			task.Wake()
 		}
-		if n := shared.looks.Load(); n != 4 {
+		if n := shared.runs.Load(); n != 4 {
 			t.Errorf("%d jobs run at once, want 4", n)
 		}
 		close(release)
 		synctest.Wait()
-		// The four that were running must look again, since they may have missed it.
-		if n := shared.looks.Load(); n != 1004 {
-			t.Errorf("got %d looks, want 1004", n)
+		// The four that were running must run again, since they may have missed the change.
+		if n := shared.runs.Load(); n != 1004 {
+			t.Errorf("got %d runs, want 1004", n)
+		}
+	})
+}
+
+func TestCheckWaitsForARunThatBeganAfterIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		slow := &job{run: func() { time.Sleep(time.Second) }}
+		task := NewHub(nil).NewTask(NewPool(1), slow, time.Hour, nil)
+		defer task.Close()
+		task.Wake()
+		synctest.Wait()
+		start := time.Now()
+		if Check(t.Context(), Polled, task); time.Since(start) != 2*time.Second {
+			t.Fatalf("it returned after %v, want two runs", time.Since(start))
 		}
 	})
 }
 
 func TestOverflowWakesEveryFollower(t *testing.T) {
-	dir, warnings, looked := t.TempDir(), make(chan error, 1), make(chan struct{}, 99)
+	dir, warnings, runs := t.TempDir(), make(chan error, 1), make(chan Cause, 99)
 	hub := NewHub(func(err error) { warnings <- err })
-	var w *Watch
-	w = hub.Watch(NewLane(1), &job{look: func() {
-		if _, err := w.Follow([]Point{{Dir: dir, Name: "file"}}); err != nil {
+	var task *Task
+	task = hub.NewTask(NewPool(1), jobFunc(func(cause Cause) {
+		if err := task.Follow([]Target{{Dir: dir, Name: "file"}}); err != nil {
 			t.Error(err)
 		}
-		looked <- struct{}{}
-	}}, time.Hour, nil)
-	defer w.Close()
-	w.Wake()
-	<-looked
+		runs <- cause
+	}), time.Hour, nil)
+	defer task.Close()
+	await := func(want Cause) {
+		t.Helper()
+		for {
+			select {
+			case cause := <-runs:
+				if cause&want != 0 {
+					return
+				}
+			case <-time.After(time.Minute):
+				t.Fatalf("no run had the cause %d", want)
+			}
+		}
+	}
+	task.Wake()
+	await(Polled) // which follows a new watch
 
-	hub.events.watcher.Errors <- fsnotify.ErrEventOverflow
+	hub.events.overflowed(fsnotify.ErrEventOverflow)
 	if err := <-warnings; !errors.Is(err, fsnotify.ErrEventOverflow) {
 		t.Errorf("got the warning %v", err)
 	}
-	<-looked
+	await(Notified)
 	if err := os.Mkdir(filepath.Join(dir, "file"), 0o700); err != nil {
 		t.Fatal(err)
 	}
-	select {
-	case <-looked:
-	case <-time.After(time.Minute):
-		t.Fatal("events did not resume")
-	}
+	await(Notified)
 }
+
+type jobFunc func(Cause)
+
+func (f jobFunc) Run(cause Cause) bool {
+	f(cause)
+	return true
+}
+
+func (jobFunc) Stalled() {}

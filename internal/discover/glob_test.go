@@ -1,0 +1,200 @@
+package discover
+
+import (
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/status"
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+	"github.com/certmount/caddy-certmount/internal/testrig"
+	"github.com/certmount/caddy-certmount/internal/watch"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+type rig struct{ *testrig.Rig }
+
+func onFakeClock(t *testing.T, test func(*rig)) {
+	t.Helper()
+	testrig.Run(t, func(r *testrig.Rig) { test(&rig{r}) })
+}
+
+func (r *rig) glob(old *Glob, edits ...func(*mount.PairOptions)) *Glob {
+	o := mount.PairOptions{
+		Role: status.RoleServer, Path: r.Dir + "/*", RemoveAfter: time.Minute,
+		Timing: mount.Timing{PollInterval: testrig.Poll, PollOnly: true, Settle: 100 * time.Millisecond},
+	}
+	for _, edit := range edits {
+		edit(&o)
+	}
+	g := New(mount.Env{Hub: r.Hub, Report: r.Report}, o, old)
+	r.Cleanup(g.Close)
+	return g
+}
+
+// A fleet is a glob of the rig's directory, and what it has published.
+type fleet struct {
+	*rig
+	*Glob
+	servedMu sync.Mutex
+	served   map[string]bool
+}
+
+func (r *rig) fleet(old *Glob, edits ...func(*mount.PairOptions)) *fleet {
+	f := &fleet{rig: r, Glob: r.glob(old, edits...), served: make(map[string]bool)}
+	pki.Check(f.Start())
+	f.Subscribe(func(m *mount.Pair, next *mount.Served) *fault.Fault {
+		f.servedMu.Lock()
+		defer f.servedMu.Unlock()
+		name := m.Path()[len(r.Dir)+1:]
+		if f.served[name] = true; next == nil {
+			delete(f.served, name)
+		}
+		return nil
+	})
+	return f
+}
+
+func (r *rig) tenant(dir string, options ...pki.Option) {
+	cert := r.CA.Leaf(slices.Insert(options, 0, pki.Names(filepath.Base(dir)+".test"))...)
+	cert.Secret().Publish(filepath.Join(r.Dir, dir))
+}
+
+func (f *fleet) wantServed(want ...string) {
+	f.Helper()
+	f.servedMu.Lock()
+	defer f.servedMu.Unlock()
+	if got := slices.Sorted(maps.Keys(f.served)); !slices.Equal(got, want) {
+		f.Fatalf("serving %q, want %q", got, want)
+	}
+}
+
+func (f *fleet) statusOf(dir string) status.Status {
+	statuses := f.Statuses()
+	return statuses[slices.IndexFunc(statuses, func(s status.Status) bool { return s.Path == filepath.Join(f.Dir, dir) })]
+}
+
+func TestGlobFollowsItsDirectories(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		f := r.fleet(nil)
+		r.WantReported(status.Warned, status.Following)
+		r.tenant("a")
+		r.tenant("b")
+		r.tenant("..data")
+		pki.Files{"broken/tls.crt": []byte("junk"), "README": nil}.Write(r.Dir)
+		r.Pass(testrig.Poll + time.Second)
+		f.wantServed("a", "b")
+		if s := f.statusOf("broken"); s.State != status.Failed || !s.Ready(time.Now()) {
+			r.Fatalf("got %+v", s)
+		}
+		r.Reported()
+
+		// A directory that comes back in time was never gone.
+		pki.Check(os.Rename(r.Dir+"/a", r.Dir+"/.away"))
+		r.Pass(time.Minute - time.Second)
+		pki.Check(os.Rename(r.Dir+"/.away", r.Dir+"/a"))
+		r.Pass(time.Hour)
+		r.WantReported(status.Rejected, status.Recovered)
+
+		pki.Check(os.RemoveAll(r.Dir + "/a"))
+		r.Pass(time.Minute - time.Second)
+		f.wantServed("a", "b")
+		r.Pass(3 * testrig.Poll)
+		f.wantServed("b")
+		r.WantReported(status.Rejected, status.Removed)
+	})
+}
+
+func TestFailedListingRemovesNothing(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		r.tenant("a")
+		f := r.fleet(nil)
+		pki.Check(os.RemoveAll(r.Dir))
+		r.Pass(time.Hour)
+		f.wantServed("a")
+		r.tenant("b")
+		r.Pass(time.Minute + 3*testrig.Poll)
+		f.wantServed("b")
+	})
+}
+
+func TestGlobWithDirectoriesBelowTheWildcard(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		r.tenant("x/certs/a")
+		f := r.fleet(nil, func(o *mount.PairOptions) { o.Path = r.Dir + "/*/certs/*" })
+		r.tenant("x/certs/b")
+		r.tenant("y/other/c")
+		r.Pass(testrig.Poll + time.Second)
+		f.wantServed("x/certs/a", "x/certs/b")
+	})
+}
+
+func TestGlobRefusesMoreThanItsLimit(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		for _, dir := range []string{"a", "b", "c"} {
+			r.tenant(dir)
+		}
+		g := r.glob(nil)
+		g.limit = 2
+		if err := g.Start(); err == nil || !strings.Contains(err.Error(), "more than 2 directories") {
+			r.Fatalf("got %v", err)
+		}
+	})
+}
+
+func TestExclusiveNames(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		exclusive := func(o *mount.PairOptions) { o.ExclusiveNames = true }
+		conflicts := func(f *fleet, dir string, want bool) {
+			r.Helper()
+			f.Check(r.Context(), "", watch.Requested)
+			if s := f.statusOf(dir); (s.Reason == fault.NameConflict) != want {
+				r.Fatalf("%s is %s: %s", dir, s.State, s.Error)
+			}
+		}
+		r.tenant("b", pki.Names("shop.test"), pki.Valid(-time.Hour, time.Hour))
+		r.tenant("c", pki.Names("shop.test"))
+		r.tenant("w", pki.Names("*.wild.test"))
+		f := r.fleet(nil, exclusive)
+		f.wantServed("b", "w")
+
+		r.tenant("a", pki.Names("SHOP.test", "a.test"))
+		conflicts(f, "a", true)
+		r.tenant("a", pki.Names("x.wild.test"))
+		conflicts(f, "a", true)
+		r.tenant("b", pki.Names("shop.test"), pki.Valid(-time.Hour, time.Hour))
+		conflicts(f, "b", false)
+
+		// Path order decides only at start-up: a reload hands no name over.
+		r.tenant("a", pki.Names("shop.test"))
+		next := r.fleet(f.Glob, exclusive, func(o *mount.PairOptions) { o.RemoveAfter = time.Hour })
+		f.Close()
+		next.wantServed("b", "w")
+
+		r.tenant("a")
+		r.Pass(time.Hour + testrig.Poll)
+		conflicts(next, "c", false)
+	})
+}
+
+func TestTwinsAreWarnedOf(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		r.tenant("a", pki.Names("shop.test"))
+		r.tenant("b", pki.Names("shop.test"))
+		f := r.fleet(nil)
+		f.wantServed("a", "b")
+		if warning := r.WantReported(status.Warned, status.Following)[0].Warning; !strings.Contains(warning, "/a also offers shop.test") {
+			r.Fatal(warning)
+		}
+	})
+}

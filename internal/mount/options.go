@@ -1,0 +1,66 @@
+package mount
+
+import (
+	"strings"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/watch"
+)
+
+// Env is what mounts need of their process.
+type Env struct {
+	Hub *watch.Hub
+	// Report is given each change, in order. It must only queue it.
+	Report func(status.Change)
+}
+
+// A Key is the options that make a mount the same mount. The last good content
+// outlives a change of any other option.
+type Key struct {
+	Role status.Role
+	// File is the certificate or bundle option.
+	Path, File string
+	// rest joins the options that only some roles have.
+	rest string
+}
+
+// rereadInterval is how long metadata is believed. Some file systems cache it.
+const rereadInterval = 10 * time.Minute
+
+// Timing says when a mount reads its files.
+type Timing struct {
+	PollInterval time.Duration
+	PollOnly     bool
+	Settle       time.Duration
+}
+
+// Period returns the time between two polls.
+func (t Timing) Period() time.Duration { return min(t.PollInterval, rereadInterval) }
+
+// PairOptions configure a Pair, or a glob of them.
+type PairOptions struct {
+	Role                           status.Role
+	Path                           string
+	Certificate, Key, PasswordFile string
+	Names                          []string // sorted
+
+	Timing
+	Allow              []fault.Reason
+	Bootstrap, Persist bool
+
+	// For a glob.
+	RemoveAfter    time.Duration
+	ExclusiveNames bool
+}
+
+// MountKey returns the key of the mount.
+func (o PairOptions) MountKey() Key {
+	return Key{o.Role, o.Path, o.Certificate, strings.Join(append([]string{o.Key, o.PasswordFile}, o.Names...), "\x00")}
+}
+
+// Status returns a status that only names the mount, or the glob.
+func (k Key) Status() status.Status {
+	return status.Status{Path: fault.Printable(k.Path), Role: k.Role, File: fault.Printable(k.File)}
+}

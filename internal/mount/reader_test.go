@@ -1,0 +1,64 @@
+package mount
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status"
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+	"github.com/certmount/caddy-certmount/internal/testrig"
+)
+
+func TestFilesAreRereadEvenIfTheirMetadataSaysNothing(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		old, next := r.CA.Leaf(), r.CA.Leaf()
+		old.Secret().Publish(r.Dir)
+		m := r.start()
+		r.Pass(time.Second)
+		// As on a file system that caches metadata, no stat shows the change.
+		m.mu.Lock() // the next poll takes the lock before it uses the records
+		m.reader.records = nil
+		m.mu.Unlock()
+		next.Secret().Publish(r.Dir)
+
+		r.Pass(rereadInterval - 2*testrig.Poll)
+		r.want(m, old, status.Current, "")
+		r.Pass(2 * testrig.Poll)
+		r.want(m, next, status.Current, "")
+	})
+}
+
+func TestRenameAboveTheMountIsFoundByAPoll(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		next := r.CA.Leaf()
+		r.CA.Leaf().Secret().Publish(r.Dir + "/live/tls")
+		next.Secret().Publish(r.Dir + "/next/tls")
+		m := r.start(func(o *PairOptions) { o.Path = filepath.Join(r.Dir, "live", "tls") })
+		pki.Check(os.Rename(r.Dir+"/live", r.Dir+"/old"))
+		pki.Check(os.Rename(r.Dir+"/next", r.Dir+"/live"))
+		r.Pass(testrig.Poll)
+		r.want(m, next, status.Current, "")
+	})
+}
+
+func TestPairThatASubscriberRefusesIsTriedAgain(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		old, next := r.CA.Leaf(), r.CA.Leaf()
+		old.Secret().Publish(r.Dir)
+		m, unlocksAt := r.start(), time.Now().Add(3*time.Second)
+		m.Subscribe(func(*Pair, *Served) *fault.Fault {
+			if time.Now().Before(unlocksAt) {
+				return fault.New(fault.CacheLocked, "", "locked")
+			}
+			return nil
+		})
+		r.deliver(m, next.Secret())
+		r.want(m, old, status.Stale, fault.CacheLocked)
+		r.Pass(3*time.Second + retryPublish)
+		r.want(m, next, status.Current, "")
+		r.WantReported(status.Loaded, status.Rejected, status.Rotated)
+	})
+}

@@ -1,0 +1,71 @@
+package mount
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status"
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+	"github.com/certmount/caddy-certmount/internal/testrig"
+	"github.com/certmount/caddy-certmount/internal/watch"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var timing = Timing{PollInterval: testrig.Poll, PollOnly: true, Settle: 100 * time.Millisecond}
+
+type rig struct {
+	*testrig.Rig
+	env Env
+}
+
+func onFakeClock(t *testing.T, test func(*rig)) {
+	t.Helper()
+	testrig.Run(t, func(r *testrig.Rig) { test(&rig{r, Env{Hub: r.Hub, Report: r.Report}}) })
+}
+
+func (r *rig) options(edits ...func(*PairOptions)) PairOptions {
+	o := PairOptions{Role: status.RoleServer, Path: r.Dir, Timing: timing}
+	for _, edit := range edits {
+		edit(&o)
+	}
+	return o
+}
+
+func (r *rig) start(edits ...func(*PairOptions)) *Pair {
+	r.Helper()
+	m := NewPair(r.env, r.options(edits...), nil)
+	r.Cleanup(m.Close)
+	if err := m.Start(); err != nil {
+		r.Fatal(err)
+	}
+	return m
+}
+
+type checker interface {
+	Check(context.Context, string, watch.Cause)
+}
+
+func (r *rig) check(m checker) { m.Check(r.Context(), "", watch.Requested) }
+
+// deliver publishes files, and has the mount read them as an event would.
+func (r *rig) deliver(m checker, files pki.Files) {
+	files.Publish(r.Dir)
+	r.check(m)
+}
+
+func (r *rig) want(m *Pair, cert *pki.Cert, state status.State, reason fault.Reason) status.Status {
+	r.Helper()
+	s := m.Statuses()[0]
+	if served, _ := m.Served(); !served.Equal(pairOf(cert)) || s.State != state || s.Reason != reason {
+		r.Fatalf("serving %+v as %s (%s), want serial %x as %s (%s)", s.Served, s.State, s.Error, cert.SerialNumber, state, reason)
+	}
+	return s
+}
+
+func pairOf(cert *pki.Cert) *certfile.Pair { return &certfile.Pair{TLS: cert.TLS()} }

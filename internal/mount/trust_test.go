@@ -1,0 +1,86 @@
+package mount
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status"
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+)
+
+func (r *rig) trust(edit func(*TrustOptions)) (*Trust, error) {
+	o := TrustOptions{Path: r.Dir, Timing: timing}
+	if edit != nil {
+		edit(&o)
+	}
+	m := NewTrust(r.env, o, nil)
+	r.Cleanup(m.Close)
+	return m, m.Start()
+}
+
+func admits(m *Trust, client *pki.Cert) bool {
+	return m.Current().VerifyClient(client.Chain(), time.Now()) == nil
+}
+
+func TestTrustAtStartUp(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		root := r.CA.Parent
+		bundle := pki.Files{"ca.crt": pki.Bundle(root)}
+		optional := func(o *TrustOptions) { o.Optional = true }
+		for name, c := range map[string]struct {
+			files pki.Files
+			edit  func(*TrustOptions)
+			want  string
+		}{
+			"a pair is no trust":     {r.CA.Leaf().Secret(), nil, "(missing)"},
+			"empty":                  {pki.Files{"ca.crt": nil}, nil, "(empty)"},
+			"damaged list":           {bundle.With("ca.crl", root.CRL(1)[:90]), nil, "ca.crl: PEM block 1 is cut short"},
+			"named list is missing":  {bundle, func(o *TrustOptions) { o.CRL = "my.crl" }, "my.crl: does not exist"},
+			"optional and damaged":   {pki.Files{"ca.crt": []byte("junk")}, optional, "(malformed)"},
+			"optional and absent":    {pki.Files{}, optional, ""},
+			"an expired CA beside":   {pki.Files{"root-cert.pem": pki.Bundle(root, pki.NewCA("old", pki.Expired))}, nil, ""},
+			"the path is the bundle": {pki.Files{"cas.pem": pki.Bundle(root)}, func(o *TrustOptions) { o.Path += "/cas.pem" }, ""},
+		} {
+			c.files.Publish(r.Dir)
+			if _, err := r.trust(c.edit); (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
+				r.Errorf("%s: got %v, want %q", name, err, c.want)
+			}
+		}
+	})
+}
+
+func TestChosenBundleDoesNotChange(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		other := pki.NewCA("other")
+		pki.Files{"service-ca.crt": pki.Bundle(r.CA.Parent)}.Publish(r.Dir)
+		m := pki.Must(r.trust(nil))
+		r.deliver(m, pki.Files{"ca.crt": pki.Bundle(other)})
+		if admits(m, other.Leaf()) || !admits(m, r.CA.Leaf()) || m.Statuses()[0].Reason != fault.Missing {
+			r.Fatalf("got %+v", m.Statuses())
+		}
+	})
+}
+
+func TestOverdueListIsStillEnforced(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		revoked := r.CA.Leaf()
+		pki.Files{"ca.crt": pki.Bundle(r.CA.Parent), "ca.crl": r.CA.CRL(1, revoked)}.Publish(r.Dir)
+		m := pki.Must(r.trust(nil))
+		r.Pass(48 * time.Hour)
+		if warning := r.WantReported(status.Loaded, status.Warned)[1].Warning; admits(m, revoked) || !strings.Contains(warning, "still enforced") {
+			r.Fatal(warning)
+		}
+	})
+}
+
+func TestListMayLeaveWithItsCA(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		old, next := r.CA.Parent, pki.NewCA("next")
+		pki.Files{"ca.crt": pki.Bundle(old, next), "ca.crl": pki.Join(old.CRL(1), next.CRL(1))}.Publish(r.Dir)
+		m := pki.Must(r.trust(nil))
+		r.deliver(m, pki.Files{"ca.crt": pki.Bundle(next), "ca.crl": next.CRL(2)})
+		r.WantReported(status.Loaded, status.Rotated)
+	})
+}

@@ -1,0 +1,144 @@
+package policy
+
+import (
+	"crypto/x509"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// Inputs are all that bears on a pair besides the files and the clock.
+type Inputs struct {
+	Path  string
+	Role  status.Role
+	Names []string
+	Allow []fault.Reason
+	// Obstacle, if set, is why no other pair can be put into service now.
+	Obstacle *fault.Fault
+}
+
+// Decide chooses between the candidate on disk and the served pair, which may be nil.
+func Decide(candidate certfile.Parsed, served *certfile.Pair, in Inputs, now time.Time) Decision[certfile.Pair] {
+	c := comparison{candidate, in, now}
+	d := c.choose(served)
+	if candidate.Pair != nil {
+		d.Next = certfile.NextDate([]*x509.Certificate{candidate.Leaf}, now)
+	}
+	if d.Serve == nil {
+		return d
+	}
+
+	if d.State == status.Current {
+		d.Warnings = slices.Clone(candidate.Repairs)
+		if d.Fault != nil && d.Fault.Reason != fault.Expired {
+			d.Warnings = append(d.Warnings, "served for lack of a better pair: "+d.Fault.Message(in.Path))
+		}
+	}
+	if served != nil && d.Serve != served {
+		if dropped := droppedNames(served.Leaf(), d.Serve.Leaf()); len(dropped) > 0 {
+			d.Notes = []string{"the certificate no longer covers " + strings.Join(dropped, ", ")}
+		}
+	}
+	d.warnOfDates(d.Serve, now)
+	return d
+}
+
+// A comparison holds the arguments of Decide.
+type comparison struct {
+	certfile.Parsed
+	Inputs
+	now time.Time
+}
+
+func (c comparison) choose(served *certfile.Pair) Decision[certfile.Pair] {
+	if f := c.unusable(); f != nil {
+		return Reject(served, f)
+	}
+	serve := served
+	if !c.Pair.Equal(served) {
+		// A pair that is held back takes over when it alone is valid.
+		if f := c.hold(served); f != nil && served != nil && (certfile.InDate(served.Leaf(), c.now) || !certfile.InDate(c.Leaf, c.now)) {
+			return Reject(served, f)
+		}
+		if c.Obstacle != nil {
+			return Reject(served, c.Obstacle)
+		}
+		serve = c.Pair
+	}
+	return Decision[certfile.Pair]{Serve: serve, Outcome: Outcome{State: status.Current, Fault: c.hold(nil)}}
+}
+
+// unusable returns why the candidate must never be served.
+func (c comparison) unusable() *fault.Fault {
+	if c.Pair == nil {
+		return c.Fault
+	}
+	if c.Role == status.RoleServer && len(c.Leaf.DNSNames) == 0 && len(certfile.Names(c.Leaf)) == 0 {
+		return fault.New(fault.Malformed, c.Certificate, "the certificate has no name to be served under").
+			Fix("issue it with a subject alternative name")
+	}
+	for _, name := range c.Names {
+		if !certfile.Covers(c.Leaf, name) {
+			return fault.New(fault.MissingName, c.Certificate, "the certificate does not cover %s", name).
+				Fix("issue it with that subject alternative name, or change the names option")
+		}
+	}
+	return nil
+}
+
+// hold returns the first reason, not allowed, to hold the candidate back. The
+// start date comes last, since it alone passes by waiting.
+func (c comparison) hold(served *certfile.Pair) *fault.Fault {
+	counts := func(reason fault.Reason) bool { return !slices.Contains(c.Allow, reason) }
+	leaf, file := c.Leaf, c.Certificate
+	if counts(fault.Expired) && c.now.After(leaf.NotAfter) {
+		return fault.New(fault.Expired, file, "the certificate expired at %s", date(leaf.NotAfter)).Fix("renew it")
+	}
+	if counts(fault.Temporary) && status.IsTemporary(leaf) && (served == nil || !status.IsTemporary(served.Leaf())) {
+		return fault.New(fault.Temporary, file, "the certificate is cert-manager's placeholder").
+			Fix("see why the Certificate is not ready")
+	}
+	if counts(fault.WrongUsage) && !permits(leaf, c.Role) {
+		return fault.New(fault.WrongUsage, file, "the certificate's extended key usage rules out a TLS %s", c.Role).
+			Fix("issue it with the usage " + string(c.Role) + " auth")
+	}
+	if counts(fault.LostIntermediate) && served != nil {
+		if lost := c.Pair.LostIssuer(served); lost != nil {
+			return fault.New(fault.LostIntermediate, file, "the chain lacks its issuer %q, which the served one has", lost.Subject).
+				Fix("deliver the full chain")
+		}
+	}
+	if counts(fault.NotYetValid) && c.now.Before(leaf.NotBefore) {
+		return fault.New(fault.NotYetValid, file, "the certificate is not valid before %s", date(leaf.NotBefore)).
+			Fix("wait, or check the clocks")
+	}
+	return nil
+}
+
+func permits(cert *x509.Certificate, role status.Role) bool {
+	usage := x509.ExtKeyUsageServerAuth
+	if role == status.RoleClient {
+		usage = x509.ExtKeyUsageClientAuth
+	}
+	return len(cert.ExtKeyUsage)+len(cert.UnknownExtKeyUsage) == 0 ||
+		slices.Contains(cert.ExtKeyUsage, usage) || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageAny)
+}
+
+func (o *Outcome) warnOfDates(served *certfile.Pair, now time.Time) {
+	leaf, extras := served.Leaf(), served.ExtrasExpire()
+	lastTenth := leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10)
+	switch {
+	case now.After(leaf.NotAfter):
+		o.Lapse = "the served certificate expired at " + date(leaf.NotAfter) + "; renew it"
+	case !now.Before(lastTenth):
+		o.Warnings = append(o.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(leaf.NotAfter))
+	}
+	if !extras.IsZero() && now.After(extras) {
+		o.Warnings = append(o.Warnings, "a certificate in the chain expired at "+date(extras))
+	}
+	o.Next = certfile.Soonest(now, o.Next, leaf.NotBefore, lastTenth, leaf.NotAfter.Add(time.Nanosecond), extras.Add(time.Nanosecond))
+}

@@ -1,0 +1,172 @@
+package registry
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/store"
+	"github.com/certmount/caddy-certmount/internal/watch"
+)
+
+// recheckTimeout is how long a load waits for running mounts to check their files.
+const recheckTimeout = 2 * time.Second
+
+// A Handle is one module's use of a source.
+type Handle[S Source] struct {
+	Source S
+	scope  *Scope
+	entry  *entry
+	closed atomic.Bool
+}
+
+// options are plain data. Sources are shared if theirs are deeply equal.
+type options interface{ MountKey() mount.Key }
+
+// OpenPair fails if the mount and its stores have nothing to serve. Like the
+// other two, it passes the source's changes to report, under no lock.
+func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, stores store.Stores, report func(status.Change)) (*Handle[*mount.Pair], error) {
+	return open(s, o, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
+		m := mount.NewPair(env, o, old)
+		return m, stores.Start(ctx, m)
+	})
+}
+
+// OpenGlob fails only if the glob matches too many directories.
+func (s *Scope) OpenGlob(o mount.PairOptions, report func(status.Change)) (*Handle[*discover.Glob], error) {
+	return open(s, o, report, func(env mount.Env, old *discover.Glob) (*discover.Glob, error) {
+		g := discover.New(env, o, old)
+		return g, g.Start()
+	})
+}
+
+// OpenTrust fails if the mount has no usable bundle.
+func (s *Scope) OpenTrust(o mount.TrustOptions, report func(status.Change)) (*Handle[*mount.Trust], error) {
+	return open(s, o, report, func(env mount.Env, old *mount.Trust) (*mount.Trust, error) {
+		m := mount.NewTrust(env, o, old)
+		return m, m.Start()
+	})
+}
+
+// open calls start unless a source with these options is running. start is given
+// the active scope's source with the same key, or nil.
+func open[S Source](s *Scope, o options, report func(status.Change), start func(env mount.Env, old S) (S, error)) (*Handle[S], error) {
+	r, key := s.registry, o.MountKey()
+	r.mu.Lock()
+	old, _ := r.activeSource(key).(S)
+	i := slices.IndexFunc(r.entries[key], func(e *entry) bool { return reflect.DeepEqual(e.options, o) })
+	isNew := i < 0
+	if isNew {
+		r.lastID++
+		i, r.entries[key] = len(r.entries[key]), append(r.entries[key], &entry{id: r.lastID, key: key, options: o, opened: make(chan struct{})})
+	}
+	e := r.entries[key][i]
+	ref := e.referenceOf(s)
+	firstInScope := ref == nil
+	if firstInScope {
+		ref = &reference{scope: s, report: report}
+		e.references = append(e.references, ref)
+	}
+	ref.handles++
+	r.mu.Unlock()
+
+	if isNew {
+		source, err := start(mount.Env{Hub: r.hub, Report: func(c status.Change) { r.route(e, c) }}, old)
+		r.mu.Lock()
+		e.source, e.err = source, err
+		r.mu.Unlock()
+		close(e.opened)
+	}
+	<-e.opened
+	h := &Handle[S]{Source: e.source.(S), scope: s, entry: e}
+	if e.err != nil {
+		h.Close()
+		return nil, e.err
+	}
+	if firstInScope && !isNew {
+		s.recheck(h.Source)
+	}
+	return h, nil
+}
+
+// recheck lets a reload pick up what is on disk, as people expect. Sources that
+// hang delay the load by one timeout between them.
+func (s *Scope) recheck(source Source) {
+	timeout := recheckTimeout
+	if s.impatient.Load() {
+		timeout = 0
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	if source.Check(ctx, "", watch.Polled); ctx.Err() != nil {
+		s.impatient.Store(true)
+	}
+}
+
+// ErrNotFollowed is the error of a handle whose source has closed with no successor.
+var ErrNotFollowed = errors.New("the config of this connection was replaced, and no config follows its mount any more")
+
+// Current returns the handle's source while that runs, and then the active
+// scope's source with the same key. A connection can outlive its config, and
+// must never go on with trust that no longer follows the files.
+func (h *Handle[S]) Current() (S, error) {
+	if !h.entry.closed.Load() {
+		return h.Source, nil
+	}
+	r := h.scope.registry
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	successor, ok := r.activeSource(h.entry.key).(S)
+	if !ok {
+		return successor, ErrNotFollowed
+	}
+	return successor, nil
+}
+
+// Close gives the handle up, and closes the source with its last handle. It
+// does nothing for a handle that is nil or closed.
+func (h *Handle[S]) Close() {
+	if h == nil || h.closed.Swap(true) {
+		return
+	}
+	s, e, r := h.scope, h.entry, h.scope.registry
+	r.mu.Lock()
+	ref := e.referenceOf(s)
+	if ref.handles--; ref.handles > 0 {
+		r.mu.Unlock()
+		return
+	}
+	last := len(e.references) == 1
+	if last {
+		// The reference stays, for a change that is being reported right now.
+		e.closed.Store(true)
+		if r.entries[e.key] = slices.DeleteFunc(r.entries[e.key], func(other *entry) bool { return other == e }); len(r.entries[e.key]) == 0 {
+			delete(r.entries, e.key)
+		}
+	} else {
+		e.references = slices.DeleteFunc(e.references, func(other *reference) bool { return other == ref })
+	}
+	replaced := s.IsCommitted() && r.active != s
+	r.mu.Unlock()
+
+	if last {
+		if h.Source.Close(); replaced {
+			h.reportRemovals()
+		}
+	}
+}
+
+// reportRemovals reports the mounts that the next config does not have.
+func (h *Handle[S]) reportRemovals() {
+	for _, s := range Statuses(h.Source) {
+		if !h.scope.rows()[s.Row()] {
+			h.scope.registry.route(h.entry, status.Change{Kind: status.Removed, Status: s})
+		}
+	}
+}

@@ -1,0 +1,156 @@
+// Package registry knows which Caddy configs use which mounts.
+//
+// A config opens its mounts in a [Scope], and gets a [Handle] for each. Equal
+// options share one running mount, which is closed with its last handle. So the
+// last good content outlives a reload, and a load that fails stops nothing.
+package registry
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/watch"
+)
+
+// A Source is a configured path: one mount, or a glob of them.
+type Source interface {
+	// Check runs the mounts that match a path, or with "" all, and waits for them.
+	Check(ctx context.Context, path string, cause watch.Cause)
+	Statuses() []status.Status
+	Close()
+}
+
+// A Registry holds the running sources of a process. Its lock guards its
+// scopes, entries and queue, and is never held while a source is called.
+type Registry struct {
+	hub *watch.Hub
+
+	mu      sync.Mutex
+	entries map[mount.Key][]*entry
+	active  *Scope
+	lastID  uint64
+	queue   queue
+}
+
+// New returns a registry with no sources.
+func New(hub *watch.Hub) *Registry {
+	return &Registry{hub: hub, entries: make(map[mount.Key][]*entry)}
+}
+
+// An entry is one source and the scopes that use it.
+type entry struct {
+	id      uint64
+	key     mount.Key
+	options options
+
+	opened chan struct{} // closed once source or err is set
+	source Source
+	err    error
+	closed atomic.Bool
+
+	references []*reference
+}
+
+// A reference is all the handles that one scope has on an entry.
+type reference struct {
+	scope   *Scope
+	handles int
+	report  func(status.Change) // that of the first handle
+}
+
+func (e *entry) referenceOf(s *Scope) *reference {
+	if i := slices.IndexFunc(e.references, func(ref *reference) bool { return ref.scope == s }); i >= 0 {
+		return e.references[i]
+	}
+	return nil
+}
+
+// A Scope is one config. It is loading until it is committed, and then active
+// until another is. One whose load fails is never committed.
+type Scope struct {
+	registry  *Registry
+	committed chan struct{}
+	// eager is set for a scope that reports while it is loading.
+	eager bool
+	held  []delivery
+	// impatient is set once a source has kept the load waiting.
+	impatient atomic.Bool
+	// rows are those of the config that replaced this one.
+	rows func() map[status.Row]bool
+}
+
+// NewScope returns a loading scope. What its new mounts report is held until it
+// is committed, unless it is eager.
+func (r *Registry) NewScope(eager bool) *Scope {
+	return &Scope{registry: r, committed: make(chan struct{}), eager: eager, rows: sync.OnceValue(r.rows)}
+}
+
+// Committed is closed when the scope becomes the active one.
+func (s *Scope) Committed() <-chan struct{} { return s.committed }
+
+// IsCommitted reports whether that has happened.
+func (s *Scope) IsCommitted() bool {
+	select {
+	case <-s.committed:
+		return true
+	default:
+		return false
+	}
+}
+
+// Commit makes a scope the active one. It is nil for a config with no mounts.
+func (r *Registry) Commit(s *Scope) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.active = s; s != nil && !s.IsCommitted() {
+		close(s.committed)
+		r.enqueue(withoutSuperseded(s.held)...)
+		s.held = nil
+	}
+}
+
+// activeSource returns a source of the active scope that has a key, or nil.
+// The caller holds the lock.
+func (r *Registry) activeSource(key mount.Key) Source {
+	for _, e := range r.entries[key] {
+		if e.source != nil && e.referenceOf(r.active) != nil {
+			return e.source
+		}
+	}
+	return nil
+}
+
+// Sources returns those of the active scope.
+func (r *Registry) Sources() (sources []Source) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, entries := range r.entries {
+		for _, e := range entries {
+			if e.source != nil && e.referenceOf(r.active) != nil {
+				sources = append(sources, e.source)
+			}
+		}
+	}
+	return sources
+}
+
+// Statuses returns one status for each row of the sources, in order.
+func Statuses(sources ...Source) (statuses []status.Status) {
+	for _, source := range sources {
+		statuses = append(statuses, source.Statuses()...)
+	}
+	return status.Fold(statuses, time.Now())
+}
+
+func (r *Registry) rows() map[status.Row]bool {
+	rows := make(map[status.Row]bool)
+	for _, s := range Statuses(r.Sources()...) {
+		rows[s.Row()] = true
+	}
+	return rows
+}

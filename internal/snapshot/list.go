@@ -1,0 +1,105 @@
+package snapshot
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/watch"
+)
+
+// A Listing is the entries of a directory.
+type Listing struct {
+	Names []string
+	// Targets are where a change of the listing would show.
+	Targets []watch.Target
+	// Err is set if Names may be incomplete.
+	Err error
+}
+
+// List lists a directory. One that has vanished is an error, since a lost
+// volume looks the same, unless kubelet has published a generation without it.
+func List(path string) Listing {
+	var r resolver
+	dir, err := r.resolve(resolved{}, path)
+	var names []string
+	if err == nil {
+		r.note(dir, "")
+		names, err = readNames(dir, 0)
+	}
+	if absent(err) && len(r.frozen) > 0 && absent(Probe(path)) {
+		err = nil
+	}
+	if err != nil {
+		err = fmt.Errorf("%s: %w", path, withoutPath(err))
+	}
+	return Listing{Names: names, Targets: r.targets, Err: err}
+}
+
+// Absent reports whether the listing failed because there is no such directory.
+func (l Listing) Absent() bool { return absent(l.Err) }
+
+// Probe returns the error of a stat.
+func Probe(path string) error {
+	_, err := stat(path)
+	return err
+}
+
+func absent(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+}
+
+// List returns the names in the mount that are not hidden, sorted, and false
+// if there are more than limit.
+func (s *Snapshot) List(limit int) (names []string, complete bool, f *fault.Fault) {
+	s.doubtful = true
+	if s.dirErr != nil {
+		s.records = append(s.records, record{path: s.path})
+		return nil, false, readFault("", s.dirErr)
+	}
+	s.note(s.dir, "")
+	s.records = append(s.records, record{s.path, s.dir.metadata})
+	names, err := readNames(s.dir, limit+1)
+	if err != nil {
+		return nil, false, readFault("", err)
+	}
+	if len(names) > limit {
+		return nil, false, nil
+	}
+	names = visible(names)
+	// Kubelet adds and removes links only after it has swapped the generation.
+	if generation, err := s.resolve(s.dir, dataLink); err == nil {
+		if inside, _ := readNames(generation, limit+1); !slices.Equal(visible(inside), names) {
+			s.loose = true
+		}
+	}
+	return names, true, nil
+}
+
+func visible(names []string) []string {
+	slices.Sort(names)
+	return slices.DeleteFunc(names, func(name string) bool { return strings.HasPrefix(name, ".") })
+}
+
+// readNames returns up to limit names, or with 0 all.
+func readNames(dir resolved, limit int) ([]string, error) {
+	if !dir.metadata.kind.IsDir() {
+		return nil, syscall.ENOTDIR
+	}
+	f, err := os.OpenFile(dir.path, openFlags, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	names, err := f.Readdirnames(limit)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return names, err
+}

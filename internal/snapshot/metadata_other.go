@@ -1,0 +1,21 @@
+//go:build !unix
+
+package snapshot
+
+import (
+	"io/fs"
+	"os"
+)
+
+const openFlags = os.O_RDONLY
+
+func stat(path string) (metadata, error)  { return metadataOf(os.Stat(path)) }
+func lstat(path string) (metadata, error) { return metadataOf(os.Lstat(path)) }
+
+func metadataOf(info fs.FileInfo, err error) (metadata, error) {
+	if err != nil {
+		return metadata{}, err
+	}
+	modified := info.ModTime().UnixNano()
+	return metadata{size: info.Size(), modified: modified, changed: modified, kind: info.Mode().Type()}, nil
+}

@@ -1,0 +1,166 @@
+package staple
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"time"
+
+	"golang.org/x/crypto/ocsp"
+)
+
+const (
+	requestTimeout = 30 * time.Second
+	maxAnswerSize  = 1 << 20
+	// defaultLife is that of a response with no nextUpdate.
+	defaultLife = 2 * time.Hour
+)
+
+// fetch returns the latest of what is known, what is stored and what the
+// responder says. It returns that also with an error, which tells why there is
+// nothing newer.
+func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, known Result) (Result, error) {
+	key := storageKey(cert)
+	// Storage is trusted as it is with private keys, so no signature is checked.
+	if resp, err := ocsp.ParseResponseForCert(f.store.load(ctx, key), cert.Leaf, nil); err == nil && !known.Revoked {
+		if stored, err := resultOf(resp, cert.Leaf); err == nil && stored.thisUpdate.After(known.thisUpdate) {
+			known = stored
+		}
+	}
+	if known.untilRefresh() > 0 {
+		return known, nil
+	}
+
+	result, err := f.ask(ctx, cert)
+	switch {
+	case err != nil:
+		return known, err
+	case result.Revoked:
+		f.store.delete(ctx, key)
+	case !result.thisUpdate.After(known.thisUpdate):
+		return known, errors.New("the responder has no newer response")
+	default:
+		f.store.save(ctx, key, result.Staple)
+	}
+	return result, nil
+}
+
+func (f *Fetcher) ask(ctx context.Context, cert tls.Certificate) (Result, error) {
+	issuer, err := f.issuer(ctx, cert)
+	if err != nil {
+		return Result{}, err
+	}
+	request, err := ocsp.CreateRequest(cert.Leaf, issuer, nil)
+	if err != nil {
+		return Result{}, err
+	}
+	answer, err := f.call(ctx, http.MethodPost, cert.Leaf.OCSPServer[0], request)
+	if err != nil {
+		return Result{}, err
+	}
+	// Given an issuer, the parser would refuse a response that embeds that issuer.
+	resp, err := ocsp.ParseResponseForCert(answer, cert.Leaf, nil)
+	if err != nil {
+		return Result{}, fmt.Errorf("reading the response: %w", err)
+	}
+	if err := checkSigner(resp, issuer); err != nil {
+		return Result{}, fmt.Errorf("the response is not from the issuer or its responder: %w", err)
+	}
+	return resultOf(resp, cert.Leaf)
+}
+
+// issuer looks in the chain, and then at the address that the leaf gives.
+func (f *Fetcher) issuer(ctx context.Context, cert tls.Certificate) (*x509.Certificate, error) {
+	parse := func(der []byte) (*x509.Certificate, error) {
+		issuer, err := x509.ParseCertificate(der)
+		if err != nil {
+			return nil, err
+		}
+		return issuer, checkIssued(cert.Leaf, issuer)
+	}
+	for _, der := range cert.Certificate[1:] {
+		if issuer, err := parse(der); err == nil {
+			return issuer, nil
+		}
+	}
+	if len(cert.Leaf.IssuingCertificateURL) == 0 {
+		return nil, errors.New("the chain lacks the issuer, and the certificate gives no address for it")
+	}
+	der, err := f.call(ctx, http.MethodGet, cert.Leaf.IssuingCertificateURL[0], nil)
+	if err != nil {
+		return nil, fmt.Errorf("fetching the issuer: %w", err)
+	}
+	issuer, err := parse(der)
+	if err != nil {
+		return nil, fmt.Errorf("reading the fetched issuer: %w", err)
+	}
+	return issuer, nil
+}
+
+func (f *Fetcher) call(ctx context.Context, method, url string, body []byte) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, method, url, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	if body != nil {
+		req.Header.Set("Content-Type", "application/ocsp-request")
+	}
+	resp, err := f.client.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("%s answered %s", url, resp.Status)
+	}
+	return io.ReadAll(io.LimitReader(resp.Body, maxAnswerSize))
+}
+
+func checkIssued(cert, issuer *x509.Certificate) error {
+	return issuer.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature)
+}
+
+// checkSigner follows RFC 6960 §4.2.2.2. The parser has already checked the
+// signature against the embedded certificate, if there is one.
+func checkSigner(resp *ocsp.Response, issuer *x509.Certificate) error {
+	if resp.CheckSignatureFrom(issuer) == nil {
+		return nil
+	}
+	if resp.Certificate == nil {
+		return errors.New("its signature does not fit")
+	}
+	if !slices.Contains(resp.Certificate.ExtKeyUsage, x509.ExtKeyUsageOCSPSigning) {
+		return errors.New("its signer's certificate is not for OCSP signing")
+	}
+	return checkIssued(resp.Certificate, issuer)
+}
+
+// resultOf refuses a response that would be of no use as a staple.
+func resultOf(resp *ocsp.Response, leaf *x509.Certificate) (Result, error) {
+	result := Result{thisUpdate: resp.ThisUpdate, expires: resp.NextUpdate}
+	if resp.NextUpdate.IsZero() {
+		result.expires = resp.ThisUpdate.Add(defaultLife)
+	}
+	if signer := resp.Certificate; signer != nil && signer.NotAfter.Before(result.expires) {
+		result.expires = signer.NotAfter
+	}
+	switch {
+	case resp.Status == ocsp.Revoked:
+		result.Revoked = true
+	case resp.Status != ocsp.Good:
+		return Result{}, errors.New("the responder does not know the certificate")
+	case !time.Now().Before(result.expires):
+		return Result{}, errors.New("the response has expired")
+	case resp.NextUpdate.After(leaf.NotAfter.Add(time.Second)): // some clients refuse that
+		return Result{}, errors.New("the response outlives the certificate")
+	default:
+		result.Staple = resp.Raw
+	}
+	return result, nil
+}

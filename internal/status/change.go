@@ -1,0 +1,29 @@
+package status
+
+import "crypto/sha256"
+
+// A Kind is a kind of change.
+type Kind int
+
+// The kinds of change.
+const (
+	Loaded    Kind = iota // a configured mount has started to serve
+	Rotated               // something new is served
+	Rejected              // the files have a new fault
+	Recovered             // the files are what is served again
+	Warned                // there is a new warning
+	Lapsed                // what is served has expired
+	Removed               // the mount is gone
+	Following             // a glob has started
+)
+
+// A Change is reported once, when it happens.
+type Change struct {
+	Kind        Kind
+	Status      Status
+	Warning     string // for Warned and Lapsed
+	Directories int    // for Following
+	// Digest identifies the files. It shows when two mounts of one directory
+	// report the same change.
+	Digest [sha256.Size]byte
+}

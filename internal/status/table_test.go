@@ -1,0 +1,32 @@
+package status
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+)
+
+func TestTablePutsProblemsFirstAndFitsATerminal(t *testing.T) {
+	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
+	until := func(d time.Duration) *Summary { return &Summary{NotAfter: now.Add(d)} }
+	got := Table([]Status{
+		{Path: "/a", Role: RoleTrust, File: "my.pem", State: Current, Served: &Summary{NotAfter: now.AddDate(1000, 0, 0)}},
+		{Path: "/b", Role: RoleServer, State: Stale, Served: until(5 * time.Hour), Reason: fault.KeyMismatch, Error: "/b:" + strings.Repeat(" word", 20)},
+		{Path: "/c", Role: RoleClient, State: Current, Served: until(-90 * time.Second)},
+		{Path: "/d", Role: RoleServer, State: Failed, Reason: fault.Missing},
+	}, now)
+	const want = `STATE    ROLE    EXPIRES     REASON        PATH
+failed   server  -           missing       /d
+current  client  90s ago     -             /c
+stale    server  in 5h       key_mismatch  /b
+current  trust   in 365242d  -             /a (my.pem)
+
+/b: word word word word word word word word word word word word word word word
+  word word word word word
+`
+	if got != want {
+		t.Fatalf("got\n%s\nwant\n%s", got, want)
+	}
+}
