@@ -54,7 +54,7 @@ func MayHaveIssued(ca *x509.Certificate, issuer, keyID []byte) bool {
 // signed gives an algorithm that Go cannot check the benefit of the doubt:
 // this orders a chain, and the client is who judges it.
 func signed(ca, cert *x509.Certificate) bool {
-	err := ca.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature)
+	err := checkSignature(ca, cert)
 	_, insecure := errors.AsType[x509.InsecureAlgorithmError](err)
 	return err == nil || insecure || errors.Is(err, x509.ErrUnsupportedAlgorithm)
 }

@@ -77,7 +77,7 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 }
 
 func parseCertificate(file string, n int, der []byte) (*x509.Certificate, *fault.Fault) {
-	cert, err := x509.ParseCertificate(der)
+	cert, err := parseShared(der)
 	if err != nil {
 		return nil, Malformed(file, fmt.Errorf("block %d is no valid certificate: %w", n, err))
 	}

@@ -17,10 +17,8 @@ import (
 // A Pair is a certificate chain and the key of its leaf. It never changes.
 type Pair struct {
 	// TLS has its Leaf set.
-	TLS tls.Certificate
-	// extrasExpire is when the first certificate beside the leaf expires.
-	extrasExpire  time.Time
-	extraSubjects []string
+	TLS     tls.Certificate
+	issuers []*x509.Certificate
 }
 
 // A Parsed is what some files made: a pair, or a fault.
@@ -102,19 +100,11 @@ func join(certs, keys *content) Parsed {
 	return p
 }
 
-// NewPair takes a chain that is in order. Only the leaf stays parsed, which
-// matters with thousands of pairs.
+// NewPair takes a chain that is in order.
 func NewPair(key crypto.Signer, chain ...*x509.Certificate) *Pair {
-	p := &Pair{TLS: tls.Certificate{PrivateKey: key, Leaf: chain[0]}}
+	p := &Pair{TLS: tls.Certificate{Certificate: make([][]byte, len(chain)), PrivateKey: key, Leaf: chain[0]}, issuers: chain[1:]}
 	for i, cert := range chain {
-		p.TLS.Certificate = append(p.TLS.Certificate, cert.Raw)
-		if i == 0 {
-			continue
-		}
-		p.extraSubjects = append(p.extraSubjects, cert.Subject.String())
-		if i == 1 || cert.NotAfter.Before(p.extrasExpire) {
-			p.extrasExpire = cert.NotAfter
-		}
+		p.TLS.Certificate[i] = cert.Raw
 	}
 	return p
 }
@@ -122,18 +112,29 @@ func NewPair(key crypto.Signer, chain ...*x509.Certificate) *Pair {
 // Leaf returns the certificate that belongs to the key.
 func (p *Pair) Leaf() *x509.Certificate { return p.TLS.Leaf }
 
-// extras returns the chain after the leaf.
-func (p *Pair) extras() []*x509.Certificate {
-	// They parsed when the pair was made.
-	certs, _ := x509.ParseCertificates(bytes.Join(p.TLS.Certificate[1:], nil))
-	return certs
-}
+// Issuers returns the certificates after the leaf. Other pairs share them, so
+// the caller must change nothing.
+func (p *Pair) Issuers() []*x509.Certificate { return slices.Clip(p.issuers) }
 
 // ExtraSubjects names the certificates after the leaf.
-func (p *Pair) ExtraSubjects() []string { return p.extraSubjects }
+func (p *Pair) ExtraSubjects() []string {
+	var subjects []string
+	for _, cert := range p.issuers {
+		subjects = append(subjects, cert.Subject.String())
+	}
+	return subjects
+}
 
 // ExtrasExpire returns when the first of those expires, or the zero time.
-func (p *Pair) ExtrasExpire() time.Time { return p.extrasExpire }
+func (p *Pair) ExtrasExpire() time.Time {
+	var first time.Time
+	for i, cert := range p.issuers {
+		if i == 0 || cert.NotAfter.Before(first) {
+			first = cert.NotAfter
+		}
+	}
+	return first
+}
 
 // Equal compares the chains. Equal leaves imply equal keys.
 func (p *Pair) Equal(other *Pair) bool {
@@ -149,14 +150,14 @@ func (p *Pair) LostIssuer(old *Pair) *x509.Certificate {
 	if len(old.TLS.Certificate) == 1 {
 		return nil
 	}
-	// Nearly every rotation keeps the issuers, and needs nothing parsed.
+	// Nearly every rotation keeps the issuers, and needs no signature checked.
 	if slices.EqualFunc(p.TLS.Certificate[1:], old.TLS.Certificate[1:], bytes.Equal) {
 		return nil
 	}
-	if i, _ := FindIssuer(p.Leaf(), p.extras()); i >= 0 {
+	if i, _ := FindIssuer(p.Leaf(), p.issuers); i >= 0 {
 		return nil
 	}
-	carried := old.extras()
+	carried := old.issuers
 	if i, _ := FindIssuer(p.Leaf(), carried); i >= 0 && !SelfIssued(carried[i]) {
 		return carried[i]
 	}

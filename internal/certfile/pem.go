@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 )
 
 const (
@@ -81,25 +82,29 @@ func (d *document) readBlock(text []byte) ([]byte, error) {
 	if !closed || bytes.Contains(body, []byte(beginMarker)) {
 		return nil, errCutShort
 	}
-	name := string(withoutSpace(label))
-	if name != string(withoutSpace(endLabel)) {
+	name := withoutSpace(label)
+	if !bytes.Equal(label, endLabel) && !bytes.Equal(name, withoutSpace(endLabel)) {
 		return nil, errors.New("has a BEGIN and an END line that differ")
 	}
-	if err := foreignLabels[name]; err != nil {
+	if err := foreignLabels[string(name)]; err != nil {
 		return nil, err
 	}
-	b := block{kind: labels[name]}
+	b := block{kind: labels[string(name)]}
 	if b.kind == "" {
 		return nil, errors.New("is of a type that has no use in TLS")
 	}
 
-	encoded := withoutSpace(body)
-	if header := encryptionHeader.FindSubmatch(encoded); header != nil && b.kind == kindKey {
-		b.kind, b.cipher = kindEncryptedKey, string(header[1])
-		encoded = encoded[len(header[0]):]
+	// The decoder skips line ends, so a tidy block needs no copy.
+	encoded := body
+	if slices.ContainsFunc([]byte(" \t\v\f:"), func(c byte) bool { return bytes.IndexByte(body, c) >= 0 }) {
+		encoded = withoutSpace(body)
+		if header := encryptionHeader.FindSubmatch(encoded); header != nil && b.kind == kindKey {
+			b.kind, b.cipher = kindEncryptedKey, string(header[1])
+			encoded = encoded[len(header[0]):]
+		}
 	}
 	var err error
-	if b.der, err = base64.RawStdEncoding.AppendDecode(nil, bytes.TrimRight(encoded, "=")); err != nil {
+	if b.der, err = base64.RawStdEncoding.AppendDecode(nil, bytes.TrimRight(encoded, "=\r\n")); err != nil {
 		return nil, errors.New("holds characters that are not base64")
 	}
 	if b.cipher == "" && !isOneDERObject(b.der) {
