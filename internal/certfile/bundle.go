@@ -3,6 +3,7 @@ package certfile
 import (
 	"bytes"
 	"crypto/x509"
+	"fmt"
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
@@ -11,42 +12,66 @@ import (
 // A Bundle is a set of trusted CAs. It never changes.
 type Bundle struct {
 	// CAs are sorted and distinct, so that their order in a file means nothing.
+	// One that its file rejects for servers or for clients has only the other
+	// in its ExtKeyUsage.
 	CAs []*x509.Certificate
 	// HasCRLs is set if the file also holds revocation lists.
 	HasCRLs bool
+	// Repairs also name the certificates that were skipped.
 	Repairs []string
 }
 
-// ParseBundle reads every CA of a file, or none.
+// ParseBundle reads the CAs of a file. It skips a whole certificate that Go
+// cannot use, but any damage refuses the file.
 func ParseBundle(file File) (*Bundle, *fault.Fault) {
 	doc, f := decode(file)
 	if f != nil {
 		return nil, f
 	}
-	bundle := &Bundle{Repairs: repairNotes(file.Name, doc.repairs)}
-	o := newOpener(nil)
+	var (
+		bundle   = &Bundle{Repairs: repairNotes(file.Name, doc.repairs), HasCRLs: doc.holds(kindCRL)}
+		o        = newOpener(nil)
+		rejected = make(map[string]purposes) // by DER: a rejection also holds for a plain copy
+		skipped  []*fault.Fault
+	)
 	for i, b := range doc.blocks {
 		switch b.kind {
 		case kindCertificate:
-			cert, f := parseCertificate(file.Name, i+1, b.der)
-			if f != nil {
-				return nil, f
+			cert, err := parseCertificate(i+1, b.der)
+			if isUnusable(err) {
+				skipped = append(skipped, Malformed(file.Name, err))
+				continue
 			}
-			bundle.CAs = append(bundle.CAs, cert)
+			if err != nil {
+				return nil, Malformed(file.Name, err)
+			}
+			if bundle.CAs = append(bundle.CAs, cert); b.rejected != 0 {
+				rejected[string(b.der)] |= b.rejected
+			}
 		case kindKeystore:
 			certs, f := o.trustStore(file.Name, b)
 			if f != nil {
 				return nil, f
 			}
 			bundle.CAs = append(bundle.CAs, certs...)
-		case kindCRL:
-			bundle.HasCRLs = true
 		}
-	}
-	if len(bundle.CAs) == 0 {
-		return nil, doc.lacks(file.Name, kindCertificate)
 	}
 	slices.SortFunc(bundle.CAs, func(a, b *x509.Certificate) int { return bytes.Compare(a.Raw, b.Raw) })
 	bundle.CAs = slices.CompactFunc(bundle.CAs, (*x509.Certificate).Equal)
+	switch {
+	case len(bundle.CAs) == 0 && len(skipped) > 0:
+		return nil, skipped[0]
+	case len(bundle.CAs) == 0:
+		return nil, doc.lacks(file.Name, kindCertificate)
+	case len(skipped) > 0:
+		bundle.Repairs = append(bundle.Repairs, fmt.Sprintf("skipped %d of the certificates in %s: %s", len(skipped), file.Name, skipped[0].Cause))
+	}
+
+	for i, ca := range bundle.CAs {
+		bundle.CAs[i] = restrict(ca, rejected[string(ca.Raw)])
+	}
+	if bundle.CAs = slices.DeleteFunc(bundle.CAs, func(ca *x509.Certificate) bool { return ca == nil }); len(bundle.CAs) == 0 {
+		return nil, fault.New(fault.Malformed, file.Name, "its trust settings reject every CA in it for TLS").Fix("supply a CA to trust")
+	}
 	return bundle, nil
 }

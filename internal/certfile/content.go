@@ -36,34 +36,34 @@ func (o *opener) open(f File) *content {
 
 func (c *content) add(o *opener, n int, b block) *fault.Fault {
 	var (
-		key   crypto.Signer
-		certs []*x509.Certificate
+		entry keyEntry
 		f     *fault.Fault
+		err   error
 	)
 	switch b.kind {
 	case kindCertificate:
-		certs = make([]*x509.Certificate, 1)
-		certs[0], f = parseCertificate(c.name, n, b.der)
+		entry.certs = make([]*x509.Certificate, 1)
+		entry.certs[0], err = parseCertificate(n, b.der)
 	case kindKey:
-		var err error
-		if key, err = parseKey(b.der); err != nil {
-			f = Malformed(c.name, err)
-		}
+		entry.key, err = parseKey(b.der)
 	case kindEncryptedKey:
-		key, f = o.key(c.name, b)
+		entry.key, f = o.key(c.name, b)
 	case kindKeystore:
-		key, certs, f = o.keystore(c.name, b)
+		entry, f = o.keystore(c.name, b)
+	}
+	if err != nil {
+		return Malformed(c.name, err)
 	}
 	if f != nil {
 		return f
 	}
 
-	if key != nil {
-		if c.keys = append(c.keys, key); len(c.keys) > maxKeys {
+	if entry.key != nil {
+		if c.keys = append(c.keys, entry.key); len(c.keys) > maxKeys {
 			return fault.New(fault.TooLarge, c.name, "holds more than %d private keys", maxKeys).Fix("keep only the one in use")
 		}
 	}
-	for _, cert := range certs {
+	for _, cert := range entry.certs {
 		if slices.ContainsFunc(c.certs, cert.Equal) {
 			c.repaired("dropped a repeated certificate")
 			continue
@@ -76,12 +76,16 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 	return nil
 }
 
-func parseCertificate(file string, n int, der []byte) (*x509.Certificate, *fault.Fault) {
+// parseCertificate parses the nth block of a file.
+func parseCertificate(n int, der []byte) (*x509.Certificate, error) {
 	cert, err := parseShared(der)
-	if err != nil {
-		return nil, Malformed(file, fmt.Errorf("block %d is no valid certificate: %w", n, err))
+	switch {
+	case err == nil:
+		return cert, nil
+	case refusedByGo.MatchString(err.Error()):
+		return nil, &unusableError{fmt.Sprintf("block %d is a whole certificate that Go cannot use: %v", n, err), "have it issued again without that"}
 	}
-	return cert, nil
+	return nil, fmt.Errorf("block %d is no valid certificate: %w", n, err)
 }
 
 // faultAs returns what keeps the file from supplying the wanted half of a pair.

@@ -1,5 +1,5 @@
 // Package certfile turns bytes into a checked certificate pair or trust
-// bundle. It does no I/O and reads no clock.
+// bundle. It does no I/O and knows no date.
 //
 // It takes any file whose meaning is certain and refuses the rest by name.
 // Nothing that might be a damaged block is ever skipped.
@@ -48,12 +48,15 @@ type block struct {
 	der  []byte
 	// cipher is the DEK-Info header of a key in OpenSSL's older encryption.
 	cipher string
+	// rejected is what the trust settings of a certificate rule out.
+	rejected purposes
 }
 
 // A document is a file with its encoding taken off.
 type document struct {
 	blocks  []block
 	repairs []string
+	pkcs7   bool
 }
 
 // maxWrappings bounds how often a file may have been base64-encoded.
@@ -68,7 +71,7 @@ func decode(f File) (document, *fault.Fault) {
 	if f.Fault != nil {
 		return doc, f.Fault
 	}
-	if len(bytes.Trim(f.Data, " \t\r\n\ufeff")) == 0 || isBlankUTF16(f.Data) {
+	if isBlank(f.Data) {
 		return doc, fault.New(fault.Empty, f.Name, "is empty").Fix("wait for the issuer, or put the content back")
 	}
 	if err := doc.read(f.Data, maxWrappings); err != nil {
@@ -80,6 +83,9 @@ func decode(f File) (document, *fault.Fault) {
 func (d *document) read(data []byte, wrappings int) error {
 	if err := recognizeForeign(data); err != nil {
 		return err
+	}
+	if isPKCS7(data) && !looksLikeDER(data) { // BER
+		return d.readPKCS7(data)
 	}
 	if looksLikeDER(data) {
 		return d.readDER(data)
@@ -105,47 +111,8 @@ func (d *document) repaired(what string) {
 	}
 }
 
-// foreignFormat is a format that we know and do not read.
-type foreignFormat struct{ name, remedy string }
-
-func (f *foreignFormat) Error() string { return "is " + f.name }
-
-var (
-	errJavaKeystore = &foreignFormat{"a Java keystore", "convert it with keytool -importkeystore -deststoretype pkcs12"}
-	errPKCS7        = &foreignFormat{"a PKCS#7 bundle", "convert it with openssl pkcs7 -print_certs"}
-	errSSHKey       = &foreignFormat{"an SSH key", "supply the certificate's own key"}
-	errTrusted      = &foreignFormat{"an OpenSSL trusted certificate", "convert it with openssl x509"}
-	errArchive      = &foreignFormat{"a compressed archive", "unpack it"}
-	errBER          = &foreignFormat{"BER data of indefinite length", "export it again with openssl"}
-)
-
-func recognizeForeign(data []byte) error {
-	for _, format := range []struct {
-		magic string
-		err   error
-	}{
-		{"\xfe\xed\xfe\xed", errJavaKeystore},
-		{"\xce\xce\xce\xce", errJavaKeystore},
-		{"\x1f\x8b", errArchive},
-		{"PK\x03\x04", errArchive},
-		{"\x30\x80", errBER},
-		{"ssh-", errSSHKey},
-		{"PuTTY-User-Key-File", errSSHKey},
-	} {
-		if bytes.HasPrefix(data, []byte(format.magic)) {
-			return format.err
-		}
-	}
-	return nil
-}
-
-// Malformed is the fault of a file that cannot be parsed, with its remedy.
-func Malformed(file string, err error) *fault.Fault {
-	f := fault.New(fault.Malformed, file, "%v", err)
-	if foreign, ok := errors.AsType[*foreignFormat](err); ok {
-		return f.Fix(foreign.remedy)
-	}
-	return f.Fix("replace it with a whole copy from the issuer")
+func (d *document) holds(k kind) bool {
+	return slices.ContainsFunc(d.blocks, func(b block) bool { return b.kind == k })
 }
 
 // lacks describes a file that holds something other than what is wanted.

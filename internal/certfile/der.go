@@ -32,6 +32,12 @@ func (d *document) readDER(data []byte) error {
 		if !input.ReadASN1Element(&der, asn1.SEQUENCE) {
 			return errors.New("is DER data that is cut short or damaged")
 		}
+		if isPKCS7(der) {
+			if err := d.readPKCS7(der); err != nil {
+				return err
+			}
+			continue
+		}
 		k, err := classify(der)
 		if err != nil {
 			return err
@@ -60,8 +66,6 @@ func classify(der []byte) (kind, error) {
 	case is(asn1.SEQUENCE, asn1.BIT_STRING), is(asn1.INTEGER, asn1.INTEGER):
 		return kindPublicKey, nil
 	case len(tags) == 0:
-	case tags[0] == asn1.OBJECT_IDENTIFIER:
-		return "", errPKCS7
 	case bytes.Equal(fields[0], []byte{byte(asn1.INTEGER), 1, 3}): // version 3
 		return kindKeystore, nil
 	case tags[0] == asn1.INTEGER:

@@ -16,6 +16,8 @@ type Search struct {
 	Password *File
 	// Certificate and Key, where set, name the file that must supply that half.
 	Certificate, Key string
+	// Names picks, of several pairs, the one that covers them all.
+	Names []string
 }
 
 // A match is a key and the best file that certifies it.
@@ -43,22 +45,55 @@ func (s Search) choose(contents []*content) Parsed {
 	if slices.ContainsFunc(matches, func(m match) bool { return !m.leaf.IsCA }) {
 		matches = slices.DeleteFunc(matches, func(m match) bool { return m.leaf.IsCA })
 	}
+	wanted := slices.ContainsFunc(matches, func(m match) bool { return s.wants(m.leaf) })
+	if wanted {
+		matches = slices.DeleteFunc(matches, func(m match) bool { return !s.wants(m.leaf) })
+	} else if p := s.explainWanted(contents); p != nil {
+		return *p
+	}
 	if len(matches) > 1 {
 		var pairs []string
 		for _, m := range matches {
 			pairs = append(pairs, m.certs.name+" with "+m.keys.name)
 		}
 		return Parsed{Fault: fault.New(fault.Ambiguous, "", "several pairs fit: %s", strings.Join(pairs, ", ")).
-			Fix("name one with the certificate and key options")}
+			Fix("name one with the certificate and key options, or serve them all with a glob of files")}
 	}
 
 	m := matches[0]
 	if s.Certificate == "" && s.Key == "" {
+		if wanted {
+			contents, unmatched = s.withoutOthers(contents, m), nil
+		}
 		if broken := m.standsInFor(contents, unmatched); broken != nil {
 			return *broken
 		}
 	}
 	return join(m.certs, m.keys)
+}
+
+func (s Search) wants(leaf *x509.Certificate) bool {
+	return len(s.Names) > 0 && leaf != nil && CoversAll(leaf, s.Names)
+}
+
+// withoutOthers drops the certificates for other names than m's.
+func (s Search) withoutOthers(contents []*content, m match) []*content {
+	return slices.DeleteFunc(slices.Clone(contents), func(c *content) bool {
+		return c != m.certs && c.fault == nil && len(c.certs) > 0 && !s.wants(c.likelyLeaf())
+	})
+}
+
+// explainWanted reports a certificate for the names that has no key, so that
+// the pair of another site is not served in its place.
+func (s Search) explainWanted(contents []*content) *Parsed {
+	i := slices.IndexFunc(contents, func(c *content) bool { return s.wants(c.likelyLeaf()) })
+	if i < 0 || s.Certificate != "" || s.Key != "" {
+		return nil
+	}
+	c := contents[i]
+	keyless := fault.New(fault.KeyMismatch, c.name, "none of the keys beside it belongs to the certificate").
+		Fix("deliver the certificate and its key together")
+	return &Parsed{Leaf: c.likelyLeaf(), Fault: cmp.Or(c.fault, keyless)}
 }
 
 // matches pairs each key with a file, and lists the files whose key has none.
@@ -98,6 +133,7 @@ func (m match) beats(other match) bool {
 	}
 	return cmp.Or(
 		compareLeaves(m.leaf, other.leaf),
+		cmp.Compare(other.certs.sideRank(), m.certs.sideRank()),
 		cmp.Compare(m.certs.length(), other.certs.length()),
 		cmp.Compare(other.copies(), m.copies()),
 	) > 0
@@ -105,6 +141,15 @@ func (m match) beats(other match) bool {
 
 func (m match) copies() int {
 	return len(m.certs.keys) + len(m.keys.certs) + strings.Count(m.certs.name+m.keys.name, ".der")
+}
+
+// sideRank puts PKCS#7 last. A CA ships it beside the certificate, and it is
+// often left behind at a renewal.
+func (c *content) sideRank() int {
+	if c.pkcs7 {
+		return 1
+	}
+	return 0
 }
 
 // length counts a damaged block too: it was meant to be one more issuer.
@@ -194,5 +239,5 @@ func (s Search) explain(contents []*content) Parsed {
 // HasCertificateName reports whether a file is named as certificates and keys are.
 func HasCertificateName(name string) bool {
 	ext := strings.ToLower(name[strings.LastIndexByte(name, '.')+1:])
-	return slices.Contains([]string{"pem", "crt", "cer", "cert", "key", "der", "p12", "pfx", "jks", "p7b"}, ext)
+	return slices.Contains([]string{"pem", "crt", "cer", "cert", "key", "der", "p12", "pfx", "jks", "p7b", "p7c", "ca-bundle"}, ext)
 }

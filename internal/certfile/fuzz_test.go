@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/smallstep/pkcs7"
 	"software.sslmate.com/src/go-pkcs12"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -50,6 +51,8 @@ func FuzzPair(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Add(pki.Join(append(leaf.Chain(), leaf.KeyDER())...))
+	f.Add(pki.Must(pkcs7.DegenerateCertificate(pki.Join(leaf.Chain()...))))
+	f.Add(pki.PEM("TRUSTED CERTIFICATE", pki.Join(leaf.Raw, []byte{0x30, 0})))
 	f.Fuzz(func(t *testing.T, data []byte) { checkParsed(t, parseOne(data, "")) })
 }
 

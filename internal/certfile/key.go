@@ -3,12 +3,16 @@ package certfile
 import (
 	"crypto"
 	"crypto/ecdsa"
-	"crypto/ed25519"
-	"crypto/elliptic"
 	"crypto/rsa"
+	"crypto/tls"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"errors"
 	"fmt"
+	"math"
+	"strings"
+	"sync"
 )
 
 const (
@@ -19,12 +23,16 @@ const (
 )
 
 // errBadKey is all we say: a parser's own error may quote the key.
-var errBadKey = errors.New("holds a private key that is damaged, or is not RSA, ECDSA or Ed25519")
+var errBadKey = errors.New("holds a private key that is damaged")
+
+func unusableKey(what string) error {
+	return &unusableError{"holds " + what + ", which Go's TLS cannot use", issueForAnother}
+}
 
 // parseKey goes by content, since people relabel keys.
 func parseKey(der []byte) (crypto.Signer, error) {
 	if len(der) > maxKeySize {
-		return nil, errors.New("holds a private key that is too large for TLS")
+		return nil, unusableKey("a private key of more than 10 KiB")
 	}
 	if key, err := x509.ParsePKCS8PrivateKey(der); err == nil {
 		return usableKey(key)
@@ -35,26 +43,83 @@ func parseKey(der []byte) (crypto.Signer, error) {
 	if key, err := x509.ParsePKCS1PrivateKey(der); err == nil {
 		return usableKey(key)
 	}
-	return nil, errBadKey
+	return nil, explainKey(der)
 }
 
-// usableKey refuses keys that parse but would fail every handshake.
-func usableKey(key crypto.PrivateKey) (crypto.Signer, error) {
-	switch key := key.(type) {
-	case *rsa.PrivateKey:
-		if key.N.BitLen() < minRSABits {
-			return nil, fmt.Errorf("holds an RSA key of %d bits, which TLS cannot use", key.N.BitLen())
+// explainKey tells a key of a type that Go does not know from a damaged one.
+func explainKey(der []byte) error {
+	var (
+		pkcs8 struct {
+			Version   int
+			Algorithm pkix.AlgorithmIdentifier
+			Key       []byte
 		}
-		return key, nil
-	case *ecdsa.PrivateKey:
-		if key.Curve == elliptic.P224() {
-			return nil, errors.New("holds a P-224 key, which TLS cannot use")
+		sec1 struct {
+			Version int
+			Key     []byte
+			Curve   asn1.RawValue `asn1:"explicit,tag:0"`
 		}
-		return key, nil
-	case ed25519.PrivateKey:
-		return key, nil
+		dsa []asn1.RawValue
+	)
+	if _, err := asn1.Unmarshal(der, &pkcs8); err == nil {
+		const ecPublicKey, rsaPSS = "1.2.840.10045.2.1", "1.2.840.113549.1.1.10"
+		_, err := x509.ParsePKCS8PrivateKey(der)
+		switch id := pkcs8.Algorithm.Algorithm.String(); {
+		case id == ecPublicKey:
+			return explainCurve(pkcs8.Algorithm.Parameters.FullBytes, err)
+		case id == rsaPSS:
+			return unusableKey("an RSA-PSS key")
+		case strings.Contains(fmt.Sprint(err), "unknown algorithm"):
+			return unusableKey("a key of the type " + id)
+		}
 	}
-	return nil, errBadKey
+	if _, err := asn1.Unmarshal(der, &sec1); err == nil {
+		_, err := x509.ParseECPrivateKey(der)
+		return explainCurve(sec1.Curve.Bytes, err)
+	}
+	if _, err := asn1.Unmarshal(der, &dsa); err == nil && len(dsa) == 6 { // version, p, q, g and both keys
+		return unusableKey("a DSA key")
+	}
+	return errBadKey
+}
+
+func explainCurve(params []byte, parseErr error) error {
+	var (
+		explicit []asn1.RawValue
+		named    asn1.ObjectIdentifier
+	)
+	if _, err := asn1.Unmarshal(params, &explicit); err == nil {
+		return errExplicitCurve
+	}
+	if _, err := asn1.Unmarshal(params, &named); err == nil && strings.Contains(fmt.Sprint(parseErr), "unknown elliptic curve") {
+		return unusableKey("a key on the curve " + named.String())
+	}
+	return errBadKey
+}
+
+// anyPeer accepts every signature scheme that crypto/tls has a name for.
+var anyPeer = sync.OnceValue(func() *tls.CertificateRequestInfo {
+	peer := &tls.CertificateRequestInfo{Version: tls.VersionTLS13}
+	for scheme := range tls.SignatureScheme(math.MaxUint16) {
+		if !strings.HasSuffix(scheme.String(), ")") {
+			peer.SignatureSchemes = append(peer.SignatureSchemes, scheme)
+		}
+	}
+	return peer
+})
+
+// usableKey refuses keys that parse but would fail every handshake. It asks
+// crypto/tls, so a type that Go learns needs no change here.
+func usableKey(key crypto.PrivateKey) (crypto.Signer, error) {
+	signer, ok := key.(crypto.Signer)
+	if !ok {
+		return nil, unusableKey("a key that cannot sign")
+	}
+	small, ok := key.(*rsa.PrivateKey)
+	if ok && small.N.BitLen() < minRSABits || anyPeer().SupportsCertificate(&tls.Certificate{PrivateKey: key}) != nil {
+		return nil, unusableKey("a key of the type " + KeyType(&x509.Certificate{PublicKey: signer.Public()}))
+	}
+	return signer, nil
 }
 
 func samePublicKey(key crypto.Signer, public crypto.PublicKey) bool {

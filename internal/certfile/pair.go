@@ -19,6 +19,9 @@ type Pair struct {
 	// TLS has its Leaf set.
 	TLS     tls.Certificate
 	issuers []*x509.Certificate
+	// completed is set if side files supplied intermediates, and underRoot if
+	// they show that the leaf needs none.
+	completed, underRoot bool
 }
 
 // A Parsed is what some files made: a pair, or a fault.
@@ -29,7 +32,13 @@ type Parsed struct {
 	Leaf *x509.Certificate
 	// Certificate and Key name the files that were used.
 	Certificate, Key string
-	Repairs          []string
+	// Chain names the side files that completed the chain.
+	Chain   []string
+	Repairs []string
+	// NoLeaf is set for a file with nothing to serve, which a glob passes over.
+	NoLeaf bool
+	// Warnings are about the directory, and do not keep the pair from use.
+	Warnings []string
 }
 
 // ParsePair reads a chain and a key, which may be the same file. The password
@@ -112,6 +121,8 @@ func NewPair(key crypto.Signer, chain ...*x509.Certificate) *Pair {
 // Leaf returns the certificate that belongs to the key.
 func (p *Pair) Leaf() *x509.Certificate { return p.TLS.Leaf }
 
+func (p *Pair) key() crypto.Signer { return p.TLS.PrivateKey.(crypto.Signer) }
+
 // Issuers returns the certificates after the leaf. Other pairs share them, so
 // the caller must change nothing.
 func (p *Pair) Issuers() []*x509.Certificate { return slices.Clip(p.issuers) }
@@ -144,8 +155,12 @@ func (p *Pair) Equal(other *Pair) bool {
 // Bare reports whether the leaf has an issuer and comes without it.
 func (p *Pair) Bare() bool { return len(p.TLS.Certificate) == 1 && !SelfIssued(p.Leaf()) }
 
+// LacksIssuer reports whether the leaf has an issuer that the chain does not.
+func (p *Pair) LacksIssuer() bool { return !SelfIssued(p.Leaf()) && !namesIssuer(p.Leaf(), p.issuers) }
+
 // LostIssuer returns the intermediate that issued p's leaf, if old carries it
-// and p does not.
+// and p does not. If old was completed from a side file, a leaf without its
+// issuer is ahead of that file, and the result is the issuer of old's leaf.
 func (p *Pair) LostIssuer(old *Pair) *x509.Certificate {
 	if len(old.TLS.Certificate) == 1 {
 		return nil
@@ -160,6 +175,9 @@ func (p *Pair) LostIssuer(old *Pair) *x509.Certificate {
 	carried := old.issuers
 	if i, _ := FindIssuer(p.Leaf(), carried); i >= 0 && !SelfIssued(carried[i]) {
 		return carried[i]
+	}
+	if old.completed && !p.underRoot && !SelfIssued(p.Leaf()) {
+		return carried[0]
 	}
 	return nil
 }
@@ -205,4 +223,9 @@ func Covers(cert *x509.Certificate, name string) bool {
 	return cert.VerifyHostname(name) == nil ||
 		slices.ContainsFunc(cert.URIs, func(uri *url.URL) bool { return uri.String() == name }) ||
 		slices.Contains(cert.EmailAddresses, name)
+}
+
+// CoversAll is Covers for every one of the names.
+func CoversAll(cert *x509.Certificate, names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return !Covers(cert, name) })
 }

@@ -108,7 +108,7 @@ func TestBinaryAndEncryptedFormats(t *testing.T) {
 		"keystore in base64":  {data: base64.StdEncoding.AppendEncode(nil, modern), password: "secret"},
 		"encrypted key":       {data: pki.Join(encryptedKey(), leaf.ChainPEM()), password: "secret"},
 		"needless password":   {data: pki.Join(leaf.KeyPEM(), leaf.ChainPEM()), password: "secret"},
-		"two line ends":       {data: modern, password: "secret\n\n", reason: fault.Encrypted},
+		"a space at the end":  {data: modern, password: "secret \n", reason: fault.Encrypted},
 		"keystore, no passwd": {data: modern, reason: fault.Encrypted},
 		"wrong password":      {data: pki.Join(encryptedKey(), leaf.ChainPEM()), password: "other", reason: fault.Encrypted},
 		"cut keystore":        {data: modern[:len(modern)-9], password: "secret", reason: fault.Malformed},

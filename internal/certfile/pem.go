@@ -19,6 +19,10 @@ const (
 var labels = map[string]kind{
 	"CERTIFICATE":           kindCertificate,
 	"X509CERTIFICATE":       kindCertificate,
+	trustedLabel:            kindCertificate,
+	"PKCS7":                 kindCertificate,
+	"PKCS#7SIGNEDDATA":      kindCertificate,
+	"CMS":                   kindCertificate,
 	"PRIVATEKEY":            kindKey,
 	"RSAPRIVATEKEY":         kindKey,
 	"ECPRIVATEKEY":          kindKey,
@@ -34,11 +38,7 @@ var labels = map[string]kind{
 	"NEWCERTIFICATEREQUEST": kindRequest,
 }
 
-var foreignLabels = map[string]error{
-	"PKCS7":              errPKCS7,
-	"OPENSSHPRIVATEKEY":  errSSHKey,
-	"TRUSTEDCERTIFICATE": errTrusted,
-}
+const trustedLabel, sshLabel = "TRUSTEDCERTIFICATE", "OPENSSHPRIVATEKEY"
 
 var (
 	// The length of the IV is spelled out because line breaks may be lost.
@@ -46,9 +46,10 @@ var (
 		`^Proc-Type:4,ENCRYPTEDDEK-Info:(DES[A-Z0-9-]*,[[:xdigit:]]{16}|[A-Z0-9-]+,[[:xdigit:]]{32})`)
 
 	// debris is what is left of a block whose first line was damaged: a piece
-	// of a marker, or base64 that opens a DER object or fills a line.
+	// of a marker, base64 that opens a DER object or fills a line, or dashes
+	// that were decoded as UTF-16 of the wrong byte order.
 	debris = regexp.MustCompile(`-----B(E(G(IN?)?)?)?(\s|$|-)|(--|[–—])(BEGIN|END)\b|\b(BEGIN|END) [A-Z0-9 ]+(--|[–—])` +
-		`|\bMI[A-Za-z0-9+/]{40}|LS0tLS1[A-Za-z0-9]`)
+		`|\bMI[A-Za-z0-9+/]{40}|LS0tLS1[A-Za-z0-9]|[\x{2d00}\x{2d2d}]{2}`)
 
 	errCutShort = errors.New("is cut short")
 )
@@ -86,8 +87,8 @@ func (d *document) readBlock(text []byte) ([]byte, error) {
 	if !bytes.Equal(label, endLabel) && !bytes.Equal(name, withoutSpace(endLabel)) {
 		return nil, errors.New("has a BEGIN and an END line that differ")
 	}
-	if err := foreignLabels[string(name)]; err != nil {
-		return nil, err
+	if string(name) == sshLabel {
+		return nil, errSSHKey
 	}
 	b := block{kind: labels[string(name)]}
 	if b.kind == "" {
@@ -107,11 +108,16 @@ func (d *document) readBlock(text []byte) ([]byte, error) {
 	if b.der, err = base64.RawStdEncoding.AppendDecode(nil, bytes.TrimRight(encoded, "=\r\n")); err != nil {
 		return nil, errors.New("holds characters that are not base64")
 	}
-	if b.cipher == "" && !isOneDERObject(b.der) {
-		return nil, errors.New("has lost or gained bytes")
-	}
 	if !bytes.HasPrefix(bytes.TrimPrefix(body, []byte("\r")), []byte("\n")) || !bytes.HasSuffix(body, []byte("\n")) {
 		d.repaired("restored the line breaks and indentation")
+	}
+	switch {
+	case b.kind == kindCertificate && isPKCS7(b.der):
+		return text, d.readPKCS7(b.der)
+	case string(name) == trustedLabel:
+		return text, d.readTrusted(b.der)
+	case b.cipher == "" && !isOneDERObject(b.der):
+		return nil, errors.New("has lost or gained bytes")
 	}
 	d.blocks = append(d.blocks, b)
 	return text, nil

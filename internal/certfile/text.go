@@ -8,6 +8,7 @@ import (
 	"strconv"
 
 	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 var (
@@ -20,12 +21,21 @@ var (
 
 // plainText undoes what editors, templates and secret stores do to text.
 func (d *document) plainText(data []byte) ([]byte, error) {
-	if bytes.IndexByte(data, 0) >= 0 {
-		var err error
-		if data, err = narrow(data); err != nil {
-			return nil, err
+	// A crash leaves holes of zeros, which may stand where a block was.
+	if bytes.Contains(data, []byte{0, 0, 0, 0}) {
+		return nil, errors.New("holds a run of zero bytes, as an unfinished write leaves")
+	}
+	// From a BEGIN line in single bytes on, there is nothing to decode.
+	if head, _, _ := bytes.Cut(data, []byte(beginMarker)); len(head) > 0 {
+		if text := toText(head); !bytes.Equal(text, head) {
+			data = append(text, data[len(head):]...)
+			d.repaired("dropped a byte-order mark")
 		}
-		d.repaired("converted from UTF-16")
+	}
+	// This is also all that UTF-16 without a mark needs, since PEM is ASCII.
+	if bytes.IndexByte(data, 0) >= 0 {
+		data = bytes.ReplaceAll(data, []byte{0}, nil)
+		d.repaired("dropped zero bytes")
 	}
 	// cat leaves marks in the middle of a file too.
 	for _, mark := range byteOrderMarks {
@@ -60,42 +70,21 @@ func unescape(match []byte) []byte {
 	}
 }
 
-// narrow converts UTF-16 to UTF-8.
-func narrow(data []byte) ([]byte, error) {
-	// A crash leaves holes of zeros, which may stand where a block was.
-	if bytes.Contains(data, make([]byte, 4)) {
-		return nil, errors.New("holds a run of zero bytes, as an unfinished write leaves")
-	}
-	// PEM is ASCII, so dropping the zeros reads any byte order, and files
-	// that were appended to in another encoding. A real decoder is kinder to
-	// comments, and is believed when it finds as many markers.
-	stripped := bytes.ReplaceAll(data, []byte{0}, nil)
-	order := unicode.LittleEndian
-	if data[0] == 0 {
-		order = unicode.BigEndian
-	}
-	decoded, err := unicode.UTF16(order, unicode.UseBOM).NewDecoder().Bytes(data)
-	markers := bytes.Count(stripped, []byte(dashes))
-	if err != nil || markers == 0 || bytes.Count(decoded, []byte(dashes)) != markers {
-		return stripped, nil //nolint:nilerr // the stripped reading stands in
-	}
-	if last := data[len(data)-1]; len(data)%2 != 0 && last != '\n' {
-		return nil, errors.New("is UTF-16 that is cut in the middle of a character")
-	}
-	return decoded, nil
+// toText decodes as a byte-order mark says, and leaves other bytes as they are.
+func toText(data []byte) []byte {
+	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data) // what is invalid becomes U+FFFD
+	return text
 }
 
-func isBlankUTF16(data []byte) bool {
-	if !bytes.HasPrefix(data, byteOrderMarks[1]) && !bytes.HasPrefix(data, byteOrderMarks[2]) {
-		return false
-	}
-	return len(bytes.Trim(data[2:], "\x00 \t\r\n")) == 0
+func isBlank(data []byte) bool {
+	head, _, found := bytes.Cut(data, []byte(beginMarker))
+	return !found && len(bytes.Trim(toText(head), " \t\r\n\ufeff")) == 0
 }
 
 // unwrapBase64 decodes text that is base64 from end to end, perhaps in
 // quotes, perhaps several encoded files one after another.
 func unwrapBase64(text []byte) ([]byte, bool) {
-	text = bytes.Trim(withoutSpace(text), `"'`)
+	text = bytes.Trim(withoutSpace(text), "\"'\ufffd") // the last is a line end that echo added to UTF-16
 	encoding := base64.RawStdEncoding
 	if bytes.ContainsAny(text, "-_") {
 		encoding = base64.RawURLEncoding

@@ -1,0 +1,108 @@
+package certfile
+
+import (
+	"bytes"
+	"encoding/asn1"
+	"errors"
+	"math/big"
+	"runtime"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+)
+
+const (
+	// MaxIterations bounds the rounds of key derivation that one read of a mount
+	// may cost, summed over its files. OpenSSL's default is 2,048 a derivation,
+	// and OWASP advises 600,000.
+	MaxIterations = 5_000_000
+	// cheapIterations take some milliseconds, and do not queue behind costly ones.
+	cheapIterations = 50_000
+)
+
+// derivations is the process's pool for costly key derivation.
+var derivations = make(chan struct{}, max(2, runtime.GOMAXPROCS(0)/2))
+
+// An opener decrypts keys and keystores within one budget of iterations.
+type opener struct {
+	password    []byte
+	hasPassword bool
+	spent       int64
+	// hiddenDeadline ends the wait for all keystores that hide their count.
+	hiddenDeadline time.Time
+}
+
+// newOpener takes the content of the password file, if there is one.
+func newOpener(password *File) *opener {
+	if password == nil {
+		return &opener{}
+	}
+	return &opener{password: bytes.TrimRight(toText(password.Data), "\r\n"), hasPassword: true}
+}
+
+func (o *opener) locked(file string, what kind) *fault.Fault {
+	if !o.hasPassword {
+		return fault.New(fault.Encrypted, file, "holds %s, and no password is given", what).Fix("set password_file")
+	}
+	return fault.New(fault.Encrypted, file, "holds %s that the password does not open", what).Fix("check password_file")
+}
+
+// derive charges a block's iterations to the budget, and then runs decrypt,
+// in the pool if it is costly.
+func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) *fault.Fault {
+	var cost int64
+	if b.cipher == "" { // OpenSSL's older encryption has one round
+		cost = iterations(b.der, 0)
+	}
+	if o.spent+cost > MaxIterations {
+		f := fault.New(fault.TooLarge, file, "asks for more than %d iterations of key derivation", MaxIterations)
+		if b.kind == kindKeystore {
+			return f.Fix(convertKeystore)
+		}
+		return f.Fix(encryptAgain)
+	}
+	if o.spent += cost; o.spent > cheapIterations {
+		derivations <- struct{}{}
+		defer func() { <-derivations }()
+	}
+	return recovering(file, decrypt)
+}
+
+// recovering keeps a file from ending the process: the libraries hand lengths
+// from it to crypto/cipher, which panics on wrong ones.
+func recovering(file string, decrypt func() *fault.Fault) (f *fault.Fault) {
+	defer func() {
+		if recover() != nil {
+			f = Malformed(file, errors.New("holds encrypted data that is damaged"))
+		}
+	}()
+	return decrypt()
+}
+
+// iterations sums the counts in a PKCS#8 or PKCS#12 structure. PBKDF2, the
+// older PBE schemes and the MAC all write theirs as an INTEGER after a salt.
+func iterations(der []byte, depth int) (sum int64) {
+	const maxDepth = 24
+	afterSalt := false
+	for len(der) > 0 && depth < maxDepth {
+		var (
+			value asn1.RawValue
+			err   error
+		)
+		if der, err = asn1.Unmarshal(der, &value); err != nil {
+			break
+		}
+		switch {
+		case value.Tag == asn1.TagInteger && afterSalt:
+			count := new(big.Int).SetBytes(value.Bytes)
+			if count.BitLen() > 32 {
+				return MaxIterations + 1
+			}
+			sum += count.Int64()
+		case value.IsCompound, value.Tag == asn1.TagOctetString && isOneDERObject(value.Bytes):
+			sum += iterations(value.Bytes, depth+1)
+		}
+		afterSalt = value.Tag == asn1.TagOctetString
+	}
+	return sum
+}

@@ -1,0 +1,54 @@
+package certfile
+
+import (
+	"crypto/x509"
+	"slices"
+)
+
+// A Survey is what can be told of a file with no password and no signature
+// check. It decides which other files are read together with it.
+type Survey struct {
+	// HasKey is set for a key or a keystore, encrypted or not.
+	HasKey bool
+	// MayLackIssuer is set if a leaf comes without its issuer, or is encrypted.
+	MayLackIssuer bool
+	// NoLeaf is set if the file is undamaged and has nothing to serve: only a
+	// key, only CAs, or such things as DH parameters.
+	NoLeaf bool
+	// DNSNames are those of its leaves.
+	DNSNames []string
+}
+
+// Survey looks the file over.
+func (f File) Survey() Survey {
+	doc, damage := decode(f)
+	keystore := doc.holds(kindKeystore)
+	s := Survey{HasKey: keystore || doc.holds(kindKey) || doc.holds(kindEncryptedKey), MayLackIssuer: keystore}
+	var certs, leaves []*x509.Certificate
+	unparsed := false
+	for _, b := range doc.blocks {
+		if b.kind != kindCertificate {
+			continue
+		}
+		cert, err := parseShared(b.der)
+		if err != nil {
+			unparsed = true
+			continue
+		}
+		// openssl req -x509 marks a server's own certificate as a CA.
+		if certs = append(certs, cert); !cert.IsCA || len(cert.DNSNames)+len(cert.IPAddresses) > 0 {
+			leaves, s.DNSNames = append(leaves, cert), append(s.DNSNames, cert.DNSNames...)
+		}
+	}
+	mayBePair := s.HasKey && len(certs) > 0 || unparsed && len(certs) <= MaxChain
+	s.NoLeaf = damage == nil && !keystore && len(leaves) == 0 && !mayBePair
+	if len(certs) <= MaxChain && slices.ContainsFunc(leaves, func(leaf *x509.Certificate) bool { return !namesIssuer(leaf, certs) }) {
+		s.MayLackIssuer = true
+	}
+	return s
+}
+
+// namesIssuer reports whether one of the certificates may have issued cert.
+func namesIssuer(cert *x509.Certificate, certs []*x509.Certificate) bool {
+	return slices.ContainsFunc(certs, func(ca *x509.Certificate) bool { return MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId) })
+}

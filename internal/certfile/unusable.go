@@ -1,0 +1,77 @@
+package certfile
+
+import (
+	"bytes"
+	"errors"
+	"regexp"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+)
+
+// An unusableError describes content that is sound, and that cannot be used as
+// it is. A fresh copy would not help, so each has a remedy of its own.
+type unusableError struct{ cause, remedy string }
+
+func (e *unusableError) Error() string { return e.cause }
+
+func isUnusable(err error) bool {
+	_, ok := errors.AsType[*unusableError](err)
+	return ok
+}
+
+// Each command in a remedy has a test that runs it and loads the result.
+const (
+	convertJKS        = "convert it with `keytool -importkeystore -srckeystore OLD -destkeystore NEW -deststoretype pkcs12`"
+	convertKeystore   = "convert it to unencrypted PEM with `openssl pkcs12 -legacy -nodes -in OLD -out NEW`"
+	convertTrustStore = "convert it with `openssl pkcs12 -legacy -nokeys -in OLD -out NEW`"
+	encryptAgain      = "encrypt the key again with `openssl pkey -provider legacy -provider default -aes256 -in OLD -out NEW`"
+	nameTheCurve      = "convert the key with `openssl pkey -ec_param_enc named_curve -in OLD -out NEW`, and have its certificate issued for the result"
+	issueForAnother   = "issue the certificate for another key, such as ECDSA P-256 or RSA 2048"
+)
+
+var (
+	errJavaKeystore  = &unusableError{"is a Java keystore", convertJKS}
+	errSSHKey        = &unusableError{"is an SSH key", "supply the certificate's own key"}
+	errArchive       = &unusableError{"is a compressed archive", "unpack it"}
+	errBERKeystore   = &unusableError{"is a PKCS#12 keystore in BER, where only DER is read", convertKeystore}
+	errExplicitCurve = &unusableError{"holds an EC key with explicit curve parameters, which TLS does not allow", nameTheCurve}
+	errScheme        = &unusableError{
+		"holds a key that is encrypted with a scheme other than PBKDF2 (SHA-1 or SHA-256) and AES or DES in CBC mode", encryptAgain,
+	}
+)
+
+// recognizeForeign names the formats that are known by their first bytes and
+// are not read.
+func recognizeForeign(data []byte) error {
+	for _, format := range []struct {
+		magic string
+		err   error
+	}{
+		{"\xfe\xed\xfe\xed", errJavaKeystore},
+		{"\xce\xce\xce\xce", errJavaKeystore},
+		{"\x1f\x8b", errArchive},
+		{"PK\x03\x04", errArchive},
+		{"\x30\x80\x02\x01\x03", errBERKeystore},
+		{"ssh-", errSSHKey},
+		{"PuTTY-User-Key-File", errSSHKey},
+	} {
+		if bytes.HasPrefix(data, []byte(format.magic)) {
+			return format.err
+		}
+	}
+	return nil
+}
+
+// refusedByGo matches what crypto/x509 says of certificates that CAs really
+// issue. Its errors have no types, and any other is taken for damage.
+var refusedByGo = regexp.MustCompile(`negative serial number|unsupported elliptic curve|invalid ECDSA parameters` +
+	`|incorrectly marked critical|duplicate extension|missing NULL parameters|unsupported string type|invalid PrintableString`)
+
+// Malformed is the fault of a file that cannot be parsed, with its remedy.
+func Malformed(file string, err error) *fault.Fault {
+	f := fault.New(fault.Malformed, file, "%v", err)
+	if unusable, ok := errors.AsType[*unusableError](err); ok {
+		return f.Fix(unusable.remedy)
+	}
+	return f.Fix("replace it with a whole copy from the issuer")
+}
