@@ -7,17 +7,24 @@ SOAK_TIME ?= 10m
 SEED ?= 1
 BENCH ?= .
 
-.PHONY: build demo test lint alerts fuzz soak bench e2e
+.DEFAULT_GOAL := build
+.PHONY: help build demo test-unit test lint alerts fuzz soak bench e2e
 
-build:
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+build: ## Build ./caddy with xcaddy
 	$(XCADDY) build $(shell go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2) --with $(MODULE)@v0.0.0=.
 
-demo: build
+demo: build ## Rotate and break a certificate under live traffic
 	go run ./examples/demo ./caddy
+
+test-unit: ## Run the unit tests, which build no Caddy and take seconds
+	go test ./internal/...
 
 # Go's test cache cannot see the Caddy that caddytest builds, hence -count.
 ifndef CADDY_VERSION
-test:
+test: ## Run all tests with the race detector; CADDY_VERSION picks another release
 	go test -race ./...
 	cd caddytest && go test -race -count 1 -parallel 4 -timeout 40m ./...
 else
@@ -34,28 +41,28 @@ test:
 	MAKEFLAGS= CADDY_VERSION= $(MAKE) test
 endif
 
-lint:
+lint: ## Run go vet and golangci-lint
 	go vet ./...
 	cd caddytest && go vet -tags e2e ./...
 	GOOS=windows go vet ./internal/snapshot ./internal/watch
 	$(GOLANGCI_LINT) run
 	cd caddytest && $(GOLANGCI_LINT) run
 
-alerts:
+alerts: ## Test the alert rules; needs promtool
 	promtool test rules examples/alerts_test.yml
 
-fuzz:
+fuzz: ## Fuzz each target for FUZZ_TIME
 	for package in ./internal/certfile ./internal/trust; do \
 		for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz'); do \
 			go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 1s $$package || exit; \
 		done; \
 	done
 
-soak:
+soak: ## Run the soak test for SOAK_TIME, from SEED
 	cd caddytest && go test -race -v -timeout 0 -run '^TestSoak$$' . -soak $(SOAK_TIME) -seed $(SEED)
 
-bench:
+bench: ## Run the benchmarks that match BENCH
 	cd caddytest && go test -timeout 2h -run '^$$' -bench '$(BENCH)' -benchtime 1x .
 
-e2e:
+e2e: ## Run the example on the cluster in KUBECONFIG, from IMAGE
 	cd caddytest && IMAGE='$(IMAGE)' COMPONENT='$(abspath $(COMPONENT))' go test -tags e2e -count 1 -v -timeout 30m ./e2e
