@@ -71,6 +71,20 @@ func issued(t *testing.T, options ...pki.Option) (volume, *pki.Cert) {
 
 var junk = pki.Files{"tls.crt": []byte("junk"), "tls.key": []byte("junk")}
 
+// wantChosen asks often enough to catch a choice that is made at random.
+func wantChosen(t *testing.T, c *Caddy, serverName string, want *pki.Cert) {
+	t.Helper()
+	for range 16 {
+		state, err := Handshake(c.Addr, Unverified(serverName))
+		if err != nil {
+			t.Fatalf("%q gets no certificate: %v", serverName, err)
+		}
+		if got := state.PeerCertificates[0]; !got.Equal(want.Certificate) {
+			t.Fatalf("%q gets serial %x for %v, want %x for %v", serverName, got.SerialNumber, got.DNSNames, want.SerialNumber, want.DNSNames)
+		}
+	}
+}
+
 func wantText(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
