@@ -22,9 +22,11 @@ const (
 	defaultRemoveAfter  = time.Minute
 )
 
-// A PairMount is a directory that holds one certificate chain and its key.
+// A PairMount is a directory or a file that holds one certificate chain and its key.
 type PairMount struct {
-	// The directory. Global placeholders work; one that is not set is an error.
+	// The directory, or the file with the certificate. Names in the other options
+	// are then relative to that file's directory. Global placeholders work; one
+	// that is not set is an error.
 	Path string `json:"path,omitempty"`
 
 	// The file with the chain, relative to the directory or absolute.
@@ -33,6 +35,10 @@ type PairMount struct {
 
 	// The file with the private key, which may be the same. Default: detected.
 	Key string `json:"key,omitempty"`
+
+	// A file with intermediates, of which those that fit are added to the chain.
+	// Default: the files beside a leaf that lacks its issuer.
+	Chain string `json:"chain,omitempty"`
 
 	// The file with the password of an encrypted key or a PKCS#12 keystore.
 	// It rotates with them.
@@ -75,9 +81,9 @@ func (t Timing) resolve() (mount.Timing, error) {
 // resolve gives the options in a normal form, so that equal ones compare equal.
 func (m PairMount) resolve(role status.Role) (o mount.PairOptions, err error) {
 	o = mount.PairOptions{
-		Role: role, Path: m.Path, Certificate: m.Certificate, Key: m.Key, PasswordFile: m.PasswordFile, Names: slices.Clone(m.Names),
+		Role: role, Path: m.Path, Certificate: m.Certificate, Key: m.Key, Chain: m.Chain, PasswordFile: m.PasswordFile, Names: slices.Clone(m.Names),
 	}
-	values := []*string{&o.Certificate, &o.Key, &o.PasswordFile}
+	values := []*string{&o.Certificate, &o.Key, &o.Chain, &o.PasswordFile}
 	for i := range o.Names {
 		values = append(values, &o.Names[i])
 	}

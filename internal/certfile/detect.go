@@ -45,6 +45,7 @@ func (s Search) choose(contents []*content) Parsed {
 	if slices.ContainsFunc(matches, func(m match) bool { return !m.leaf.IsCA }) {
 		matches = slices.DeleteFunc(matches, func(m match) bool { return m.leaf.IsCA })
 	}
+	several := len(matches) > 1
 	wanted := slices.ContainsFunc(matches, func(m match) bool { return s.wants(m.leaf) })
 	if wanted {
 		matches = slices.DeleteFunc(matches, func(m match) bool { return !s.wants(m.leaf) })
@@ -69,7 +70,9 @@ func (s Search) choose(contents []*content) Parsed {
 			return *broken
 		}
 	}
-	return join(m.certs, m.keys)
+	p := join(m.certs, m.keys)
+	p.Picked = several
+	return p
 }
 
 func (s Search) wants(leaf *x509.Certificate) bool {

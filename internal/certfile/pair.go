@@ -33,12 +33,13 @@ type Parsed struct {
 	// Certificate and Key name the files that were used.
 	Certificate, Key string
 	// Chain names the side files that completed the chain.
-	Chain   []string
+	Chain []string
+	// Repairs are warnings about the files, which do not keep the pair from use.
 	Repairs []string
 	// NoLeaf is set for a file with nothing to serve, which a glob passes over.
 	NoLeaf bool
-	// Warnings are about the directory, and do not keep the pair from use.
-	Warnings []string
+	// Picked is set if its names told the pair from others in its directory.
+	Picked bool
 }
 
 // ParsePair reads a chain and a key, which may be the same file. The password

@@ -15,6 +15,8 @@ type Survey struct {
 	// NoLeaf is set if the file is undamaged and has nothing to serve: only a
 	// key, only CAs, or such things as DH parameters.
 	NoLeaf bool
+	// Foreign is set if the file is in no format for certificates or keys.
+	Foreign bool
 	// DNSNames are those of its leaves.
 	DNSNames []string
 }
@@ -24,6 +26,7 @@ func (f File) Survey() Survey {
 	doc, damage := decode(f)
 	keystore := doc.holds(kindKeystore)
 	s := Survey{HasKey: keystore || doc.holds(kindKey) || doc.holds(kindEncryptedKey), MayLackIssuer: keystore}
+	s.Foreign = damage != nil && damage.Cause == errForeign.Error()
 	var certs, leaves []*x509.Certificate
 	unparsed := false
 	for _, b := range doc.blocks {
@@ -47,6 +50,9 @@ func (f File) Survey() Survey {
 	}
 	return s
 }
+
+// MayLackIssuer is that part of the survey.
+func (f File) MayLackIssuer() bool { return f.Survey().MayLackIssuer }
 
 // namesIssuer reports whether one of the certificates may have issued cert.
 func namesIssuer(cert *x509.Certificate, certs []*x509.Certificate) bool {

@@ -41,10 +41,10 @@ func (t Timing) Period() time.Duration { return min(t.PollInterval, rereadInterv
 
 // PairOptions configure a Pair, or a glob of them.
 type PairOptions struct {
-	Role                           status.Role
-	Path                           string
-	Certificate, Key, PasswordFile string
-	Names                          []string // sorted
+	Role                                  status.Role
+	Path                                  string
+	Certificate, Key, Chain, PasswordFile string
+	Names                                 []string // sorted
 
 	Timing
 	Allow              []fault.Reason
@@ -57,7 +57,7 @@ type PairOptions struct {
 
 // MountKey returns the key of the mount.
 func (o PairOptions) MountKey() Key {
-	return Key{o.Role, o.Path, o.Certificate, strings.Join(append([]string{o.Key, o.PasswordFile}, o.Names...), "\x00")}
+	return Key{o.Role, o.Path, o.Certificate, strings.Join(append([]string{o.Key, o.Chain, o.PasswordFile}, o.Names...), "\x00")}
 }
 
 // Status returns a status that only names the mount, or the glob.

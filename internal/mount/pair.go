@@ -1,6 +1,7 @@
 package mount
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
@@ -32,6 +33,7 @@ type Pair struct {
 type shared struct {
 	env         Env
 	options     PairOptions
+	files       *layout.PairConfig
 	pool        *watch.Pool
 	subscribers subscribers[Subscriber]
 	group       *Group // nil outside a glob
@@ -40,14 +42,14 @@ type shared struct {
 // NewPair returns a mount that is yet to start. It inherits from old, which may
 // be nil and otherwise has the same key.
 func NewPair(env Env, options PairOptions, old *Pair) *Pair {
-	return (&shared{env: env, options: options, pool: watch.NewPool(1)}).newPair(options.Path, old)
+	return (&shared{env: env, options: options, files: options.pairConfig(false), pool: watch.NewPool(1)}).newPair(options.Path, old)
 }
 
 func (s *shared) newPair(path string, old *Pair) *Pair {
 	o := &s.options
 	m := &Pair{
 		shared:    s,
-		plan:      layout.PairPlan{Named: layout.PairFiles{Certificate: o.Certificate, Key: o.Key}, Password: o.PasswordFile},
+		plan:      layout.PairPlan{PairConfig: s.files},
 		candidate: certfile.Parsed{Fault: errUnread},
 	}
 	m.found = s.group == nil
@@ -57,6 +59,7 @@ func (s *shared) newPair(path string, old *Pair) *Pair {
 			m.inherit(&old.state)
 			m.plan, m.candidate, m.bootstrap, m.found = old.plan, old.candidate, old.bootstrap, old.found
 			m.served.Store(old.served.Load())
+			m.adoptConfig()
 		}
 		old.mu.Unlock()
 	}
@@ -67,7 +70,7 @@ func (s *shared) newPair(path string, old *Pair) *Pair {
 	return m
 }
 
-// Path returns the mount's directory.
+// Path returns the mount's directory or file.
 func (m *Pair) Path() string { return m.reader.path }
 
 // Start reads the mount and begins to serve it. If there is nothing to serve it
@@ -116,7 +119,7 @@ func (m *Pair) Served() (pair *certfile.Pair, bootstrap bool) {
 
 // Check implements registry.Source.
 func (m *Pair) Check(ctx context.Context, path string, cause watch.Cause) {
-	if m.key().Status().Matches(path) {
+	if m.options.MountKey().Status().Matches(path) {
 		watch.Check(ctx, cause, m.reader.task)
 	}
 }
@@ -168,7 +171,7 @@ func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, r
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.candidate, m.plan, m.lastRead, m.hanging = candidate, plan, result, false
-	m.setPresent(!snap.IsAbsent() && !snap.IsFile())
+	m.notePresence(selection)
 	m.decide()
 	return m.faulty()
 }
@@ -232,7 +235,7 @@ func (m *Pair) decide() {
 }
 
 func (m *Pair) key() Key {
-	return Key{Role: m.options.Role, Path: m.Path(), File: m.options.Certificate}
+	return Key{Role: m.options.Role, Path: m.Path(), File: cmp.Or(m.options.Certificate, m.plan.Picked())}
 }
 
 func (m *Pair) describe() status.Status {
@@ -241,7 +244,7 @@ func (m *Pair) describe() status.Status {
 		s.Glob = fault.Printable(m.options.Path)
 	}
 	if m.candidate.Certificate != "" {
-		s.Files = status.Printable(slices.Compact([]string{m.candidate.Certificate, m.candidate.Key}))
+		s.Files = status.Printable(m.fileNames())
 	}
 	s.Served = status.SummarizePair(served)
 	switch {

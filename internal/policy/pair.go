@@ -107,8 +107,8 @@ func (c comparison) hold(served *certfile.Pair) *fault.Fault {
 			Fix("issue it with the usage " + string(c.Role) + " auth")
 	}
 	if counts(fault.LostIntermediate) && served != nil {
-		if lost := c.Pair.LostIssuer(served); lost != nil {
-			return fault.New(fault.LostIntermediate, file, "the chain lacks its issuer %q, which the served one has", lost.Subject).
+		if c.Pair.LostIssuer(served) != nil {
+			return fault.New(fault.LostIntermediate, file, "the chain lacks its issuer %q, and the served one is whole", leaf.Issuer).
 				Fix("deliver the full chain")
 		}
 	}

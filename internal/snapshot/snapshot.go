@@ -131,6 +131,13 @@ func (s *Snapshot) IsAbsent() bool { return absent(s.dirErr) }
 // Path returns the mount's path.
 func (s *Snapshot) Path() string { return s.path }
 
+// EnterParent makes the directory that holds the mount's path the snapshot's
+// path. It is for a mount of a file, and must come before the first read.
+func (s *Snapshot) EnterParent() {
+	s.path = filepath.Dir(s.path)
+	s.dir, s.dirErr = s.resolve(resolved{}, s.path)
+}
+
 // Stat returns the type and size of what a name leads to.
 func (s *Snapshot) Stat(name string) (kind fs.FileMode, size int64, err error) {
 	at, _, err := s.find(name)

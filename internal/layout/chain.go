@@ -1,0 +1,50 @@
+package layout
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/snapshot"
+)
+
+// complete extends the chain from the file that the configuration names. With
+// none, it turns to the side files, but only for a leaf without its issuer.
+func (c *PairConfig) complete(s *snapshot.Snapshot, parsed certfile.Parsed, sideFiles []string) certfile.Parsed {
+	if c.Chain != "" {
+		return parsed.CompleteFrom(s.File(c.Chain))
+	}
+	if len(sideFiles) == 0 || parsed.Pair == nil || !parsed.Pair.LacksIssuer() {
+		return parsed
+	}
+	return parsed.Complete(contents(s, sideFiles))
+}
+
+// readSideFiles reads the files of a directory that may hold intermediates.
+func readSideFiles(s *snapshot.Snapshot, certificate string) []string {
+	names, f := candidates(s, nil, func(name string) bool {
+		return certfile.HasCertificateName(name) && !strings.HasSuffix(name, ".key") && !backupName.MatchString(name)
+	})
+	if f != nil {
+		return readExisting(s, chainNames(certificate))
+	}
+	return names
+}
+
+// chainNames returns the names under which CAs and ACME clients deliver a
+// certificate's intermediates.
+func chainNames(certificate string) []string {
+	site := stem(certificate)
+	return []string{
+		site + ".issuer.crt", site + ".ca-bundle", site + ".chain.pem", site + "-chain.pem", site + ".p7b",
+		"chain.pem", "ca.crt", "ca.cer", "ca_bundle.crt", "intermediate.crt",
+	}
+}
+
+func readExisting(s *snapshot.Snapshot, names []string) []string {
+	names = slices.DeleteFunc(names, func(name string) bool { return !s.Exists(name) })
+	for _, name := range names {
+		s.Read(name, certfile.MaxPairFile)
+	}
+	return names
+}

@@ -1,0 +1,85 @@
+package layout
+
+import (
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/snapshot"
+)
+
+// NamesCertificate reports whether a path or a pattern ends in the extension of
+// a certificate or a keystore.
+func NamesCertificate(path string) bool {
+	return slices.Contains([]string{".pem", ".crt", ".cer", ".cert", ".der", ".p7b", ".p12", ".pfx"}, strings.ToLower(filepath.Ext(path)))
+}
+
+func (c *PairConfig) isFileMount(s *snapshot.Snapshot) bool {
+	return !c.OnlyDirectories && c.Named.Certificate == "" && (s.IsFile() || s.IsAbsent() && NamesCertificate(s.Path()))
+}
+
+// readFile reads a mount that is one file. It finds the key and the side files
+// by name, so that a change in a folder of thousands concerns one mount.
+func (p PairPlan) readFile(s *snapshot.Snapshot) PairSelection {
+	sel := PairSelection{Present: !s.IsAbsent(), plan: p}
+	certificate, key := filepath.Base(s.Path()), p.Named.Key
+	s.EnterParent()
+	p.readOptional(s)
+	s.Read(certificate, certfile.MaxPairFile)
+	survey := s.File(certificate).Survey()
+	switch {
+	case key != "":
+	case survey.HasKey:
+		key = certificate
+	default:
+		names := keyNames(certificate)
+		if survey.NoLeaf { // most likely a side file, which is not worth many watches
+			names = names[:1]
+		}
+		key = names[max(0, slices.IndexFunc(names, s.Exists))]
+	}
+	s.Read(key, certfile.MaxPairFile)
+	if p.Chain == "" && survey.MayLackIssuer {
+		sel.sideFiles = readExisting(s, chainNames(certificate))
+	}
+	sel.files, sel.noLeaf = PairFiles{certificate, key}, survey.NoLeaf
+	return sel
+}
+
+// IsBystander reports whether a path is a file that no one would take for a
+// mount: one with nothing to serve, or such as a README.
+func IsBystander(path string) bool {
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return false
+	}
+	var file certfile.File
+	snapshot.Take(filepath.Dir(path), func(s *snapshot.Snapshot) {
+		s.Read(filepath.Base(path), certfile.MaxPairFile)
+		file = s.File(filepath.Base(path))
+	})
+	survey := file.Survey()
+	return survey.NoLeaf || survey.Foreign && !NamesCertificate(path)
+}
+
+func stem(name string) string { return strings.TrimSuffix(name, filepath.Ext(name)) }
+
+// certificateWord matches the end of site-cert or site.fullchain.
+var certificateWord = regexp.MustCompile(`[._-](cert|crt|fullchain|bundle)$`)
+
+// keyNames returns the names that a certificate's key goes by, likeliest first.
+func keyNames(certificate string) []string {
+	site := stem(certificate)
+	names := []string{site + ".key", certificate + ".key"}
+	if short := certificateWord.ReplaceAllString(site, ""); short != site {
+		names, site = append(names, short+".key"), short
+	}
+	names = append(names, site+"-key.pem", site+"_key.pem", site+".key.pem")
+	switch certificate {
+	case "fullchain.pem", "cert.pem", "cert-chain.pem":
+		names = append(names, "privkey.pem", "key.pem")
+	}
+	return names
+}

@@ -1,0 +1,134 @@
+package layout
+
+import (
+	"slices"
+
+	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/snapshot"
+)
+
+// A search is the files that were read to find a pair by content.
+type search struct {
+	names []string
+	// lookalikes are named like backups, but after a host of their certificate.
+	lookalikes []string
+	// must is what the configuration or half a known layout demands, and awaited
+	// the other half of that layout.
+	must    PairFiles
+	awaited string
+	fault   *fault.Fault // of the listing
+	// moot is set if a known layout has appeared, which a restart would take.
+	moot bool
+}
+
+// search reads the candidates. Without anyName it leaves out the files that are
+// not named like certificates, whose changes would delay a rotation.
+func (c *PairConfig) search(s *snapshot.Snapshot, anyName bool) *search {
+	found := &search{must: c.Named, moot: c.knownLayout(s) != PairFiles{}}
+	if found.must == (PairFiles{}) {
+		found.must, found.awaited = halfLayout(s)
+	}
+	var suspects []string
+	found.names, found.fault = candidates(s, c.Names, func(name string) bool {
+		if !backupName.MatchString(name) {
+			return name != c.Password && (anyName || certfile.HasCertificateName(name))
+		}
+		if certfile.HasCertificateName(name) && len(suspects) < maxCandidates/4 {
+			suspects = append(suspects, name)
+		}
+		return false
+	})
+	found.lookalikes = namedAfterTheirHost(s, readExisting(s, suspects))
+	for _, name := range []string{found.must.Certificate, found.must.Key} {
+		if name != "" && name != c.Password && !slices.Contains(found.names, name) {
+			s.Read(name, certfile.MaxPairFile)
+			found.names = append(found.names, name)
+		}
+	}
+	return found
+}
+
+// halfLayout finds one file of a known layout, and names the other. Such a
+// file is the real one, whatever else is there; but key.pem and privkey.pem
+// are names that anyone might use.
+func halfLayout(s *snapshot.Snapshot) (present PairFiles, awaited string) {
+	for _, l := range layouts {
+		if s.Exists(l.Certificate) {
+			return PairFiles{Certificate: l.Certificate}, l.Key
+		}
+		if l.Key != "key.pem" && l.Key != "privkey.pem" && s.Exists(l.Key) {
+			return PairFiles{Key: l.Key}, l.Certificate
+		}
+	}
+	return PairFiles{}, ""
+}
+
+func (found *search) detect(s *snapshot.Snapshot, c *PairConfig) certfile.Parsed {
+	among := func(names []string) certfile.Parsed {
+		return certfile.Search{
+			Files: contents(s, names), Password: c.password(s), Certificate: found.must.Certificate, Key: found.must.Key, Names: c.Names,
+		}.Detect()
+	}
+	parsed := among(found.names)
+	if len(found.lookalikes) > 0 && (parsed.Pair == nil || !certfile.CoversAll(parsed.Leaf, c.Names)) {
+		// A broken pair gives way to them only if the names ask for them.
+		if other := among(found.lookalikes); parsed.Fault.Absent() && (parsed.Leaf == nil || parsed.Leaf.IsCA) {
+			parsed = other
+		} else if other.Pair != nil && len(c.Names) > 0 && certfile.CoversAll(other.Leaf, c.Names) {
+			parsed = other
+			parsed.Picked = true
+		}
+	}
+	switch {
+	case parsed.Pair != nil:
+	case found.fault != nil:
+		parsed.Fault = found.fault
+	case found.awaited != "" && (parsed.Fault.Reason == fault.Missing || parsed.Fault.Reason == fault.KeyMismatch):
+		parsed.Fault = s.File(found.awaited).Fault
+	}
+	return parsed
+}
+
+// review compares the pair of the chosen files with what a search finds now.
+func (p PairPlan) review(s *snapshot.Snapshot, chosen certfile.Parsed, found *search) certfile.Parsed {
+	improvable := p.improvable && (chosen.Pair == nil || chosen.Pair.Bare())
+	if !improvable && (chosen.Pair == nil || !found.hasRival(s, p.chosen)) {
+		return chosen
+	}
+	now := found.detect(s, p.PairConfig)
+	if improvable && improves(now, chosen) || p.suitsBetter(now, chosen) {
+		return now
+	}
+	chosen.Picked = now.Picked
+	if !found.moot && chosen.Pair != nil && now.Fault != nil && now.Fault.Reason == fault.Ambiguous {
+		chosen.Repairs = append(chosen.Repairs, "a restart would find the directory ambiguous: "+now.Fault.Cause+"; "+now.Fault.Remedy)
+	}
+	return chosen
+}
+
+// hasRival reports whether the search may end elsewhere than at the chosen
+// files. It spares the usual directory a second parse.
+func (found *search) hasRival(s *snapshot.Snapshot, chosen PairFiles) bool {
+	return found.fault != nil || slices.ContainsFunc(slices.Concat(found.names, found.lookalikes), func(name string) bool {
+		return name != chosen.Certificate && name != chosen.Key && s.File(name).Survey().HasKey
+	})
+}
+
+// improves reports whether a search found the rest of the chosen certificate:
+// its issuers, or the key that has moved out of its file.
+func improves(found, chosen certfile.Parsed) bool {
+	if found.Pair == nil || !found.Leaf.Equal(chosen.Leaf) {
+		return false
+	}
+	if chosen.Pair == nil {
+		return found.Certificate == chosen.Certificate
+	}
+	return !found.Pair.Bare()
+}
+
+// suitsBetter reports whether only the pair that was found covers the names.
+func (p PairPlan) suitsBetter(found, chosen certfile.Parsed) bool {
+	return found.Pair != nil && chosen.Pair != nil &&
+		certfile.CoversAll(found.Leaf, p.Names) && !certfile.CoversAll(chosen.Leaf, p.Names)
+}

@@ -1,0 +1,38 @@
+package mount
+
+import (
+	"crypto/sha256"
+	"slices"
+
+	"github.com/certmount/caddy-certmount/internal/layout"
+)
+
+// pairConfig returns what the options say of the files.
+func (o *PairOptions) pairConfig(glob bool) *layout.PairConfig {
+	return &layout.PairConfig{
+		Named: layout.PairFiles{Certificate: o.Certificate, Key: o.Key}, Chain: o.Chain, Password: o.PasswordFile,
+		Names: o.Names, OnlyDirectories: glob && !layout.NamesCertificate(o.Path),
+	}
+}
+
+// adoptConfig puts this mount's options into a plan that it has inherited.
+func (m *Pair) adoptConfig() {
+	if !slices.Equal(m.plan.Names, m.files.Names) {
+		m.lastRead.digest = [sha256.Size]byte{} // the same files may now give another pair
+	}
+	m.plan.PairConfig = m.files
+}
+
+// notePresence hides a glob's match that has nothing to serve, such as a key or
+// a CA's file. One that has served a pair stays, since it may be half written.
+func (m *Pair) notePresence(selection layout.PairSelection) {
+	if m.group != nil && m.candidate.NoLeaf && m.served.Load() == nil {
+		m.found, selection.Present = false, false
+	}
+	m.setPresent(selection.Present)
+}
+
+// fileNames returns the files that the candidate was made of.
+func (m *Pair) fileNames() []string {
+	return append(slices.Compact([]string{m.candidate.Certificate, m.candidate.Key}), m.candidate.Chain...)
+}
