@@ -1,12 +1,15 @@
 package certmount
 
 import (
+	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 
+	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/fault"
 )
 
@@ -18,7 +21,7 @@ func init() {
 
 // parse reads a mount that is served. Syntax:
 //
-//	tls_mount <path> {
+//	tls_mount <path> [<key file>] {
 //		<options of an identity>
 //		tags            <tags...>
 //		remove_after    <duration>
@@ -29,7 +32,10 @@ func init() {
 func (m *Mount) parse(d *caddyfile.Dispenser) error {
 	d.Next()
 	directive := *d
-	err := parseMount(d, &m.Path, m.options(), options{
+	if err := m.parseFiles(d); err != nil {
+		return err
+	}
+	err := parseBlock(d, m.options(), options{
 		"tags":            list(&m.Tags),
 		"remove_after":    duration(&m.RemoveAfter),
 		"exclusive_names": flag(&m.ExclusiveNames),
@@ -45,12 +51,32 @@ func (m *Mount) parse(d *caddyfile.Dispenser) error {
 	return nil
 }
 
+// parseFiles reads a path, or a certificate and a key as the tls directive does.
+func (m *PairMount) parseFiles(d *caddyfile.Dispenser) error {
+	args := d.RemainingArgs()
+	if len(args) == 0 || len(args) > 2 || slices.Contains(args, "") {
+		return d.ArgErr()
+	}
+	if m.Path = args[0]; len(args) == 1 {
+		return nil
+	}
+	if discover.IsGlob(args[0]) || discover.IsGlob(args[1]) {
+		return d.Err("a glob takes no key file; each key is found beside its certificate")
+	}
+	// This key starts at the working directory, and the option at the certificate's.
+	if m.Key = args[1]; !filepath.IsAbs(m.Key) && !strings.HasPrefix(m.Key, "{") {
+		m.Key = "{system.wd}/" + m.Key
+	}
+	return nil
+}
+
 // options has a parser for each option, which starts at the option's name.
 type options map[string]func(*caddyfile.Dispenser) error
 
 func (m *PairMount) options() options {
 	o := m.Timing.options()
 	o["certificate"], o["key"], o["password_file"] = text(&m.Certificate), text(&m.Key), text(&m.PasswordFile)
+	o["chain"] = text(&m.Chain)
 	o["names"] = list(&m.Names)
 	o["allow"] = func(d *caddyfile.Dispenser) error {
 		if err := list(&m.Allow)(d); err != nil {
@@ -75,6 +101,10 @@ func parseMount(d *caddyfile.Dispenser, path *string, sets ...options) error {
 	if err := text(path)(d); err != nil {
 		return err
 	}
+	return parseBlock(d, sets...)
+}
+
+func parseBlock(d *caddyfile.Dispenser, sets ...options) error {
 	for nesting := d.Nesting(); d.NextBlock(nesting); {
 		i := slices.IndexFunc(sets, func(set options) bool { return set[d.Val()] != nil })
 		if i < 0 {

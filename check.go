@@ -1,12 +1,15 @@
 package certmount
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/layout"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/registry"
 	"github.com/certmount/caddy-certmount/internal/status"
@@ -26,10 +29,13 @@ func checkCommand() *cobra.Command {
 	var c checker
 	cmd := &cobra.Command{
 		Use:   "check <path>...",
-		Short: "Checks directories as Caddy would, with no server",
-		Long: `Checks directories, or globs of them, as a starting Caddy would. It shows the
-files chosen and what they hold, and for a fault the cause and the remedy. It
-fails if there is a fault.`,
+		Short: "Checks directories and files as Caddy would, with no server",
+		Long: `Checks directories, files or globs of either, as a starting Caddy would. It
+shows the files chosen and what they hold, and for a fault the cause and the
+remedy. It fails if there is a fault.
+
+Among several paths, as a shell makes of live/*, it passes over the files that
+have nothing to serve, such as a README, a key or a CA.`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: c.run,
 	}
@@ -37,10 +43,11 @@ fails if there is a fault.`,
 	flags.StringVar(&c.role, "role", string(status.RoleServer), "What the files are for: server, client or trust")
 	flags.StringVar(&c.pair.Certificate, "certificate", "", "Name of the certificate file")
 	flags.StringVar(&c.pair.Key, "key", "", "Name of the key file")
+	flags.StringVar(&c.pair.Chain, "chain", "", "Name of a file with intermediates")
 	flags.StringVar(&c.pair.PasswordFile, "password-file", "", "Name of the file with the key's password")
 	flags.StringSliceVar(&c.pair.Names, "names", nil, "Names that the certificate must cover")
 	flags.StringSliceVar(&c.pair.Allow, "allow", nil, "Reasons that are no fault")
-	flags.BoolVar(&c.exclusiveNames, "exclusive-names", false, "Let no two directories of a glob share a name")
+	flags.BoolVar(&c.exclusiveNames, "exclusive-names", false, "Let no two mounts of a glob share a name")
 	flags.StringVar(&c.trust.Bundle, "bundle", "", "Name of the CA bundle, in the role trust")
 	flags.StringVar(&c.trust.CRL, "crl", "", "Name of the revocation lists' file, in the role trust")
 	flags.BoolVar(&c.json, "json", false, "Print JSON")
@@ -48,9 +55,14 @@ fails if there is a fault.`,
 }
 
 func (c *checker) run(cmd *cobra.Command, paths []string) error {
-	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.PasswordFile != "" || len(c.pair.Names)+len(c.pair.Allow) > 0
+	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile != "" || len(c.pair.Names)+len(c.pair.Allow) > 0
 	if isTrust := c.role == string(status.RoleTrust); isTrust && pairFlags || !isTrust && c.trust.Bundle+c.trust.CRL != "" {
 		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
+	}
+	if len(paths) > 1 && c.role != string(status.RoleTrust) {
+		if paths = slices.DeleteFunc(paths, layout.IsBystander); len(paths) == 0 {
+			return errors.New("none of the files has a certificate to serve")
+		}
 	}
 	var list []status.Status
 	for _, path := range paths {

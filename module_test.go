@@ -50,7 +50,7 @@ func TestCaddyfileErrorsNameTheLine(t *testing.T) {
 	transport := func(options string) string { return "reverse_proxy b:1 {\ntransport mount {\n" + options + "\n}\n}" }
 	for site, want := range map[string]string{
 		"tls_mount":                                     "wrong argument count.*Caddyfile:2",
-		"tls_mount /a /b":                               "wrong argument count.*Caddyfile:2",
+		"tls_mount /a /b /c":                            "wrong argument count.*Caddyfile:2",
 		"tls_mount /m {\nfrobnicate\n}":                 `unknown option "frobnicate".*Caddyfile:3`,
 		"tls_mount /m {\nkey a\nkey b\n}":               "key is given twice.*Caddyfile:4",
 		"tls_mount /m {\npoll_interval soon\n}":         "positive duration.*Caddyfile:3",

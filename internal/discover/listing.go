@@ -175,7 +175,7 @@ func (l *listing) add(name string, old entry) {
 		return
 	}
 	e := &entry{round: l.round, goneSince: old.goneSince}
-	if IsGlob(l.rest) {
+	if hasWildcard(l.rest) {
 		p := split(l.rest)
 		p.base = filepath.Join(l.base, name, p.base)
 		e.below = g.newListing(l, p, old.below)
@@ -200,7 +200,7 @@ func (l *listing) drop(name string, e *entry) {
 }
 
 func (l *listing) children() (below []*listing) {
-	if IsGlob(l.rest) {
+	if hasWildcard(l.rest) {
 		for _, e := range l.entries {
 			below = append(below, e.below)
 		}
