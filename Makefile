@@ -8,7 +8,7 @@ SEED ?= 1
 BENCH ?= .
 
 .DEFAULT_GOAL := build
-.PHONY: help build demo test-unit test lint alerts fuzz soak bench e2e
+.PHONY: help build demo test-unit test interop lint alerts fuzz soak bench e2e
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -41,9 +41,12 @@ test:
 	MAKEFLAGS= CADDY_VERSION= $(MAKE) test
 endif
 
+interop: ## Drive certbot, lego, easy-rsa, keytool and Chromium against Caddy
+	cd caddytest && go test -tags interop -count 1 -timeout 20m ./interop
+
 lint: ## Run go vet and golangci-lint
 	go vet ./...
-	cd caddytest && go vet -tags e2e ./...
+	cd caddytest && go vet -tags e2e,interop ./...
 	GOOS=windows go vet ./internal/snapshot ./internal/watch
 	$(GOLANGCI_LINT) run
 	cd caddytest && $(GOLANGCI_LINT) run
