@@ -274,3 +274,17 @@ func TestCheckOfFiles(t *testing.T) {
 		})
 	}
 }
+
+func TestKeystoreThatNeverOpens(t *testing.T) {
+	t.Parallel()
+	dir, a, b := t.TempDir(), leafOf("a.test"), leafOf("b.test")
+	pki.Files{"a.p12": keystore(a, ""), "b.p12": keystore(b, "")}.Write(dir)
+	c := Start(t, site("", mount(dir+"/*.p12", eventsOnly)))
+	pki.Files{"a.p12": leafOf("a.test").HidingKeystore(1_000_000)}.Write(dir)
+	wantText(t, c.AwaitState(dir+"/a.p12", "stale", "too_large").Error, "hides the iteration count", "abandoned")
+	c.WantServed(a, b)
+
+	a, b = leafOf("a.test"), leafOf("b.test")
+	pki.Files{"a.p12": keystore(a, ""), "b.p12": keystore(b, "")}.Write(dir)
+	c.AwaitServed(a, b)
+}

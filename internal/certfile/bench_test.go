@@ -37,3 +37,21 @@ func liveHeap() float64 {
 	runtime.ReadMemStats(&stats)
 	return float64(stats.HeapAlloc)
 }
+
+// BenchmarkMayLackIssuer compares what every tenant costs before it is parsed
+// with a whole survey.
+func BenchmarkMayLackIssuer(b *testing.B) {
+	file := File{Data: issuer.Leaf().ChainPEM()}
+	inUse := parse(leaf.ChainPEM(), leaf.KeyPEM())
+	b.Run("shortcut", func(b *testing.B) {
+		for b.Loop() {
+			file.MayLackIssuer()
+		}
+	})
+	b.Run("survey", func(b *testing.B) {
+		for b.Loop() {
+			file.Survey()
+		}
+	})
+	runtime.KeepAlive(inUse)
+}

@@ -12,8 +12,9 @@ import (
 const maxSideChecks = 2 * MaxChain
 
 // Complete adds the intermediates that the chain lacks from side files. A file
-// that is absent or damaged adds nothing.
-func (p Parsed) Complete(sideFiles []File) Parsed {
+// that is absent or damaged adds nothing. With expected, a leaf whose issuer is
+// in none of them is taken to be ahead of its side file.
+func (p Parsed) Complete(sideFiles []File, expected bool) Parsed {
 	if p.Pair == nil {
 		return p
 	}
@@ -44,10 +45,9 @@ func (p Parsed) Complete(sideFiles []File) Parsed {
 
 	if len(p.Chain) > 0 {
 		p.Pair = NewPair(p.Pair.key(), append(path, rest...)...)
-		p.Pair.completed = true
-	} else if rooted && len(path) == 1 {
+	} else if expected && !rooted && p.Pair.LacksIssuer() {
 		pair := *p.Pair
-		pair.underRoot, p.Pair = true, &pair
+		pair.awaitsIssuer, p.Pair = true, &pair
 	}
 	return p
 }
@@ -62,7 +62,7 @@ func (p Parsed) CompleteFrom(chain File) Parsed {
 	if f != nil {
 		p.Pair, p.Fault = nil, fault.Gravest(p.Fault, f)
 	}
-	return p.Complete([]File{chain})
+	return p.Complete([]File{chain}, true)
 }
 
 type completion struct {

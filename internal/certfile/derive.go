@@ -44,7 +44,14 @@ func (o *opener) locked(file string, what kind) *fault.Fault {
 	if !o.hasPassword {
 		return fault.New(fault.Encrypted, file, "holds %s, and no password is given", what).Fix("set password_file")
 	}
-	return fault.New(fault.Encrypted, file, "holds %s that the password does not open", what).Fix("check password_file")
+	f := fault.New(fault.Encrypted, file, "holds %s that the password does not open", what)
+	switch {
+	case len(o.password) == 0:
+		return f.Fix("check password_file, which is empty")
+	case len(bytes.TrimSpace(o.password)) < len(o.password):
+		return f.Fix("check password_file, where the spaces at either end count")
+	}
+	return f.Fix("check password_file")
 }
 
 // derive charges a block's iterations to the budget, and then runs decrypt,

@@ -2,7 +2,6 @@ package certfile
 
 import (
 	"bytes"
-	"crypto/rand"
 	"crypto/x509"
 	"encoding/asn1"
 	"os"
@@ -12,7 +11,6 @@ import (
 	"strings"
 	"testing"
 
-	"go.step.sm/crypto/pemutil"
 	"golang.org/x/text/encoding/unicode"
 	"software.sslmate.com/src/go-pkcs12"
 
@@ -197,6 +195,16 @@ func TestPasswordFiles(t *testing.T) {
 	}
 }
 
+func TestPasswordHints(t *testing.T) {
+	for password, hint := range map[string]string{"secret \n": "the spaces at either end count", "\n": "which is empty"} {
+		t.Run(hint, func(t *testing.T) {
+			if f := parseOne(keystore(pkcs12.Modern, "secret"), password).Fault; f == nil || !strings.Contains(f.Remedy, hint) {
+				t.Errorf("got %+v", f)
+			}
+		})
+	}
+}
+
 func TestMixedEncodingsLoseNoBlock(t *testing.T) {
 	little, big := utf16(unicode.LittleEndian, unicode.UseBOM), utf16(unicode.BigEndian, unicode.UseBOM)
 	first, rest := string(pki.Bundle(leaf)), string(pki.Bundle(issuer, upper))
@@ -331,32 +339,8 @@ func editParts(der []byte, edit func([]typed) []typed) []byte {
 	return pki.Must(asn1.Marshal(store))
 }
 
-// hidingKeystore has its key in an encrypted part.
-func hidingKeystore() []byte {
-	encrypt := func(der []byte) (key pbes2Key) {
-		block := pki.Must(pemutil.EncryptPKCS8PrivateKey(rand.Reader, der, nil, x509.PEMCipherAES256))
-		pki.Must(asn1.Unmarshal(block.Bytes, &key))
-		return key
-	}
-	key := encrypt(leaf.KeyDER())
-	shroudedKeyBag := asn1.ObjectIdentifier{1, 2, 840, 113549, 1, 12, 10, 1, 2}
-	bags := encrypt(pki.Must(asn1.Marshal([]typed{{shroudedKeyBag, explicit(pki.Must(asn1.Marshal(key)))}})))
-	var part struct {
-		Version int
-		Content struct {
-			Type      asn1.ObjectIdentifier
-			Scheme    asn1.RawValue
-			Encrypted []byte `asn1:"tag:0"`
-		}
-	}
-	part.Content.Type, part.Content.Scheme.FullBytes, part.Content.Encrypted = oidData, pki.Must(asn1.Marshal(bags.Scheme)), bags.Encrypted
-	return editParts(keystore(pkcs12.Passwordless, ""), func(parts []typed) []typed {
-		return []typed{parts[0], {asn1.ObjectIdentifier{1, 2, 840, 113549, 1, 7, 6}, explicit(pki.Must(asn1.Marshal(part)))}}
-	})
-}
-
 func TestHiddenIterationCount(t *testing.T) {
-	hiding := hidingKeystore()
+	hiding := leaf.HidingKeystore(1)
 	if showsAllCounts(hiding, "") {
 		t.Error("the hidden key went unnoticed")
 	}

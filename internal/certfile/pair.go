@@ -19,9 +19,8 @@ type Pair struct {
 	// TLS has its Leaf set.
 	TLS     tls.Certificate
 	issuers []*x509.Certificate
-	// completed is set if side files supplied intermediates, and underRoot if
-	// they show that the leaf needs none.
-	completed, underRoot bool
+	// awaitsIssuer is set if a side file is expected to supply the leaf's issuer.
+	awaitsIssuer bool
 }
 
 // A Parsed is what some files made: a pair, or a fault.
@@ -159,12 +158,17 @@ func (p *Pair) Bare() bool { return len(p.TLS.Certificate) == 1 && !SelfIssued(p
 // LacksIssuer reports whether the leaf has an issuer that the chain does not.
 func (p *Pair) LacksIssuer() bool { return !SelfIssued(p.Leaf()) && !namesIssuer(p.Leaf(), p.issuers) }
 
+// AwaitsIssuer reports whether the leaf has come ahead of its side file.
+func (p *Pair) AwaitsIssuer() bool { return p.awaitsIssuer }
+
 // LostIssuer returns the intermediate that issued p's leaf, if old carries it
-// and p does not. If old was completed from a side file, a leaf without its
-// issuer is ahead of that file, and the result is the issuer of old's leaf.
+// and p does not. If p is ahead of its side file, it returns old's issuer.
 func (p *Pair) LostIssuer(old *Pair) *x509.Certificate {
-	if len(old.TLS.Certificate) == 1 {
+	if len(old.issuers) == 0 {
 		return nil
+	}
+	if p.awaitsIssuer {
+		return old.issuers[0]
 	}
 	// Nearly every rotation keeps the issuers, and needs no signature checked.
 	if slices.EqualFunc(p.TLS.Certificate[1:], old.TLS.Certificate[1:], bytes.Equal) {
@@ -176,9 +180,6 @@ func (p *Pair) LostIssuer(old *Pair) *x509.Certificate {
 	carried := old.issuers
 	if i, _ := FindIssuer(p.Leaf(), carried); i >= 0 && !SelfIssued(carried[i]) {
 		return carried[i]
-	}
-	if old.completed && !p.underRoot && !SelfIssued(p.Leaf()) {
-		return carried[0]
 	}
 	return nil
 }

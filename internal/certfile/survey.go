@@ -1,6 +1,7 @@
 package certfile
 
 import (
+	"bytes"
 	"crypto/x509"
 	"slices"
 )
@@ -51,8 +52,21 @@ func (f File) Survey() Survey {
 	return s
 }
 
-// MayLackIssuer is that part of the survey.
-func (f File) MayLackIssuer() bool { return f.Survey().MayLackIssuer }
+// MayLackIssuer is that part of the survey. It is asked of every tenant, so the
+// usual chain, a leaf and then shared CAs, is told without parsing the leaf.
+func (f File) MayLackIssuer() bool {
+	doc, _ := decode(f)
+	named := false
+	for i := 1; i < len(doc.blocks); i++ {
+		ca, err := parseShared(doc.blocks[i].der)
+		if err != nil || !ca.IsCA {
+			return f.Survey().MayLackIssuer
+		}
+		first := doc.blocks[0].der
+		named = named || len(ca.SubjectKeyId) > 0 && bytes.Contains(first, ca.SubjectKeyId) && bytes.Contains(first, ca.RawSubject)
+	}
+	return !named && f.Survey().MayLackIssuer
+}
 
 // namesIssuer reports whether one of the certificates may have issued cert.
 func namesIssuer(cert *x509.Certificate, certs []*x509.Certificate) bool {

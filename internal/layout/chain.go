@@ -10,14 +10,17 @@ import (
 
 // complete extends the chain from the file that the configuration names. With
 // none, it turns to the side files, but only for a leaf without its issuer.
-func (c *PairConfig) complete(s *snapshot.Snapshot, parsed certfile.Parsed, sideFiles []string) certfile.Parsed {
-	if c.Chain != "" {
-		return parsed.CompleteFrom(s.File(c.Chain))
+func (p PairPlan) complete(s *snapshot.Snapshot, parsed certfile.Parsed, sideFiles []string) (certfile.Parsed, PairPlan) {
+	switch {
+	case p.Chain != "":
+		parsed = parsed.CompleteFrom(s.File(p.Chain))
+	case parsed.Pair != nil && parsed.Pair.LacksIssuer():
+		parsed = parsed.Complete(contents(s, sideFiles), p.completed)
 	}
-	if len(sideFiles) == 0 || parsed.Pair == nil || !parsed.Pair.LacksIssuer() {
-		return parsed
+	if parsed.Pair != nil {
+		p.completed = len(parsed.Chain) > 0 || parsed.Pair.AwaitsIssuer()
 	}
-	return parsed.Complete(contents(s, sideFiles))
+	return parsed, p
 }
 
 // readSideFiles reads the files of a directory that may hold intermediates.

@@ -38,6 +38,8 @@ type PairPlan struct {
 	// improvable is set if it was found by content and is a leaf without its
 	// issuers, or one file for everything. A better pair of files may come.
 	improvable bool
+	// completed is set while the leaf's issuer is known to come in a side file.
+	completed bool
 }
 
 // Picked returns the certificate file, if the names picked it among several.
@@ -68,7 +70,7 @@ func (p PairPlan) Read(s *snapshot.Snapshot) PairSelection {
 	}
 	p.readOptional(s)
 	if p.chosen == (PairFiles{}) || !s.Exists(p.chosen.Certificate) && !s.Exists(p.chosen.Key) {
-		p = PairPlan{PairConfig: p.PairConfig, chosen: p.knownLayout(s)}
+		p = PairPlan{PairConfig: p.PairConfig, chosen: p.knownLayout(s), completed: p.completed}
 	}
 	sel := PairSelection{Present: !s.IsAbsent() && !s.IsFile(), plan: p, files: p.chosen}
 	unknown := p.chosen == PairFiles{}
@@ -122,7 +124,7 @@ func (sel PairSelection) Parse(s *snapshot.Snapshot) (parsed certfile.Parsed, ne
 		next = p.adopt(parsed)
 	}
 	parsed.NoLeaf = sel.noLeaf
-	return next.complete(s, parsed, sel.sideFiles), next
+	return next.complete(s, parsed, sel.sideFiles)
 }
 
 func (c *PairConfig) parse(s *snapshot.Snapshot, files PairFiles) certfile.Parsed {

@@ -4,7 +4,9 @@ import (
 	"crypto/sha256"
 	"slices"
 
+	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/layout"
+	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // pairConfig returns what the options say of the files.
@@ -35,4 +37,15 @@ func (m *Pair) notePresence(selection layout.PairSelection) {
 // fileNames returns the files that the candidate was made of.
 func (m *Pair) fileNames() []string {
 	return append(slices.Compact([]string{m.candidate.Certificate, m.candidate.Key}), m.candidate.Chain...)
+}
+
+var errDeriving = fault.New(fault.TooLarge, "", "its key derivation, with the wait for other costly ones, takes more than %v", watch.Timeout).
+	Fix("wait, or encrypt the keys with fewer iterations")
+
+// stallFault blames the file system only while it is being read.
+func (m *Pair) stallFault() *fault.Fault {
+	if m.parsing.Load() {
+		return errDeriving
+	}
+	return errHanging
 }

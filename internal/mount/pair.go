@@ -19,8 +19,9 @@ import (
 // A Pair is a mount of a certificate and its key.
 type Pair struct {
 	*shared
-	reader reader[layout.PairSelection]
-	served atomic.Pointer[Served]
+	reader  reader[layout.PairSelection]
+	served  atomic.Pointer[Served]
+	parsing atomic.Bool
 
 	state
 	plan      layout.PairPlan // only the reader changes it
@@ -162,7 +163,9 @@ func (m *Pair) selectFiles(s *snapshot.Snapshot) layout.PairSelection {
 func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, result readResult) bool {
 	candidate, plan := m.candidate, m.plan
 	if result.changed {
+		m.parsing.Store(true)
 		candidate, plan = selection.Parse(snap)
+		m.parsing.Store(false)
 	}
 	if served := m.served.Load().pair(); served != nil && served.Equal(candidate.Pair) {
 		candidate.Pair, candidate.Leaf = served, served.Leaf() // one copy in memory is enough
@@ -194,7 +197,7 @@ func (m *Pair) decision(obstacle *fault.Fault, now time.Time) policy.Decision[ce
 		served = nil
 	}
 	if m.hanging {
-		candidate = certfile.Parsed{Fault: errHanging}
+		candidate = certfile.Parsed{Fault: m.stallFault()}
 	}
 	o := &m.options
 	d := policy.Decide(candidate, served, policy.Inputs{Path: m.Path(), Role: o.Role, Names: o.Names, Allow: o.Allow, Obstacle: obstacle}, now)
