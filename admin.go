@@ -69,7 +69,11 @@ func listMounts(method string, prepare func(ctx context.Context, path string)) c
 			path = filepath.Clean(path)
 		}
 		prepare(r.Context(), path)
-		list := slices.DeleteFunc(activeStatuses(), func(s status.Status) bool { return !s.Matches(path) })
+		statuses := activeStatuses
+		if path == "" && r.URL.Query().Has("probe") {
+			statuses = probeStatuses
+		}
+		list := slices.DeleteFunc(statuses(), func(s status.Status) bool { return !s.Matches(path) })
 		mounts.Flush() // so that the log is never behind the answer
 		if len(list) == 0 && path != "" {
 			return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("no mount has the path %q", path)}

@@ -2,11 +2,12 @@ package certmount
 
 import (
 	"crypto/rand"
+	"crypto/x509"
 	"errors"
 	"fmt"
+	"math/big"
 	"runtime"
 	"slices"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,9 +15,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/mount"
 )
 
 const (
@@ -42,6 +41,7 @@ type cache struct {
 	cacheFields
 	guard  maintenanceGuard
 	serial atomic.Uint64
+	tested bool // loads are serial, and only they use it
 
 	writeMu sync.Mutex
 	// backlog has the steps that could not get the lock, and must not be dropped.
@@ -88,6 +88,46 @@ func openCache(app *caddytls.TLS, loading bool) (*cache, error) {
 func newBlank(app *caddytls.TLS) (blank certmagic.Certificate, err error) {
 	hash := "certmount:" + rand.Text()
 	return blank, errors.Join(setHash(&blank, hash), markLoaded(app, hash))
+}
+
+// selfTest proves through public functions that the private fields still mean
+// what this file takes them for. A field can keep its type and change its meaning.
+func (c *cache) selfTest(app *caddytls.TLS, entry certmagic.Certificate) error {
+	if c.tested {
+		return nil
+	}
+	const name = "self-test.certmount.invalid"
+	found := func() bool {
+		return slices.ContainsFunc(c.AllMatchingCertificates(name), func(cert certmagic.Certificate) bool { return cert.Leaf == entry.Leaf })
+	}
+	// The leaf counts as expired, so maintenance passes over it.
+	entry.Names, entry.Leaf = []string{name}, &x509.Certificate{SerialNumber: new(big.Int)}
+	test := slot{entry.Hash() + ":" + name, entry.Names}
+	if !c.swap(slot{}, test, entry) {
+		return errors.New(errCacheLocked.Message("load_mounts"))
+	}
+	added := found() && app.HasCertificateForSubject(name)
+	if c.swap(test, slot{}, entry); !added {
+		return errUnsupported("it does not find a certificate that was put in its cache")
+	}
+	if found() {
+		return errUnsupported("it still finds a certificate that was taken out of its cache")
+	}
+	c.tested = true
+	return nil
+}
+
+// leaves returns the certificates that have exactly this name, in the order in
+// which CertMagic tries them. It returns none rather than wait for the lock.
+func (c *cache) leaves(name string) (leaves []*x509.Certificate) {
+	if !c.mu.TryRLock() {
+		return nil
+	}
+	defer c.mu.RUnlock()
+	for _, key := range (*c.index)[name] {
+		leaves = append(leaves, (*c.entries)[key].Leaf)
+	}
+	return leaves
 }
 
 // tryLock never queues for the lock, since a queued writer blocks every handshake.
@@ -188,54 +228,4 @@ func (c *cache) swapStep(old, next slot, entry certmagic.Certificate, from, to i
 	if to == len(next.names)+len(old.names) {
 		delete(entries, old.key)
 	}
-}
-
-// cacheEntries keeps one entry for each mount of a configured path.
-type cacheEntries struct {
-	cache *cache
-	blank certmagic.Certificate // with the path's tags
-
-	closing sync.RWMutex // held for reading by each put
-	closed  bool
-	mu      sync.Mutex
-	slots   map[*mount.Pair]slot
-}
-
-// put is a mount.Subscriber.
-func (e *cacheEntries) put(m *mount.Pair, served *mount.Served) *fault.Fault {
-	e.closing.RLock()
-	defer e.closing.RUnlock()
-	if e.closed {
-		return nil
-	}
-	entry, next := e.blank, slot{}
-	if served != nil {
-		entry.Certificate, entry.Names = *served.Certificate(), certfile.Names(served.Pair.Leaf())
-		// The key is new each time, or CertMagic could attach the old pair's staple.
-		next = slot{"certmount:" + strconv.FormatUint(e.cache.serial.Add(1), 36), entry.Names}
-	}
-	e.mu.Lock()
-	old := e.slots[m]
-	e.mu.Unlock()
-	if !e.cache.swap(old, next, entry) {
-		return errCacheLocked
-	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	before := len(e.slots)
-	if e.slots[m] = next; served == nil {
-		delete(e.slots, m)
-	}
-	e.cache.count(len(e.slots) - before)
-	return nil
-}
-
-func (e *cacheEntries) close() {
-	e.closing.Lock()
-	defer e.closing.Unlock()
-	for _, old := range e.slots {
-		e.cache.swap(old, slot{}, e.blank)
-	}
-	e.cache.count(-len(e.slots))
-	e.closed, e.slots = true, nil
 }

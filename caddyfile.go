@@ -15,6 +15,10 @@ import (
 
 func init() {
 	httpcaddyfile.RegisterDirective(mountDirective, parseSiteMounts)
+	// Last, so that its handler changes no label of Caddy's HTTP metrics.
+	httpcaddyfile.RegisterDirectiveOrder(mountDirective, httpcaddyfile.After, "acme_server")
+	httpcaddyfile.RegisterHandlerDirective("tls_mount_ready", parseReady)
+	httpcaddyfile.RegisterDirectiveOrder("tls_mount_ready", httpcaddyfile.Before, "redir")
 	httpcaddyfile.RegisterDirective("tls_mount_verify", parseHandler)
 	httpcaddyfile.RegisterDirectiveOrder("tls_mount_verify", httpcaddyfile.Before, "basic_auth")
 }
@@ -23,6 +27,7 @@ func init() {
 //
 //	tls_mount <path> [<key file>] {
 //		<options of an identity>
+//		hosts           <hosts...>
 //		tags            <tags...>
 //		remove_after    <duration>
 //		exclusive_names
@@ -36,6 +41,7 @@ func (m *Mount) parse(d *caddyfile.Dispenser) error {
 		return err
 	}
 	err := parseBlock(d, m.options(), options{
+		"hosts":           list(&m.Hosts),
 		"tags":            list(&m.Tags),
 		"remove_after":    duration(&m.RemoveAfter),
 		"exclusive_names": flag(&m.ExclusiveNames),
@@ -78,6 +84,20 @@ func (m *PairMount) options() options {
 	o["certificate"], o["key"], o["password_file"] = text(&m.Certificate), text(&m.Key), text(&m.PasswordFile)
 	o["chain"] = text(&m.Chain)
 	o["names"] = list(&m.Names)
+	o["trust"] = func(d *caddyfile.Dispenser) error {
+		if m.Trust != nil {
+			return d.Errf("trust is given twice")
+		}
+		m.Trust = new(UpstreamTrust)
+		if d.Args(&m.Trust.Path) && d.NextArg() {
+			return d.ArgErr()
+		}
+		err := parseBlock(d, m.Trust.options(), options{"system_roots": flag(&m.Trust.SystemRoots)})
+		if err == nil && m.Trust.Path == "" && !m.Trust.SystemRoots {
+			return d.Err("trust needs a path, or system_roots")
+		}
+		return err
+	}
 	o["allow"] = func(d *caddyfile.Dispenser) error {
 		if err := list(&m.Allow)(d); err != nil {
 			return err

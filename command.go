@@ -39,11 +39,12 @@ func statusCommand() *cobra.Command {
 	cmd := q.command(http.MethodGet, statusRoute)
 	cmd.Use, cmd.Short = "status [--probe] [--json]", "Shows the mounts of the running Caddy, problems first"
 	cmd.Long = `Shows the mounts of the running Caddy, problems first. It fails if one is stale
-or failed, or serves an expired certificate.
+or failed, or serves an expired or revoked certificate.
 
 With --probe it fails only if a configured server mount has no real certificate
-that is valid. Use that for readiness: a bad update reaches every replica at
-once, and must not take them all out of service.`
+that is valid, or a glob cannot be listed and has nothing to serve. Use that for
+readiness: a bad update reaches every replica at once, and must not take them
+all out of service. It leaves out the healthy directories of a glob.`
 	cmd.Flags().BoolVar(&q.probe, "probe", false, "Fail only if there is nothing real to serve")
 	return cmd
 }
@@ -83,6 +84,8 @@ func (q *query) ask(method, route string) ([]status.Status, error) {
 	}
 	if q.path != "" {
 		route += "?path=" + url.QueryEscape(q.path)
+	} else if q.probe {
+		route += "?probe"
 	}
 	resp, err := caddycmd.AdminAPIRequest(address, method, route, nil, nil)
 	if err != nil {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -31,6 +30,10 @@ type Loader []Mount
 type Mount struct {
 	PairMount
 
+	// The names that are served from this mount. A certificate that would drop one
+	// of them is held back. The Caddyfile fills it from the site's addresses.
+	Hosts []string `json:"hosts,omitempty"`
+
 	// Tags for `certificate_selection` in a connection policy.
 	Tags []string `json:"tags,omitempty"`
 
@@ -50,6 +53,7 @@ type Mount struct {
 	// that Caddy can start while the mount is broken. Needs `names`.
 	Persist bool `json:"persist,omitempty"`
 
+	resolved    mount.PairOptions
 	source      pairSource
 	handle      interface{ Close() }
 	entries     *cacheEntries
@@ -59,6 +63,8 @@ type Mount struct {
 // A pairSource is one mount, or a glob of them.
 type pairSource interface {
 	Subscribe(mount.Subscriber) (cancel func(), first *fault.Fault)
+	Offering(list []*mount.Served, name string) []*mount.Served
+	Probe() []status.Status
 }
 
 // CaddyModule returns the Caddy module information.
@@ -97,6 +103,9 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := cache.selfTest(app, blank); err != nil {
+		return err
+	}
 	if err := l.open(ctx, s); err != nil {
 		return err
 	}
@@ -111,6 +120,8 @@ func (l Loader) Provision(ctx caddy.Context) error {
 			return errors.New(f.Message(m.Path))
 		}
 	}
+	s.sites = newSiteIndex(l, cache)
+	s.afterCommit(func(context.Context) { s.logAllSiteWarnings() })
 	s.afterCommit(cache.guard.watch)
 	s.afterCommit(func(running context.Context) {
 		l.keepStapled(running, ctx.Storage(), s.logger, app.DisableOCSPStapling)
@@ -158,6 +169,11 @@ func (l Loader) Cleanup() error {
 	return nil
 }
 
+func (m *Mount) isGlob() bool {
+	_, isGlob := m.source.(*discover.Glob)
+	return isGlob
+}
+
 // validate checks the options against each other, given the expanded path.
 func (m Mount) validate(path string) error {
 	stores, glob := m.Bootstrap || m.Persist, discover.IsGlob(path)
@@ -168,8 +184,6 @@ func (m Mount) validate(path string) error {
 		return errors.New("bootstrap and persist need names")
 	case m.RemoveAfter < 0:
 		return errors.New("remove_after must be positive")
-	case glob && slices.ContainsFunc(m.Tags, isPin):
-		return errors.New("a site cannot be pinned to a glob; write the wildcard in the Caddyfile, outside any placeholder")
 	}
 	return discover.Validate(path)
 }
@@ -182,7 +196,8 @@ func (m *Mount) open(ctx caddy.Context, s *scope, report func(status.Change)) er
 	if err := m.validate(o.Path); err != nil {
 		return fmt.Errorf("%s: %w", o.Path, err)
 	}
-	if discover.IsGlob(o.Path) {
+	o.Hosts = resolveHosts(m.Hosts)
+	if m.resolved = o; discover.IsGlob(o.Path) {
 		o.RemoveAfter, o.ExclusiveNames = cmp.Or(time.Duration(m.RemoveAfter), defaultRemoveAfter), m.ExclusiveNames
 		glob, err := s.OpenGlob(o, report)
 		if err == nil {

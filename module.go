@@ -21,5 +21,8 @@ func init() {
 	caddy.RegisterModule(Verifier{})
 	caddy.RegisterModule(Handler{})
 	caddy.RegisterModule(Transport{})
+	caddy.RegisterModule(siteHandler{})
+	caddy.RegisterModule(siteHook{})
+	caddy.RegisterModule(readyHandler{})
 	caddy.RegisterModule(adminAPI{})
 }

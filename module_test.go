@@ -9,11 +9,12 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/certmagic"
+	"go.uber.org/zap"
 )
 
 func adapt(site string) (string, error) {
 	config, _, err := caddyfile.Adapter{ServerType: httpcaddyfile.ServerType{}}.Adapt([]byte("app.test {\n"+site+"\n}\n"), nil)
-	return strings.ReplaceAll(string(config), "certmount:app.test", "PIN"), err
+	return string(config), err
 }
 
 func TestCaddyfile(t *testing.T) {
@@ -22,13 +23,18 @@ func TestCaddyfile(t *testing.T) {
 		timingJSON = `"poll_interval":1000000000,"poll_only":true,"settle":2000000000`
 	)
 	for site, want := range map[string]string{
-		"tls_mount /m": `"load_mounts":[{"path":"/m","tags":["PIN"]}]`,
-		"tls_mount /m {\ncertificate c\nkey k\npassword_file p\nnames a b\nallow expired temporary\ntags t\nbootstrap\npersist\n" + timing + "}": `[{"path":"/m",` +
-			`"certificate":"c","key":"k","password_file":"p","names":["a","b"],"allow":["expired","temporary"],` + timingJSON + `,"tags":["t","PIN"],"bootstrap":true,"persist":true}]`,
-		"tls_mount /m/* {\nremove_after 1s\nexclusive_names\n}":                     `[{"path":"/m/*","remove_after":1000000000,"exclusive_names":true}]`,
-		"tls_mount /rsa\ntls_mount /ec":                                             `[{"path":"/rsa","tags":["PIN"]},{"path":"/ec","tags":["PIN"]}]`,
-		"tls_mount /m\n}\nb.test {\ntls_mount /m":                                   `"load_mounts":[{"path":"/m","tags":["PIN","certmount:b.test"]}]`,
-		"bind 127.0.0.1\ntls_mount /a\n}\napp.test {\nbind 127.0.0.2\ntls_mount /b": `[{"path":"/a","tags":["PIN"]},{"path":"/b","tags":["PIN+"]}]`,
+		"tls_mount /m": `"load_mounts":[{"path":"/m","hosts":["app.test"],"tags":["certmount:0"]}]`,
+		"tls_mount /m {\ncertificate c\nkey k\npassword_file p\nnames a b\nallow expired lost_name\nhosts h\ntags t\nbootstrap\npersist\n" + timing + "}": `[{"path":"/m",` +
+			`"certificate":"c","key":"k","password_file":"p","names":["a","b"],"allow":["expired","lost_name"],` + timingJSON + `,"hosts":["h"],"tags":["t","certmount:0"],"bootstrap":true,"persist":true}]`,
+		"tls_mount /m/* {\nremove_after 1s\nexclusive_names\n}":                 `"tags":["certmount:0"],"remove_after":1000000000,"exclusive_names":true}]`,
+		"respond hi\ntls_mount /rsa\ntls_mount /ec":                             `"handler":"static_response"},{"handler":"tls_mount","tags":["certmount:0","certmount:1"]}]`,
+		"tls_mount /m\n}\nb.test {\ntls_mount /m":                               `"load_mounts":[{"path":"/m","hosts":["app.test","b.test"],"tags":["certmount:0"]}]`,
+		"}\nhttp://a.test, https://b.test {\ntls_mount /m/*":                    `"hosts":["b.test"]`,
+		"tls_mount /m {\ntrust /ca {\nbundle b\n}\nkey k\n}":                    `"key":"k","trust":{"path":"/ca","bundle":"b"}`,
+		"tls_mount /m {\ntrust {\nsystem_roots\n}\n}":                           `"trust":{"system_roots":true}`,
+		"tls_mount /m\ntls {\nissuer internal {\nca local\n}\nkey_type p256\n}": `"certificate_selection":{"any_tag":["certmount:0"]}`,
+		"tls_mount /m\ntls {\nkey_type p256\nprotocols tls1.3\n}":               `"tls_connection_policies":[{"match":{"sni":["app.test"]},"protocol_min":"tls1.3"},{}]`,
+		"redir /a /b\ntls_mount_ready /ready":                                   `"routes":[{"handle":[{"handler":"tls_mount_ready"}],"match":[{"path":["/ready"]}]}`,
 
 		"tls_mount_verify /ca":                                              `"handle":[{"handler":"tls_mount_verify","path":"/ca"}]}`,
 		"tls_mount_verify /admin/* /ca":                                     `{"handler":"tls_mount_verify","path":"/ca"}],"match":[{"path":["/admin/*"]}]`,
@@ -60,6 +66,8 @@ func TestCaddyfileErrorsNameTheLine(t *testing.T) {
 		"tls_mount /m {\nallow key_mismatch\n}":         "cannot be allowed.*Caddyfile:3",
 		"tls_mount /m {\nbootstrap\n}":                  "need names.*Caddyfile:2",
 		"tls_mount /m/* {\nnames a\npersist\n}":         "do not apply to a glob.*Caddyfile:2",
+		"tls_mount /m {\ntrust\n}":                      "needs a path, or system_roots.*Caddyfile:3",
+		"tls_mount_ready /a b":                          "wrong argument count.*Caddyfile:2",
 		"tls_mount /m/[":                                "syntax error in pattern.*Caddyfile:2",
 		"handle {\ntls_mount /m\n}":                     "directly in a site block.*Caddyfile:3",
 		"tls_mount_verify":                              "wrong argument count.*Caddyfile:2",
@@ -84,5 +92,18 @@ func TestPrivateFieldThatDiffersIsAClearError(t *testing.T) {
 		if err := bind(&field, new(certmagic.Certificate), name); field != nil || err == nil || !strings.Contains(err.Error(), "not supported") {
 			t.Errorf("%s: got %v", name, err)
 		}
+	}
+}
+
+func TestCacheWhoseFieldsMeanSomethingElseIsRefused(t *testing.T) {
+	magic := certmagic.NewCache(certmagic.CacheOptions{GetConfigForCert: func(certmagic.Certificate) (*certmagic.Config, error) { return nil, nil }, Logger: zap.NewNop()})
+	defer magic.Stop()
+	c := new(cache)
+	if err := c.bind(certmagic.New(magic, certmagic.Config{})); err != nil {
+		t.Fatal(err)
+	}
+	c.index = &map[string][]string{} // of the right type, and not what CertMagic looks in
+	if err := c.selfTest(nil, certmagic.Certificate{}); err == nil || !strings.Contains(err.Error(), "not supported: it does not find") {
+		t.Fatalf("got %v", err)
 	}
 }

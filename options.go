@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"golang.org/x/net/idna"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -48,8 +50,14 @@ type PairMount struct {
 	Names []string `json:"names,omitempty"`
 
 	// Reasons that do not hold a new certificate back: `expired`,
-	// `not_yet_valid`, `temporary`, `wrong_usage` or `lost_intermediate`.
+	// `not_yet_valid`, `temporary`, `wrong_usage`, `lost_intermediate`,
+	// `lost_name` or `untrusted`.
 	Allow []string `json:"allow,omitempty"`
+
+	// The CAs that each chain must verify against, or be held back. With
+	// `system_roots` the path may be left out. Default: a chain is held back
+	// only if the served one verifies against the system's CAs and it does not.
+	Trust *UpstreamTrust `json:"trust,omitempty"`
 
 	Timing
 }
@@ -104,7 +112,41 @@ func (m PairMount) resolve(role status.Role) (o mount.PairOptions, err error) {
 	if o.Timing, err = m.Timing.resolve(); err != nil {
 		return o, fmt.Errorf("%s: %w", o.Path, err)
 	}
+	if err := m.resolveTrust(&o); err != nil {
+		return o, fmt.Errorf("%s: trust: %w", o.Path, err)
+	}
 	return o, nil
+}
+
+func (m PairMount) resolveTrust(o *mount.PairOptions) error {
+	if m.Trust == nil {
+		return nil
+	}
+	if o.SystemRoots = m.Trust.SystemRoots; o.SystemRoots && m.Trust.Path == "" {
+		return nil
+	}
+	trust, err := m.Trust.resolve()
+	trust.Optional, o.Trust = o.SystemRoots, &trust
+	return err
+}
+
+// resolveHosts leaves out a host that is known only at request time.
+func resolveHosts(hosts []string) (resolved []string) {
+	replacer := caddy.NewReplacer()
+	for _, host := range hosts {
+		host, err := replacer.ReplaceOrErr(host, true, true)
+		if err != nil {
+			continue
+		}
+		if ip, err := netip.ParseAddr(host); err == nil {
+			host = ip.Unmap().String()
+		} else if ascii, err := idna.ToASCII(host); err == nil {
+			host = ascii
+		}
+		resolved = append(resolved, strings.ToLower(host))
+	}
+	slices.Sort(resolved)
+	return slices.Compact(resolved)
 }
 
 // expand replaces placeholders, and makes the path absolute.

@@ -29,7 +29,9 @@ func (s *scope) reporter(origin caddy.Context) func(status.Change) {
 		if s.running.Err() != nil {
 			logger = activeLogger()
 		}
-		logChange(logger, change)
+		if logChange(logger, change); change.Kind == status.Rotated {
+			s.logSiteWarnings(change.Status)
+		}
 		if eventNames[change.Kind] != "" {
 			emit(queuedEvent{s, origin, change})
 		}
@@ -68,7 +70,8 @@ func logChange(logger *zap.Logger, change status.Change) {
 	case s.Role == status.RoleTrust:
 		fields = append(fields, zap.Int("cas", len(served.CAs)), zap.Int("crls", len(served.CRLs)))
 	default:
-		fields = append(fields, zap.String("serial", served.Serial), zap.Strings("names", served.Names), zap.Time("not_after", served.NotAfter))
+		fields = append(fields, zap.String("serial", served.Serial), zap.Strings("names", served.Names),
+			zap.String("issuer", served.Issuer), zap.Time("not_after", served.NotAfter))
 	}
 	entry.Write(fields...)
 }

@@ -29,9 +29,13 @@ var scopes = struct {
 // A scope is what this plugin's modules share within one Caddy config.
 type scope struct {
 	*registry.Scope
+	events *caddyevents.App
 	logger *zap.Logger
 	// first is set if no config ran before, so that there is none to disturb.
 	first bool
+
+	// sites is nil without a Loader. It changes only while the config is loading.
+	sites *siteIndex
 
 	// running ends when the config stops or fails to load.
 	running context.Context
@@ -52,7 +56,7 @@ func scopeOf(ctx caddy.Context) (*scope, error) {
 		return s, nil
 	}
 
-	s := &scope{logger: ctx.Logger(logName{}), first: activeConfigID() == nil}
+	s := &scope{events: events, logger: ctx.Logger(logName{}), first: activeConfigID() == nil}
 	s.Scope = mounts.NewScope(s.first)
 	s.running, s.stop = context.WithCancel(ctx)
 	if err := errors.Join(events.On("started", s), events.On("stopping", s), registerMetrics(ctx)); err != nil {
@@ -123,8 +127,14 @@ func activeConfigID() <-chan struct{} {
 
 // activeStatuses is the one value that the admin API and the metrics render.
 func activeStatuses() []status.Status {
-	activeScope()
-	return registry.Statuses(mounts.Sources()...)
+	s := activeScope()
+	return s.withSiteWarnings(registry.Statuses(mounts.Sources()...))
+}
+
+// probeStatuses leaves out the healthy mounts of globs, and does no work for them.
+func probeStatuses() []status.Status {
+	s := activeScope()
+	return s.withSiteWarnings(registry.Probe(mounts.Sources()...))
 }
 
 // awaitCommit reports whether the load succeeds.

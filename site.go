@@ -1,109 +1,118 @@
 package certmount
 
 import (
+	"crypto/tls"
 	"encoding/json"
+	"errors"
+	"net/http"
 	"slices"
 	"strings"
 
-	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
-	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
-
-	"github.com/certmount/caddy-certmount/internal/discover"
 )
 
-const (
-	mountDirective = "tls_mount"
-	pinPrefix      = "certmount:"
-)
-
-func isPin(tag string) bool { return strings.HasPrefix(tag, pinPrefix) }
-
-// parseSiteMounts handles all tls_mount directives of a site at the first of
-// them, since together they make one connection policy.
-func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
-	h.Next()
-	site, err := siteOf(&h)
-	if err != nil {
-		return nil, h.WrapErr(err)
-	}
-	segments := slices.DeleteFunc(slices.Clone(site.Segments), func(s caddyfile.Segment) bool { return s.Directive() != mountDirective })
-	switch slices.IndexFunc(segments, func(s caddyfile.Segment) bool { return s[0].File == h.File() && s[0].Line == h.Line() }) {
-	case -1:
-		return nil, h.Errf("%s must stand directly in a site block", mountDirective)
-	case 0:
-	default:
-		return nil, nil
-	}
-
-	mounts := make([]Mount, len(segments))
-	for i, segment := range segments {
-		if err := mounts[i].parse(caddyfile.NewDispenser(segment)); err != nil {
-			return nil, err
-		}
-	}
-	var pins []string // a pin would hide the certificates of a glob
-	if !slices.ContainsFunc(mounts, func(m Mount) bool { return discover.IsGlob(m.Path) }) {
-		pins = newPins(h, site)
-	}
-
-	var values []httpcaddyfile.ConfigValue
-	for _, m := range mounts {
-		// Sites with the same mount share one entry. The adapter reads it last.
-		options, _ := json.Marshal(m) // plain data always encodes
-		loader, shared := h.State[pinPrefix+string(options)].(Loader)
-		if !shared {
-			loader = Loader{m}
-			h.State[pinPrefix+string(options)] = loader
-			values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
-		}
-		loader[0].Tags = append(loader[0].Tags, pins...)
-	}
-	if policy := sitePolicy(h, site, pins); policy != nil {
-		values = append(values, httpcaddyfile.ConfigValue{Class: "tls.connection_policy", Value: policy})
-	}
-	return values, nil
-}
-
-// newPins returns the tags that tie a site to its mounts, one for each address.
+// siteHandler ties a site to its mounts, so that a handshake for one of the
+// site's hosts is given their certificates. It does nothing to requests. The
+// Caddyfile's tls_mount writes it.
 //
-// They are the site's own, since Caddy joins equal policies of neighbouring
-// sites, which would part ours from the site's client_auth. And they do not
-// depend on the mounts, so a handshake that a reload overtakes finds the new ones.
-func newPins(h httpcaddyfile.Helper, site *caddyfile.ServerBlock) (pins []string) {
-	for _, address := range site.GetKeysText() {
-		pin := pinPrefix + address
-		for h.State[pin] != nil { // the same address, with another bind
-			pin += "+"
+// The site is the server's top-level route that has the handler.
+type siteHandler struct {
+	// The tags of the site's mounts, in order of preference.
+	Tags []string `json:"tags,omitempty"`
+
+	mounts []*Mount
+}
+
+// CaddyModule returns the Caddy module information.
+func (siteHandler) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{
+		ID:  "http.handlers.tls_mount",
+		New: func() caddy.Module { return new(siteHandler) },
+	}
+}
+
+// Provision runs after the mounts are open, and before the server's connection
+// policies are built.
+func (h *siteHandler) Provision(ctx caddy.Context) error {
+	s, err := scopeOf(ctx)
+	if err != nil {
+		return err
+	}
+	for _, tag := range h.Tags {
+		if s.sites != nil {
+			// The admin API may have removed a mount, and the site then does without it.
+			h.mounts = append(h.mounts, s.sites.byTag[tag]...)
 		}
-		h.State[pin], pins = true, append(pins, pin)
 	}
-	return pins
-}
-
-// sitePolicy returns the connection policy that a site's mounts need, if any.
-// The first policy that matches a handshake decides, so one that Caddy fails
-// to merge with the site's own would switch its client_auth off.
-func sitePolicy(h httpcaddyfile.Helper, site *caddyfile.ServerBlock, pins []string) *caddytls.ConnectionPolicy {
-	ownTLS := slices.ContainsFunc(site.Segments, func(s caddyfile.Segment) bool { return s.Directive() == "tls" })
-	var hostless, answersWithoutSNI bool
-	for _, key := range site.GetKeysText() {
-		address, _ := httpcaddyfile.ParseAddress(key) // Caddy has parsed it before
-		host := address.Normalize().Host
-		hostless = hostless || host == ""
-		answersWithoutSNI = answersWithoutSNI || host != "" && (h.Option("default_sni") == host || h.Option("fallback_sni") == host)
-	}
-
-	switch {
-	case len(pins) == 0 && (ownTLS || !hostless):
-		// Caddy would hoist an empty policy above that of a wildcard.
-		return nil
-	case len(pins) == 0:
-		return new(caddytls.ConnectionPolicy) // it makes the site HTTPS
-	case ownTLS && answersWithoutSNI:
-		// Caddy gives each policy of such a site a matcher of its own, and so
-		// merges none. The global option finds the certificate by name.
+	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if !ok || len(server.TLSConnPolicies) == 0 || s.sites == nil || s.sites.servers[server] != nil {
 		return nil
 	}
-	return &caddytls.ConnectionPolicy{CertSelection: &caddytls.CustomCertSelectionPolicy{AnyTag: pins}}
+	s.sites.servers[server] = new(serverSites)
+	hook := &caddytls.ConnectionPolicy{Drop: true, MatchersRaw: caddy.ModuleMap{siteHook{}.CaddyModule().ID.Name(): json.RawMessage("{}")}}
+	server.TLSConnPolicies = append(server.TLSConnPolicies, hook)
+	return nil
 }
+
+func (siteHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	return next.ServeHTTP(w, r)
+}
+
+// siteHook is for the plugin's own use, and matches no handshake. As the matcher of
+// a server's last connection policy, it is provisioned after the others are built
+// and before any is in use, which is the one moment at which they can be changed.
+type siteHook struct{}
+
+// CaddyModule returns the Caddy module information.
+func (siteHook) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{
+		ID:  "tls.handshake_match.tls_mount_hook",
+		New: func() caddy.Module { return new(siteHook) },
+	}
+}
+
+// Match implements caddytls.ConnectionMatcher.
+func (siteHook) Match(*tls.ClientHelloInfo) bool { return false }
+
+// Provision puts the sites' mounts ahead of each policy's own lookup.
+func (siteHook) Provision(ctx caddy.Context) error {
+	s, err := scopeOf(ctx)
+	if err != nil {
+		return err
+	}
+	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if s.sites == nil || s.sites.servers[server] == nil {
+		return errors.New("this matcher is for the tls_mount handler's own use")
+	}
+	sites := s.sites.servers[server]
+	sites.index(server.Routes)
+	sites.announce = slices.ContainsFunc(s.events.Subscriptions, func(sub *caddyevents.Subscription) bool {
+		return len(sub.Events) == 0 || slices.Contains(sub.Events, "tls_get_certificate")
+	})
+
+	for _, policy := range server.TLSConnPolicies {
+		if policy.TLSConfig == nil {
+			continue
+		}
+		if selection := policy.CertSelection; selection != nil && isMarker(selection) {
+			policy.CertSelection = nil
+		}
+		policy.TLSConfig.GetCertificate = sites.wrap(policy, policy.TLSConfig.GetCertificate)
+	}
+	return nil
+}
+
+func isMarker(p *caddytls.CustomCertSelectionPolicy) bool {
+	return len(p.AnyTag) > 0 && !slices.ContainsFunc(p.AnyTag, func(tag string) bool { return !strings.HasPrefix(tag, siteTagPrefix) })
+}
+
+// Interface guards
+var (
+	_ caddyhttp.MiddlewareHandler = siteHandler{}
+	_ caddy.Provisioner           = (*siteHandler)(nil)
+	_ caddytls.ConnectionMatcher  = siteHook{}
+	_ caddy.Provisioner           = siteHook{}
+)

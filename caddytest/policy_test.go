@@ -77,14 +77,15 @@ func retried(attempt func() error) (err error) {
 	return err
 }
 
-func TestGlobAddsNoPolicyAndIsAlwaysHTTPS(t *testing.T) {
+func TestSitesShareAGlobAndItIsAlwaysHTTPS(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	certs := []*pki.Cert{tenant(dir, 0), tenant(dir, 1)}
 	c := Start(t, site("", mount(dir+"/*")))
 	c.WantServed(certs...)
 	c.Load(site(certs[0].DNSNames[0], mount(dir+"/*")) + site(certs[1].DNSNames[0], mount(dir+"/*")))
-	if config := c.get("/config/"); strings.Contains(config, "certificate_selection") || strings.Count(config, dir) != 1 {
+	c.WantServed(certs...)
+	if config := c.get("/config/"); strings.Count(config, dir) != 1 {
 		t.Fatal(config)
 	}
 }

@@ -198,11 +198,13 @@ func TestPlaceholders(t *testing.T) {
 	t.Parallel()
 	v, cert := issued(t)
 	c := New(t)
-	c.Env = append(c.Env, "CERTS="+v.dir, "MANY="+v.dir+"/*")
+	fleet, tenantCert := t.TempDir(), Issuer.Leaf()
+	tenantCert.Secret().Publish(fleet + "/a")
+	c.Env = append(c.Env, "CERTS="+v.dir, "MANY="+fleet+"/*")
 	c.Start(app("{env.CERTS}/")).WantServed(cert)
-	for path, want := range map[string]string{"{env.UNSET}/tls": "env.UNSET", "{env.MANY}": "cannot be pinned to a glob"} {
-		wantError(t, c.TryLoad(app(path)), want)
-	}
+	wantError(t, c.TryLoad(app("{env.UNSET}/tls")), "env.UNSET")
+	c.Load(app("{env.MANY}"))
+	c.AwaitServed(tenantCert)
 }
 
 func TestJSONOptions(t *testing.T) {

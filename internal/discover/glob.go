@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -29,14 +30,18 @@ type Glob struct {
 	mu              sync.Mutex // also guards the listings' entries
 	size            int
 	crowded         bool
-	warning         string // the last one about the glob as a whole
+	failing         map[*listing]error // the listings that cannot be listed
+	since           time.Time          // when that last began or ended
 	started, closed bool
 }
 
 // New returns a glob that is yet to start. It inherits from old, which may be
 // nil and otherwise has the same key.
 func New(env mount.Env, options mount.PairOptions, old *Glob) *Glob {
-	g := &Glob{Group: mount.NewGroup(env, options), env: env, options: options, limit: MaxDirectories}
+	g := &Glob{
+		Group: mount.NewGroup(env, options), env: env, options: options, limit: MaxDirectories,
+		failing: make(map[*listing]error), since: time.Now(),
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	var inherited *listing
@@ -64,11 +69,10 @@ func (g *Glob) Start() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.started = true
-	found := g.Begin()
-	if found == 0 && g.warning == "" {
-		g.warn("no directory matches yet")
+	if g.Begin(); g.Len() == 0 && len(g.failing) == 0 {
+		g.warn(noMatch)
 	}
-	g.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: found})
+	g.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: g.Len()})
 	return nil
 }
 
@@ -113,18 +117,4 @@ func (g *Glob) Close() {
 
 func (g *Glob) errCrowded() error {
 	return fmt.Errorf("%s matches more than %d directories; split them over several globs", fault.Printable(g.options.Path), g.limit)
-}
-
-func (g *Glob) row() status.Status {
-	s := g.options.MountKey().Status()
-	s.Glob = s.Path
-	return s
-}
-
-// warn is called with the lock held.
-func (g *Glob) warn(warning string) {
-	if warning != g.warning && warning != "" && !g.closed {
-		g.env.Report(status.Change{Kind: status.Warned, Status: g.row(), Warning: fault.Printable(warning)})
-	}
-	g.warning = warning
 }

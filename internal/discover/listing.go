@@ -11,6 +11,9 @@ import (
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
+// recheckPause is the time that a mount gets to read its directory.
+const recheckPause = 50 * time.Millisecond
+
 // A listing follows the entries of one directory that match a wildcard.
 type listing struct {
 	glob   *Glob
@@ -20,7 +23,6 @@ type listing struct {
 
 	entries map[string]*entry
 	round   uint32 // counts the times that the directory was listed
-	err     error  // of the last time
 
 	// Events arrive under the watcher's lock, so they have a lock of their own.
 	dirtyMu sync.Mutex
@@ -67,7 +69,7 @@ func (l *listing) markDirty(name string) {
 func (l *listing) Stalled() {
 	l.glob.mu.Lock()
 	defer l.glob.mu.Unlock()
-	l.setError(fmt.Errorf("%s: it takes more than %v", l.base, watch.Timeout))
+	l.glob.setError(l, fmt.Errorf("%s: it takes more than %v", l.base, watch.Timeout))
 }
 
 // Run implements watch.Job. An event for one name costs work for that name alone.
@@ -110,18 +112,9 @@ func (l *listing) list() snapshot.Listing {
 	return found
 }
 
-func (l *listing) setError(err error) {
-	if err != nil && l.err == nil {
-		l.glob.warn("cannot list the directories, so the known ones stay: " + err.Error())
-	} else if err == nil && l.err != nil {
-		l.glob.warn("")
-	}
-	l.err = err
-}
-
 // reconcile adds and drops entries. A listing that failed drops none.
 func (l *listing) reconcile(found snapshot.Listing) {
-	if l.setError(found.Err); found.Err != nil {
+	if l.glob.setError(l, found.Err); found.Err != nil {
 		return
 	}
 	l.round++
@@ -146,10 +139,12 @@ func (l *listing) reconcile(found snapshot.Listing) {
 // expired reports whether an entry has been gone for long enough to be dropped.
 func (l *listing) expired(e *entry, now time.Time) bool {
 	listed := e.round == l.round
-	switch {
-	case e.below != nil:
+	if e.below != nil {
 		return !listed && len(e.below.entries) == 0
-	case listed && !e.mount.Absent():
+	}
+	absentAt := e.mount.AbsentAt()
+	switch {
+	case listed && absentAt == nil:
 		e.goneSince = time.Time{}
 		return false
 	case !e.mount.Found():
@@ -158,10 +153,16 @@ func (l *listing) expired(e *entry, now time.Time) bool {
 		e.goneSince = now
 	}
 	due := e.goneSince.Add(l.glob.options.RemoveAfter)
-	if now.Before(due) {
+	switch {
+	case now.Before(due):
 		l.task.WakeAt(due)
+	case listed && absentAt.Before(due): // it may have come back since its last read
+		e.mount.Wake()
+		l.task.WakeAt(now.Add(recheckPause))
+	default:
+		return true
 	}
-	return !now.Before(due)
+	return false
 }
 
 // add inherits from old, which is the zero entry for a new one.
@@ -183,7 +184,8 @@ func (l *listing) add(name string, old entry) {
 	} else {
 		g.size++
 		if e.mount = g.Add(filepath.Join(l.base, name, l.rest), old.mount, l.task); g.started {
-			e.mount.Arrive()
+			e.mount.Begin()
+			e.mount.Wake()
 		}
 	}
 	l.entries[name] = e
@@ -210,6 +212,7 @@ func (l *listing) children() (below []*listing) {
 
 func (l *listing) close() {
 	l.task.Close()
+	delete(l.glob.failing, l)
 	for _, child := range l.children() {
 		child.close()
 	}

@@ -38,11 +38,20 @@ const (
 	Temporary        Reason = "temporary"
 	WrongUsage       Reason = "wrong_usage"
 	LostIntermediate Reason = "lost_intermediate"
+	LostName         Reason = "lost_name"
+	Untrusted        Reason = "untrusted"
+)
+
+// Reasons that concern the served certificate itself.
+const (
+	Revoked Reason = "revoked"
+	// ExpiresSoon is only given by the command that checks files.
+	ExpiresSoon Reason = "expires_soon"
 )
 
 // ParseAllowed returns the reason that the allow option means by s.
 func ParseAllowed(s string) (Reason, error) {
-	allowed := []Reason{Expired, NotYetValid, Temporary, WrongUsage, LostIntermediate}
+	allowed := []Reason{Expired, NotYetValid, Temporary, WrongUsage, LostIntermediate, LostName, Untrusted}
 	if !slices.Contains(allowed, Reason(s)) {
 		return "", fmt.Errorf("%q cannot be allowed; choose from %v", s, allowed)
 	}

@@ -11,9 +11,13 @@ import (
 
 // pairConfig returns what the options say of the files.
 func (o *PairOptions) pairConfig(glob bool) *layout.PairConfig {
+	names := o.Names
+	if len(names) == 0 && !glob {
+		names = o.Hosts
+	}
 	return &layout.PairConfig{
 		Named: layout.PairFiles{Certificate: o.Certificate, Key: o.Key}, Chain: o.Chain, Password: o.PasswordFile,
-		Names: o.Names, OnlyDirectories: glob && !layout.NamesCertificate(o.Path),
+		Names: names, OnlyDirectories: glob && !layout.NamesCertificate(o.Path),
 	}
 }
 
@@ -29,7 +33,8 @@ func (m *Pair) adoptConfig() {
 // a CA's file. One that has served a pair stays, since it may be half written.
 func (m *Pair) notePresence(selection layout.PairSelection) {
 	if m.group != nil && m.candidate.NoLeaf && m.served.Load() == nil {
-		m.found, selection.Present = false, false
+		m.setFound(false)
+		selection.Present = false
 	}
 	m.setPresent(selection.Present)
 }

@@ -23,6 +23,10 @@ type Group struct {
 
 	mu     sync.Mutex
 	mounts map[string]*Pair
+	// troubled are the mounts with a fault, which are all that a probe describes.
+	troubled map[*Pair]bool
+	// found counts the mounts that are directories.
+	found atomic.Int64
 }
 
 // membership is a mount's standing in its group.
@@ -33,17 +37,19 @@ type membership struct {
 	// arrived is set if that was after the group had started.
 	arrived bool
 	// hasTwin is set while another mount offers one of its names.
-	hasTwin bool
-	// absent is set if the path led to no directory at the last read.
-	absent atomic.Bool
+	hasTwin  bool
+	troubled bool
+	// absentAt is the time of the last read, if the path led to no directory.
+	absentAt atomic.Pointer[time.Time]
 	// listing is polled when that changes.
 	listing *watch.Task
 }
 
 // NewGroup returns a group with no mounts.
 func NewGroup(env Env, options PairOptions) *Group {
-	g := &Group{names: nameIndex{owners: make(map[string][]*Pair)}, mounts: make(map[string]*Pair)}
+	g := &Group{names: nameIndex{owners: make(map[string][]*Pair)}, mounts: make(map[string]*Pair), troubled: make(map[*Pair]bool)}
 	g.shared = &shared{env: env, options: options, files: options.pairConfig(true), pool: watch.NewPool(2 * runtime.GOMAXPROCS(0)), group: g}
+	g.shared.followTrust(func() { go g.Check(context.Background(), "", watch.Requested) })
 	return g
 }
 
@@ -56,19 +62,15 @@ func (g *Group) Add(path string, old *Pair, listing *watch.Task) *Pair {
 	m := g.shared.newPair(path, old)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.listing = listing
+	if m.listing = listing; m.found {
+		g.found.Add(1)
+	}
 	inherited, _ := m.nameChanges(nil, m.served.Load())
 	g.names.add(m, inherited, nil)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.mounts[path] = m
 	return m
-}
-
-// Arrive starts a mount that was added after the group had started.
-func (m *Pair) Arrive() {
-	m.Begin()
-	m.reader.task.Wake()
 }
 
 // Found reports whether the mount's path has ever led to a directory.
@@ -78,14 +80,62 @@ func (m *Pair) Found() bool {
 	return m.found
 }
 
-// Absent reports whether the last read found no directory. It takes no lock.
-func (m *Pair) Absent() bool { return m.absent.Load() }
+// AbsentAt returns the time of the last read if that found no directory, or else
+// nil. It takes no lock.
+func (m *Pair) AbsentAt() *time.Time { return m.absentAt.Load() }
+
+// Wake has the mount read its files.
+func (m *Pair) Wake() { m.reader.task.Wake() }
+
+func (m *Pair) setFound(found bool) {
+	if found == m.found || m.closed {
+		return
+	}
+	if m.found = found; found {
+		m.group.found.Add(1)
+	} else {
+		m.setTroubled(false)
+		m.group.found.Add(-1)
+	}
+}
 
 func (m *Pair) setPresent(present bool) {
-	m.found = m.found || present
-	if m.absent.Swap(!present) == present && m.listing != nil {
+	m.setFound(m.found || present)
+	var absentAt *time.Time
+	if !present {
+		absentAt = new(time.Now())
+	}
+	if wasAbsent := m.absentAt.Swap(absentAt) != nil; wasAbsent == present && m.listing != nil {
 		m.listing.Poll()
 	}
+}
+
+func (m *Pair) setTroubled(troubled bool) {
+	if g := m.group; g != nil && troubled != m.troubled {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		if m.troubled, g.troubled[m] = troubled, true; !troubled {
+			delete(g.troubled, m)
+		}
+	}
+}
+
+// Len returns the number of mounts that are directories.
+func (g *Group) Len() int { return int(g.found.Load()) }
+
+// Serves reports whether any mount has a pair to serve.
+func (g *Group) Serves() bool {
+	g.names.mu.RLock()
+	defer g.names.mu.RUnlock()
+	return len(g.names.owners) > 0
+}
+
+// Offering appends what is served by the mounts that have exactly this name.
+func (g *Group) Offering(list []*Served, name string) []*Served {
+	for _, m := range g.names.lookup(name) {
+		list = m.Offering(list, name)
+	}
+	return list
 }
 
 // Remove takes a mount out of service for good.
@@ -99,6 +149,9 @@ func (g *Group) Remove(m *Pair) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.setTroubled(false); m.found {
+		g.found.Add(-1)
+	}
 	_ = m.publish(nil, time.Now()) // no subscriber refuses a removal
 }
 
@@ -115,14 +168,11 @@ func (g *Group) sorted() []*Pair {
 }
 
 // Begin lets the mounts decide, in path order, so that every start gives a
-// contested name to the same mount. It returns how many directories there are.
-func (g *Group) Begin() (found int) {
+// contested name to the same mount.
+func (g *Group) Begin() {
 	for _, m := range g.sorted() {
-		if m.Begin(); m.Found() {
-			found++
-		}
+		m.Begin()
 	}
-	return found
 }
 
 // Check reads the mount with a path, or with "" all. It returns whether there is any.
@@ -149,8 +199,17 @@ func (g *Group) Subscribe(f Subscriber) (cancel func(), first *fault.Fault) {
 }
 
 // Statuses describes each mount.
-func (g *Group) Statuses() []status.Status {
-	mounts := g.all()
+func (g *Group) Statuses() []status.Status { return statusesOf(g.all()) }
+
+// Troubled describes the mounts that have a fault, and does no work for the others.
+func (g *Group) Troubled() []status.Status {
+	g.mu.Lock()
+	mounts := slices.Collect(maps.Keys(g.troubled))
+	g.mu.Unlock()
+	return statusesOf(mounts)
+}
+
+func statusesOf(mounts []*Pair) []status.Status {
 	statuses := make([]status.Status, 0, len(mounts))
 	for _, m := range mounts {
 		statuses = append(statuses, m.Statuses()...)
@@ -160,6 +219,7 @@ func (g *Group) Statuses() []status.Status {
 
 // Close closes each mount.
 func (g *Group) Close() {
+	g.shared.unfollowTrust()
 	for _, m := range g.all() {
 		m.Close()
 	}

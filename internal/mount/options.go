@@ -14,6 +14,8 @@ type Env struct {
 	Hub *watch.Hub
 	// Report is given each change, in order. It must only queue it.
 	Report func(status.Change)
+	// Trust is the running mount for PairOptions.Trust.
+	Trust *Trust
 }
 
 // A Key is the options that make a mount the same mount. The last good content
@@ -47,7 +49,11 @@ type PairOptions struct {
 	Names                                 []string // sorted
 
 	Timing
-	Allow              []fault.Reason
+	Hosts []string // sorted, in lower case
+	Allow []fault.Reason
+	// Trust and SystemRoots are what each chain must verify against, if either is set.
+	Trust              *TrustOptions
+	SystemRoots        bool
 	Bootstrap, Persist bool
 
 	// For a glob.

@@ -38,12 +38,16 @@ type shared struct {
 	pool        *watch.Pool
 	subscribers subscribers[Subscriber]
 	group       *Group // nil outside a glob
+	roots
 }
 
 // NewPair returns a mount that is yet to start. It inherits from old, which may
 // be nil and otherwise has the same key.
 func NewPair(env Env, options PairOptions, old *Pair) *Pair {
-	return (&shared{env: env, options: options, files: options.pairConfig(false), pool: watch.NewPool(1)}).newPair(options.Path, old)
+	s := &shared{env: env, options: options, files: options.pairConfig(false), pool: watch.NewPool(1)}
+	m := s.newPair(options.Path, old)
+	s.followTrust(m.reader.task.Wake)
+	return m
 }
 
 func (s *shared) newPair(path string, old *Pair) *Pair {
@@ -135,8 +139,14 @@ func (m *Pair) Statuses() []status.Status {
 	return []status.Status{m.describe()}
 }
 
+// Probe implements registry.Source.
+func (m *Pair) Probe() []status.Status { return m.Statuses() }
+
 // Close implements registry.Source. The mount keeps its last pair.
 func (m *Pair) Close() {
+	if m.group == nil {
+		m.unfollowTrust()
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.closed = true
@@ -166,6 +176,7 @@ func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, r
 		m.parsing.Store(true)
 		candidate, plan = selection.Parse(snap)
 		m.parsing.Store(false)
+		m.awaitTrust(candidate.Pair)
 	}
 	if served := m.served.Load().pair(); served != nil && served.Equal(candidate.Pair) {
 		candidate.Pair, candidate.Leaf = served, served.Leaf() // one copy in memory is enough
@@ -200,7 +211,11 @@ func (m *Pair) decision(obstacle *fault.Fault, now time.Time) policy.Decision[ce
 		candidate = certfile.Parsed{Fault: m.stallFault()}
 	}
 	o := &m.options
-	d := policy.Decide(candidate, served, policy.Inputs{Path: m.Path(), Role: o.Role, Names: o.Names, Allow: o.Allow, Obstacle: obstacle}, now)
+	d := policy.Decide(candidate, served, policy.Inputs{
+		Path: m.Path(), Role: o.Role, Names: o.Names, Hosts: o.Hosts, Allow: o.Allow,
+		Roots: m.currentRoots(), SystemRoots: systemRoots, Verified: m.outcome.Verified,
+		Revoked: served != nil && m.served.Load().OCSP.Revoked, Obstacle: obstacle,
+	}, now)
 	if d.Serve == nil && bootstrap != nil {
 		d.Serve, d.State = bootstrap, status.Bootstrap
 	}
@@ -229,6 +244,7 @@ func (m *Pair) decide() {
 		d.Warnings = append(d.Warnings, twin)
 	}
 	m.reader.task.WakeAt(d.Next)
+	m.setTroubled(d.Fault != nil || d.Lapse != "")
 
 	changes := m.record(d.Outcome, transition{replaced: d.Serve != old, renewed: old != nil, arrived: m.arrived}, now)
 	if m.group != nil { // a glob logs one line at start-up, not one for each directory

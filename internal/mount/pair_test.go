@@ -139,7 +139,7 @@ func TestOrdinaryChangesAreRotations(t *testing.T) {
 		r.want(m, &reissued, status.Current, "")
 		r.WantReported(status.Rotated)
 
-		r.deliver(m, pki.NewCA("other").Leaf(pki.Names("a.test")).Secret())
+		r.deliver(m, pki.NewCA("other").Intermediate("issuer").Leaf(pki.Names("a.test")).Secret())
 		if warning := r.WantReported(status.Rotated, status.Warned)[1].Warning; !strings.HasSuffix(warning, "no longer covers b.test") {
 			r.Fatal(warning)
 		}
@@ -182,7 +182,7 @@ func TestFilesThatNeverRestAreUnstable(t *testing.T) {
 		m := r.start()
 		for i := range 30 {
 			next.Secret().With("tls.crt", append(next.ChainPEM(), strings.Repeat("\n", i)...)).Write(r.Dir)
-			m.reader.task.Wake()
+			m.Wake()
 			r.Pass(timing.Settle / 2)
 		}
 		r.want(m, old, status.Stale, fault.Unstable)

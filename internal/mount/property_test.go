@@ -85,7 +85,7 @@ func (w *walk) step(m *Pair) {
 		w.whole[cert.SerialNumber.String()] = true
 	}
 	if w.random.IntN(3) > 0 { // some events are lost
-		m.reader.task.Wake()
+		m.Wake()
 	}
 }
 

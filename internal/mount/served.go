@@ -46,6 +46,14 @@ type Subscriber func(m *Pair, next *Served) *fault.Fault
 // Current returns what is served, or nil. It takes no lock.
 func (m *Pair) Current() *Served { return m.served.Load() }
 
+// Offering appends what is served if it has exactly this name. It takes no lock.
+func (m *Pair) Offering(list []*Served, name string) []*Served {
+	if served := m.served.Load(); served != nil && served.Coverage.Has(name) {
+		return append(list, served)
+	}
+	return list
+}
+
 // Subscribe calls f with what is served now, and then with each replacement.
 // The fault is that of the first call.
 func (m *Pair) Subscribe(f Subscriber) (cancel func(), first *fault.Fault) {

@@ -113,6 +113,9 @@ func (m *Trust) Statuses() []status.Status {
 	return []status.Status{m.describe()}
 }
 
+// Probe implements registry.Source.
+func (m *Trust) Probe() []status.Status { return m.Statuses() }
+
 // Close implements registry.Source.
 func (m *Trust) Close() {
 	m.mu.Lock()

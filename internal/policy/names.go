@@ -39,3 +39,17 @@ func Wildcard(name string) string {
 func droppedNames(old, leaf *x509.Certificate) []string {
 	return slices.DeleteFunc(CoverageOf(old), CoverageOf(leaf).Covers)
 }
+
+// lostHosts returns the hosts that old covers and leaf does not.
+func lostHosts(hosts []string, old, leaf *x509.Certificate) (lost []string) {
+	if len(hosts) == 0 || len(droppedNames(old, leaf)) == 0 {
+		return nil
+	}
+	had, has := CoverageOf(old), CoverageOf(leaf)
+	for _, host := range hosts {
+		if had.Covers(host) && !has.Covers(host) {
+			lost = append(lost, host)
+		}
+	}
+	return lost
+}

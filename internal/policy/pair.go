@@ -3,7 +3,6 @@ package policy
 import (
 	"crypto/x509"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
@@ -16,15 +15,25 @@ type Inputs struct {
 	Path  string
 	Role  status.Role
 	Names []string
+	Hosts []string // in lower case
 	Allow []fault.Reason
+	// Roots are those of the trust option, or nil.
+	Roots *x509.CertPool
+	// SystemRoots is called only when a chain has to be verified against them.
+	SystemRoots func() *x509.CertPool
+	// Verified is that of the last outcome.
+	Verified *Verified
+	// Revoked is set if the OCSP responder says so of the served certificate.
+	Revoked bool
 	// Obstacle, if set, is why no other pair can be put into service now.
 	Obstacle *fault.Fault
 }
 
 // Decide chooses between the candidate on disk and the served pair, which may be nil.
 func Decide(candidate certfile.Parsed, served *certfile.Pair, in Inputs, now time.Time) Decision[certfile.Pair] {
-	c := comparison{candidate, in, now}
+	c := &comparison{candidate, in, now}
 	d := c.choose(served)
+	d.Verified = c.Verified
 	if candidate.Pair != nil {
 		d.Next = certfile.NextDate([]*x509.Certificate{candidate.Leaf}, now)
 	}
@@ -39,10 +48,12 @@ func Decide(candidate certfile.Parsed, served *certfile.Pair, in Inputs, now tim
 		}
 	}
 	if served != nil && d.Serve != served {
-		if dropped := droppedNames(served.Leaf(), d.Serve.Leaf()); len(dropped) > 0 {
-			d.Notes = []string{"the certificate no longer covers " + strings.Join(dropped, ", ")}
-		}
+		d.Notes = c.rotationNotes(served)
 	}
+	if d.Serve == served && in.Revoked {
+		d.markRevoked(in.Path)
+	}
+	d.warnOfChain(d.Serve)
 	d.warnOfDates(d.Serve, now)
 	return d
 }
@@ -54,7 +65,7 @@ type comparison struct {
 	now time.Time
 }
 
-func (c comparison) choose(served *certfile.Pair) Decision[certfile.Pair] {
+func (c *comparison) choose(served *certfile.Pair) Decision[certfile.Pair] {
 	if f := c.unusable(); f != nil {
 		return Reject(served, f)
 	}
@@ -73,7 +84,7 @@ func (c comparison) choose(served *certfile.Pair) Decision[certfile.Pair] {
 }
 
 // unusable returns why the candidate must never be served.
-func (c comparison) unusable() *fault.Fault {
+func (c *comparison) unusable() *fault.Fault {
 	if c.Pair == nil {
 		return c.Fault
 	}
@@ -92,7 +103,7 @@ func (c comparison) unusable() *fault.Fault {
 
 // hold returns the first reason, not allowed, to hold the candidate back. The
 // start date comes last, since it alone passes by waiting.
-func (c comparison) hold(served *certfile.Pair) *fault.Fault {
+func (c *comparison) hold(served *certfile.Pair) *fault.Fault {
 	counts := func(reason fault.Reason) bool { return !slices.Contains(c.Allow, reason) }
 	leaf, file := c.Leaf, c.Certificate
 	if counts(fault.Expired) && c.now.After(leaf.NotAfter) {
@@ -112,6 +123,17 @@ func (c comparison) hold(served *certfile.Pair) *fault.Fault {
 				Fix("deliver the full chain")
 		}
 	}
+	if counts(fault.LostName) && served != nil {
+		if lost := lostHosts(c.Hosts, served.Leaf(), leaf); len(lost) > 0 {
+			return fault.New(fault.LostName, file, "the certificate does not cover %s, which the served one does", abridge(lost)).
+				Fix("issue it for that name, take the name out of the site, or set allow lost_name")
+		}
+	}
+	if !counts(fault.Untrusted) {
+		c.Verified = nil
+	} else if f := c.untrusted(served); f != nil {
+		return f
+	}
 	if counts(fault.NotYetValid) && c.now.Before(leaf.NotBefore) {
 		return fault.New(fault.NotYetValid, file, "the certificate is not valid before %s", date(leaf.NotBefore)).
 			Fix("wait, or check the clocks")
@@ -126,19 +148,4 @@ func permits(cert *x509.Certificate, role status.Role) bool {
 	}
 	return len(cert.ExtKeyUsage)+len(cert.UnknownExtKeyUsage) == 0 ||
 		slices.Contains(cert.ExtKeyUsage, usage) || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageAny)
-}
-
-func (o *Outcome) warnOfDates(served *certfile.Pair, now time.Time) {
-	leaf, extras := served.Leaf(), served.ExtrasExpire()
-	lastTenth := leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10)
-	switch {
-	case now.After(leaf.NotAfter):
-		o.Lapse = "the served certificate expired at " + date(leaf.NotAfter) + "; renew it"
-	case !now.Before(lastTenth):
-		o.Warnings = append(o.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(leaf.NotAfter))
-	}
-	if !extras.IsZero() && now.After(extras) {
-		o.Warnings = append(o.Warnings, "a certificate in the chain expired at "+date(extras))
-	}
-	o.Next = certfile.Soonest(now, o.Next, leaf.NotBefore, lastTenth, leaf.NotAfter.Add(time.Nanosecond), extras.Add(time.Nanosecond))
 }

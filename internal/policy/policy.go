@@ -26,6 +26,9 @@ type Outcome struct {
 	// Lapse is the warning that what is served has expired.
 	Lapse string
 
+	// Verified is for the inputs of the next decision.
+	Verified *Verified
+
 	// Next is when the decision may change by the clock alone, or the zero time.
 	Next time.Time
 }

@@ -3,6 +3,7 @@ package registry
 import (
 	"context"
 	"errors"
+	"fmt"
 	"reflect"
 	"slices"
 	"sync/atomic"
@@ -24,6 +25,7 @@ type Handle[S Source] struct {
 	scope  *Scope
 	entry  *entry
 	closed atomic.Bool
+	trust  *Handle[*mount.Trust] // for the trust option of a pair
 }
 
 // options are plain data. Sources are shared if theirs are deeply equal.
@@ -32,7 +34,7 @@ type options interface{ MountKey() mount.Key }
 // OpenPair fails if the mount and its stores have nothing to serve. Like the
 // other two, it passes the source's changes to report, under no lock.
 func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, stores store.Stores, report func(status.Change)) (*Handle[*mount.Pair], error) {
-	return open(s, o, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
+	return openWithTrust(s, o, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
 		m := mount.NewPair(env, o, old)
 		return m, stores.Start(ctx, m)
 	})
@@ -40,7 +42,7 @@ func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, stores store.
 
 // OpenGlob fails only if the glob matches too many directories.
 func (s *Scope) OpenGlob(o mount.PairOptions, report func(status.Change)) (*Handle[*discover.Glob], error) {
-	return open(s, o, report, func(env mount.Env, old *discover.Glob) (*discover.Glob, error) {
+	return openWithTrust(s, o, report, func(env mount.Env, old *discover.Glob) (*discover.Glob, error) {
 		g := discover.New(env, o, old)
 		return g, g.Start()
 	})
@@ -52,6 +54,28 @@ func (s *Scope) OpenTrust(o mount.TrustOptions, report func(status.Change)) (*Ha
 		m := mount.NewTrust(env, o, old)
 		return m, m.Start()
 	})
+}
+
+// openWithTrust first opens the trust mount that the pairs depend on, if any. Each
+// handle on the pairs holds it, so it runs for as long as they do.
+func openWithTrust[S Source](s *Scope, o mount.PairOptions, report func(status.Change), start func(env mount.Env, old S) (S, error)) (*Handle[S], error) {
+	if o.Trust == nil {
+		return open(s, o, report, start)
+	}
+	trust, err := s.OpenTrust(*o.Trust, report)
+	if err != nil {
+		return nil, fmt.Errorf("%s: trust: %w", o.Path, err)
+	}
+	h, err := open(s, o, report, func(env mount.Env, old S) (S, error) {
+		env.Trust = trust.Source
+		return start(env, old)
+	})
+	if err != nil {
+		trust.Close()
+		return nil, err
+	}
+	h.trust = trust
+	return h, nil
 }
 
 // open calls start unless a source with these options is running. start is given
@@ -135,6 +159,7 @@ func (h *Handle[S]) Close() {
 	if h == nil || h.closed.Swap(true) {
 		return
 	}
+	defer h.trust.Close()
 	s, e, r := h.scope, h.entry, h.scope.registry
 	r.mu.Lock()
 	ref := e.referenceOf(s)
@@ -165,7 +190,7 @@ func (h *Handle[S]) Close() {
 // reportRemovals reports the mounts that the next config does not have.
 func (h *Handle[S]) reportRemovals() {
 	for _, s := range Statuses(h.Source) {
-		if !h.scope.rows()[s.Row()] {
+		if !s.IsGlob() && !h.scope.rows()[s.Row()] {
 			h.scope.registry.route(h.entry, status.Change{Kind: status.Removed, Status: s})
 		}
 	}

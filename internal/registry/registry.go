@@ -22,6 +22,8 @@ type Source interface {
 	// Check runs the mounts that match a path, or with "" all, and waits for them.
 	Check(ctx context.Context, path string, cause watch.Cause)
 	Statuses() []status.Status
+	// Probe is Statuses without the healthy mounts of a glob.
+	Probe() []status.Status
 	Close()
 }
 
@@ -143,6 +145,14 @@ func (r *Registry) Sources() (sources []Source) {
 func Statuses(sources ...Source) (statuses []status.Status) {
 	for _, source := range sources {
 		statuses = append(statuses, source.Statuses()...)
+	}
+	return status.Fold(statuses, time.Now())
+}
+
+// Probe is Statuses without the healthy mounts of globs.
+func Probe(sources ...Source) (statuses []status.Status) {
+	for _, source := range sources {
+		statuses = append(statuses, source.Probe()...)
 	}
 	return status.Fold(statuses, time.Now())
 }

@@ -78,17 +78,29 @@ func (s Status) Expired(now time.Time) bool {
 
 // Troubled reports whether the mount needs an operator.
 func (s Status) Troubled(now time.Time) bool {
-	return s.State == Stale || s.State == Failed || s.Expired(now)
+	return s.State == Stale || s.State == Failed || s.Reason == fault.Revoked || s.Expired(now)
 }
 
-// Ready is false only for a configured server mount with no real, valid
-// pair. Anything stricter would let one junk Secret take out every replica.
-func (s Status) Ready(now time.Time) bool {
-	if s.Role != RoleServer || s.Glob != "" {
-		return true
+// IsGlob reports whether this is the row of a glob as a whole.
+func (s Status) IsGlob() bool { return s.Glob != "" && s.Glob == s.Path }
+
+// hasContent reports whether what is served is real and within its dates.
+func (s Status) hasContent(now time.Time) bool {
+	if s.IsGlob() {
+		return s.State != Failed
 	}
 	return s.Served != nil && s.State != Bootstrap && !s.Served.Temporary &&
 		!now.Before(s.Served.NotBefore) && !s.Expired(now)
+}
+
+// Serving reports whether the mount serves real, valid content.
+func (s Status) Serving(now time.Time) bool { return s.hasContent(now) && s.Reason != fault.Revoked }
+
+// Ready is false only for a configured server mount with no real pair within
+// its dates, and for a glob that cannot be listed and has nothing to serve.
+// Anything stricter would let one junk Secret take out every replica.
+func (s Status) Ready(now time.Time) bool {
+	return s.Role != RoleServer || s.Glob != "" && !s.IsGlob() || s.hasContent(now)
 }
 
 // Urgency orders mounts, the worst highest.
@@ -96,7 +108,7 @@ func (s Status) Urgency(now time.Time) int {
 	switch {
 	case s.State == Failed:
 		return 6
-	case s.Expired(now):
+	case s.Expired(now), s.Reason == fault.Revoked:
 		return 5
 	case s.State == Stale:
 		return 4

@@ -1,0 +1,137 @@
+package certmount
+
+import (
+	"encoding/json"
+	"slices"
+	"strconv"
+
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
+)
+
+const (
+	mountDirective = "tls_mount"
+	// siteTagPrefix begins the tags by which sites name their mounts.
+	siteTagPrefix = "certmount:"
+)
+
+// parseSiteMounts handles all tls_mount directives of a site at the first of
+// them, since together they make one handler.
+func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
+	h.Next()
+	block, err := siteOf(&h)
+	if err != nil {
+		return nil, h.WrapErr(err)
+	}
+	segments := segmentsOf(block, mountDirective)
+	switch slices.IndexFunc(segments, func(s caddyfile.Segment) bool { return s[0].File == h.File() && s[0].Line == h.Line() }) {
+	case -1:
+		return nil, h.Errf("%s must stand directly in a site block", mountDirective)
+	case 0:
+	default:
+		return nil, nil
+	}
+
+	// Sites with the same mount share one entry, which the adapter reads last.
+	loaders, _ := h.State[siteTagPrefix].(map[string]Loader)
+	if loaders == nil {
+		loaders = make(map[string]Loader)
+		h.State[siteTagPrefix] = loaders
+	}
+	var (
+		values  []httpcaddyfile.ConfigValue
+		handler siteHandler
+	)
+	addresses := addressesOf(h, block)
+	for _, segment := range segments {
+		var m Mount
+		if err := m.parse(caddyfile.NewDispenser(segment)); err != nil {
+			return nil, err
+		}
+		options, _ := json.Marshal(m) // plain data always encodes
+		loader := loaders[string(options)]
+		if loader == nil {
+			m.Tags = append(m.Tags, siteTagPrefix+strconv.Itoa(len(loaders)))
+			loader = Loader{m}
+			loaders[string(options)] = loader
+			values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
+		}
+		if len(m.Hosts) == 0 {
+			loader[0].Hosts = append(loader[0].Hosts, addresses.hosts...)
+		}
+		handler.Tags = append(handler.Tags, loader[0].Tags[len(loader[0].Tags)-1])
+	}
+	if policy := sitePolicy(block, addresses, handler.Tags); policy != nil {
+		values = append(values, httpcaddyfile.ConfigValue{Class: "tls.connection_policy", Value: policy})
+	}
+	return append(values, h.NewRoute(nil, handler)...), nil
+}
+
+func segmentsOf(block *caddyfile.ServerBlock, directive string) []caddyfile.Segment {
+	return slices.DeleteFunc(slices.Clone(block.Segments), func(s caddyfile.Segment) bool { return s.Directive() != directive })
+}
+
+type siteAddresses struct {
+	hosts               []string // of the HTTPS addresses
+	hostless, plaintext bool     // whether any address is so
+}
+
+func addressesOf(h httpcaddyfile.Helper, block *caddyfile.ServerBlock) (a siteAddresses) {
+	httpPort, ok := h.Option("http_port").(int)
+	if !ok {
+		httpPort = caddyhttp.DefaultHTTPPort
+	}
+	for _, key := range block.GetKeysText() {
+		address, _ := httpcaddyfile.ParseAddress(key) // Caddy reports the error
+		switch address = address.Normalize(); {
+		case address.Scheme == "http" || address.Port == strconv.Itoa(httpPort):
+			a.plaintext = true
+		case address.Host == "":
+			a.hostless = true
+		default:
+			a.hosts = append(a.hosts, address.Host)
+		}
+	}
+	return a
+}
+
+// sitePolicy returns the connection policy that `tls <cert> <key>` would give the
+// site, so that it does not fall under a neighbour's client_auth or TLS options.
+//
+// The adapter drops a policy with no settings, so this one has the tags as a
+// marker, which the handler removes. A site whose own policy has settings gets
+// none: the first policy that matches decides, and the adapter may not merge two.
+func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, tags []string) *caddytls.ConnectionPolicy {
+	switch own := segmentsOf(block, "tls"); {
+	case slices.ContainsFunc(own, hasPolicySettings):
+		return nil
+	case !a.plaintext:
+		return &caddytls.ConnectionPolicy{CertSelection: &caddytls.CustomCertSelectionPolicy{AnyTag: tags}}
+	case a.hostless && len(own) == 0:
+		// Caddy refuses a marker on an HTTP address. This still makes the others HTTPS.
+		return new(caddytls.ConnectionPolicy)
+	}
+	return nil
+}
+
+// hasPolicySettings reports whether a tls directive sets more than how certificates
+// are obtained. An option that is not known counts, so that no marker hides it.
+func hasPolicySettings(tls caddyfile.Segment) bool {
+	automation := []string{
+		"ca", "ca_root", "dns", "dns_challenge_override_domain", "dns_ttl", "eab", "force_automate", "get_certificate", "issuer", "key_type", "load",
+		"on_demand", "propagation_delay", "propagation_timeout", "renewal_window_ratio", "resolvers", "reuse_private_keys",
+	}
+	d := caddyfile.NewDispenser(tls)
+	if d.Next(); len(d.RemainingArgs()) == 2 { // a certificate and its key
+		return true
+	}
+	for d.NextBlock(0) {
+		if !slices.Contains(automation, d.Val()) {
+			return true
+		}
+		d.NextSegment()
+	}
+	return false
+}
