@@ -11,21 +11,25 @@ import (
 // UnmarshalCaddyfile sets up the verifier from Caddyfile tokens. Syntax:
 //
 //	verifier mount <path> {
-//		bundle        <file>
-//		crl           <file>
+//		bundle        <file or glob>
+//		crl           <file or glob>
+//		peers         <patterns...>
+//		allow         wrong_usage
+//		require_crl
 //		poll_interval <duration>
 //		poll_only
 //		settle        <duration>
 //	}
 func (v *Verifier) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
-	return parseMount(d, &v.Path, v.options())
+	return parseMount(d, &v.Path, v.options(), v.peerOptions())
 }
 
 // parseHandler sets up the handler from Caddyfile tokens. Syntax:
 //
 //	tls_mount_verify [<matcher>] <path> {
 //		<options of the verifier>
+//		close_streams
 //	}
 func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 	h.Next()
@@ -38,7 +42,7 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 		h.Next() // that went back to the start
 	}
 	handler := new(Handler)
-	if err := parseMount(h.Dispenser, &handler.Path, handler.options()); err != nil {
+	if err := parseMount(h.Dispenser, &handler.Path, handler.options(), handler.peerOptions(), options{"close_streams": flag(&handler.CloseStreams)}); err != nil {
 		return nil, err
 	}
 	return h.NewRoute(matcher, handler), nil
@@ -75,7 +79,7 @@ func (t *Transport) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		switch option := d.Val(); {
 		case option == "trust" && t.Trust == nil:
 			t.Trust = new(UpstreamTrust)
-			err = parseMount(d, &t.Trust.Path, t.Trust.options(), options{"system_roots": flag(&t.Trust.SystemRoots)})
+			err = parseMount(d, &t.Trust.Path, t.Trust.options(), t.Trust.peerOptions(), options{"system_roots": flag(&t.Trust.SystemRoots)})
 		case option == "identity" && t.Identity == nil:
 			t.Identity = new(PairMount)
 			err = parseMount(d, &t.Identity.Path, t.Identity.options())
@@ -108,6 +112,10 @@ func (m *TrustMount) options() options {
 	o := m.Timing.options()
 	o["bundle"], o["crl"] = text(&m.Bundle), text(&m.CRL)
 	return o
+}
+
+func (r *PeerRules) peerOptions() options {
+	return options{"peers": list(&r.Peers), "allow": list(&r.Allow), "require_crl": flag(&r.RequireCRL)}
 }
 
 // Interface guards

@@ -61,13 +61,14 @@ have nothing to serve, such as a README, a key or a CA.`,
 	flags.BoolVar(&c.exclusiveNames, "exclusive-names", false, "Let no two mounts of a glob share a name")
 	flags.StringVar(&c.trust.Bundle, "bundle", "", "Name of the CA bundle, in the role trust")
 	flags.StringVar(&c.trust.CRL, "crl", "", "Name of the revocation lists' file, in the role trust")
+	flags.BoolVar(&c.trust.requireCRL, "require-crl", false, "Fail on a revocation list that is missing or overdue, in the role trust")
 	flags.BoolVar(&c.json, "json", false, "Print JSON")
 	return cmd
 }
 
 func (c *checker) run(cmd *cobra.Command, paths []string) error {
 	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile+c.trustPath != "" || len(c.pair.Names)+len(c.pair.Allow)+len(c.hosts) > 0 || c.systemRoots
-	if isTrust := c.role == string(status.RoleTrust); isTrust && pairFlags || !isTrust && c.trust.Bundle+c.trust.CRL != "" {
+	if isTrust := c.role == string(status.RoleTrust); isTrust && pairFlags || !isTrust && (c.trust.Bundle+c.trust.CRL != "" || c.trust.requireCRL) {
 		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
 	}
 	validFor, err := caddy.ParseDuration(cmp.Or(c.validFor, "0s"))

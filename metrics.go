@@ -3,6 +3,7 @@ package certmount
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/prometheus/client_golang/prometheus"
@@ -12,6 +13,10 @@ import (
 
 var (
 	notAfterMetric   = newMetric("not_after_timestamp_seconds", "When what the mount serves expires. Absent if it serves nothing.")
+	notBeforeMetric  = newMetric("not_before_timestamp_seconds", "When what the mount serves became valid. Absent if it serves nothing.")
+	listsDueMetric   = newMetric("crl_next_update_timestamp_seconds", "The earliest next update of the mount's revocation lists. Absent if it has none.")
+	refusalsMetric   = newMetric("peer_refusals_total", "Handshakes, requests and streams of peers that the mount's trust refused.", "reason")
+	servingMetric    = newMetric("serving", "1 while the mount serves real content that is valid, else 0.")
 	staleMetric      = newMetric("stale", "1 while the mount serves its last good content instead of its files.")
 	rotationsMetric  = newMetric("rotations_total", "Times that the mount replaced what it serves.")
 	rejectionsMetric = newMetric("rejections_total", "Updates that the mount refused.", "reason")
@@ -38,12 +43,15 @@ func registerMetrics(ctx caddy.Context) error {
 }
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, metric := range []*prometheus.Desc{notAfterMetric, staleMetric, rotationsMetric, rejectionsMetric} {
+	for _, metric := range []*prometheus.Desc{
+		servingMetric, notAfterMetric, notBeforeMetric, listsDueMetric, staleMetric, rotationsMetric, rejectionsMetric, refusalsMetric,
+	} {
 		out <- metric
 	}
 }
 
 func (collector) Collect(out chan<- prometheus.Metric) {
+	now := time.Now()
 	for _, s := range activeStatuses() {
 		// A status has only printable text, so no label can be refused.
 		send := func(metric *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) {
@@ -51,15 +59,26 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 		}
 		if expiry, ok := s.Expiry(); ok {
 			send(notAfterMetric, prometheus.GaugeValue, float64(expiry.Unix()))
+			send(notBeforeMetric, prometheus.GaugeValue, float64(s.Served.NotBefore.Unix()))
 		}
-		stale := 0.0
-		if s.State == status.Stale {
-			stale = 1
+		if !s.ListsDue.IsZero() {
+			send(listsDueMetric, prometheus.GaugeValue, float64(s.ListsDue.Unix()))
 		}
-		send(staleMetric, prometheus.GaugeValue, stale)
+		for reason, count := range refusalsOf(s.Row()) {
+			send(refusalsMetric, prometheus.CounterValue, float64(count), string(reason))
+		}
+		send(servingMetric, prometheus.GaugeValue, oneIf(s.Serving(now)))
+		send(staleMetric, prometheus.GaugeValue, oneIf(s.State == status.Stale))
 		send(rotationsMetric, prometheus.CounterValue, float64(s.Rotations))
 		for reason, count := range s.Rejections {
 			send(rejectionsMetric, prometheus.CounterValue, float64(count), string(reason))
 		}
 	}
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
 }

@@ -122,6 +122,9 @@ func (m PairMount) resolveTrust(o *mount.PairOptions) error {
 	if m.Trust == nil {
 		return nil
 	}
+	if r := m.Trust.PeerRules; len(r.Peers)+len(r.Allow) > 0 || r.RequireCRL {
+		return fmt.Errorf("%s: trust: peers, allow and require_crl apply only to peers", o.Path)
+	}
 	if o.SystemRoots = m.Trust.SystemRoots; o.SystemRoots && m.Trust.Path == "" {
 		return nil
 	}

@@ -99,3 +99,10 @@ func tlsConfigsOf(transport *reverseproxy.HTTPTransport) ([]**tls.Config, error)
 	}
 	return configs, nil
 }
+
+// matchersOf returns where a provisioned policy keeps its matchers.
+func matchersOf(policy *caddytls.ConnectionPolicy) (*[]caddytls.ConnectionMatcher, error) {
+	var matchers *[]caddytls.ConnectionMatcher
+	err := bind(&matchers, policy, "matchers")
+	return matchers, err
+}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -35,6 +36,7 @@ type Transport struct {
 	Identity *PairMount `json:"identity,omitempty"`
 
 	pools       *upstream.Switch
+	gate        *gate
 	identity    *registry.Handle[*mount.Pair]
 	unsubscribe []func()
 	replaced    <-chan struct{}
@@ -43,6 +45,7 @@ type Transport struct {
 // UpstreamTrust is the trust mount of a transport.
 type UpstreamTrust struct {
 	TrustMount
+	PeerRules
 
 	// Trust the system's CAs too. The bundle may then be absent or empty until
 	// its first good content arrives.
@@ -71,10 +74,9 @@ func (t *Transport) Provision(ctx caddy.Context) error {
 	t.replaced = ctx.Done()
 	t.pools = upstream.NewSwitch(func(credentials upstream.Credentials) (upstream.Pool, error) { return t.newPool(ctx, credentials) })
 	if t.Trust != nil {
-		if err := t.Trust.open(ctx, t.Trust.SystemRoots); err != nil {
+		if err := t.followTrust(ctx); err != nil {
 			return fmt.Errorf("trust: %w", err)
 		}
-		t.unsubscribe = append(t.unsubscribe, t.Trust.handle.Source.Subscribe(t.pools.SetTrust))
 	}
 	if t.Identity != nil {
 		if err := t.followIdentity(ctx); err != nil {
@@ -96,6 +98,8 @@ func (t *Transport) validate() error {
 	case t.Trust == nil && t.Identity == nil:
 	case slices.Contains(t.Versions, "h2c"):
 		return errors.New("h2c has no TLS, so it cannot use trust or identity")
+	case t.Trust != nil && len(t.Trust.Allow) > 0:
+		return errors.New("trust: allow applies only to clients")
 	case t.Trust != nil && c.InsecureSkipVerify:
 		return errors.New("trust cannot be combined with tls_insecure_skip_verify")
 	case t.Trust != nil && (c.CARaw != nil || len(c.RootCAPool)+len(c.RootCAPEMFiles) > 0): //nolint:staticcheck // deprecated, and still honoured
@@ -104,6 +108,19 @@ func (t *Transport) validate() error {
 		return errors.New("identity cannot be combined with tls_client_auth")
 	}
 	return nil
+}
+
+func (t *Transport) followTrust(ctx caddy.Context) (err error) {
+	var system *x509.CertPool
+	if t.Trust.SystemRoots {
+		if system, err = x509.SystemCertPool(); err != nil {
+			return fmt.Errorf("loading the system's CAs: %w", err)
+		}
+	}
+	if t.gate, err = openGate(ctx, &t.Trust.TrustMount, t.Trust.PeerRules, system); err == nil {
+		t.gate.subscribe(t.pools.SetTrust)
+	}
+	return err
 }
 
 func (t *Transport) followIdentity(ctx caddy.Context) error {
@@ -134,10 +151,6 @@ func (t *Transport) followIdentity(ctx caddy.Context) error {
 // config runs, so the copy is handed what the template made of them.
 func (t *Transport) newPool(ctx caddy.Context, credentials upstream.Credentials) (upstream.Pool, error) {
 	template := cmp.Or(t.Transport.TLSClientConfig, new(tls.Config))
-	roots, err := t.roots(credentials.Trust, template.RootCAs)
-	if err != nil {
-		return nil, err
-	}
 	clone := t.HTTPTransport
 	clone.NetworkProxyRaw, clone.ForwardProxyURL = nil, ""
 	clone.TLS = new(*t.TLS)
@@ -158,30 +171,24 @@ func (t *Transport) newPool(ctx caddy.Context, credentials upstream.Credentials)
 	for _, field := range configs {
 		*field = cmp.Or(*field, new(tls.Config))
 		c := *field
-		c.RootCAs, c.Certificates, c.GetClientCertificate = roots, template.Certificates, template.GetClientCertificate
+		c.RootCAs, c.Certificates, c.GetClientCertificate = template.RootCAs, template.Certificates, template.GetClientCertificate
 		if pair := credentials.Identity; pair != nil {
 			c.Certificates = []tls.Certificate{pair.TLS}
 		}
-		if trust := credentials.Trust; trust != nil {
-			c.VerifyConnection = func(state tls.ConnectionState) error { return trust.CheckRevocation(state.VerifiedChains) }
+		if credentials.Trust != nil {
+			t.verifyWith(c, trust.NewVerifier(credentials.Trust, t.gate.rules))
 		}
 	}
 	return connectionPool{&clone}, nil
 }
 
-func (t *Transport) roots(trust *trust.Trust, otherwise *x509.CertPool) (*x509.CertPool, error) {
-	if t.Trust == nil {
-		return otherwise, nil
+// verifyWith leaves the chain and the host name to crypto/tls, unless peers
+// stands in for the host name. Then the verifier checks the chain.
+func (t *Transport) verifyWith(c *tls.Config, verifier *trust.Verifier) {
+	c.RootCAs, c.InsecureSkipVerify = verifier.Roots(), len(t.gate.rules.Peers) > 0
+	c.VerifyConnection = func(state tls.ConnectionState) error {
+		return t.gate.counted(verifier.VerifyServer(state.PeerCertificates, state.VerifiedChains, time.Now()))
 	}
-	roots := x509.NewCertPool()
-	if t.Trust.SystemRoots {
-		var err error
-		if roots, err = x509.SystemCertPool(); err != nil {
-			return nil, fmt.Errorf("loading the system's CAs: %w", err)
-		}
-	}
-	trust.AddTo(roots)
-	return roots, nil
 }
 
 type connectionPool struct{ *reverseproxy.HTTPTransport }
@@ -201,7 +208,11 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		}
 	default:
 	}
-	return t.pools.RoundTrip(req)
+	resp, err := t.pools.RoundTrip(req)
+	if refusal, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && t.gate != nil {
+		_ = t.gate.counted(refusal) // crypto/tls refused before the verifier was asked
+	}
+	return resp, err
 }
 
 // refreshCredentials serves a connection that has outlived its config, and with
@@ -229,9 +240,7 @@ func (t *Transport) Cleanup() error {
 	for _, cancel := range t.unsubscribe {
 		cancel()
 	}
-	if t.Trust != nil {
-		t.Trust.handle.Close()
-	}
+	t.gate.close()
 	t.identity.Close()
 	if t.pools != nil {
 		t.pools.Close()

@@ -1,6 +1,7 @@
 package certmount
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/caddyserver/caddy/v2"
@@ -8,6 +9,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/registry"
+	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
@@ -16,21 +18,24 @@ type TrustMount struct {
 	// The bundle file, or a directory that holds one. Global placeholders work.
 	Path string `json:"path,omitempty"`
 
-	// The bundle's name in the directory. Default: the first of `ca.crt`,
-	// `ca-bundle.crt`, `service-ca.crt`, `root-cert.pem` and `svid_bundle.pem`.
+	// The bundle's name in the directory, or a glob such as `*.pem`.
+	// Default: the first of `ca.crt`, `ca-bundle.crt`,
+	// `service-ca.crt`, `root-cert.pem` and `svid_bundle.pem`.
 	Bundle string `json:"bundle,omitempty"`
 
-	// The file with the revocation lists, which must then exist.
+	// The file with the revocation lists, or a glob of them. It must then exist.
 	// Default: `ca.crl`, if it exists.
 	CRL string `json:"crl,omitempty"`
 
 	Timing
 
-	handle *registry.Handle[*mount.Trust]
+	requireCRL bool
+	row        status.Row
+	handle     *registry.Handle[*mount.Trust]
 }
 
 func (m TrustMount) resolve() (o mount.TrustOptions, err error) {
-	o = mount.TrustOptions{Path: m.Path, Bundle: m.Bundle, CRL: m.CRL}
+	o = mount.TrustOptions{Path: m.Path, Bundle: m.Bundle, CRL: m.CRL, RequireCRL: m.requireCRL}
 	if err := expand(&o.Path, &o.Bundle, &o.CRL); err != nil {
 		return o, err
 	}
@@ -49,14 +54,18 @@ func (m *TrustMount) open(ctx caddy.Context, optional bool) error {
 	if err != nil {
 		return err
 	}
-	o.Optional = optional
+	o.Optional, m.row = optional, o.MountKey().Status().Row()
 	s, err := scopeOf(ctx)
 	if err != nil {
 		return err
 	}
 	defer mounts.Flush()
-	m.handle, err = s.OpenTrust(o, s.reporter(ctx))
-	return err
+	if m.handle, err = s.OpenTrust(o, s.reporter(ctx)); err != nil {
+		return err
+	}
+	// Some warnings depend on the config's other modules.
+	s.afterCommit(func(context.Context) { m.handle.Source.Refresh() })
+	return nil
 }
 
 // current returns the trust of this moment, also once the module's config has

@@ -1,8 +1,8 @@
 package certmount
 
 import (
+	"crypto/tls"
 	"crypto/x509"
-	"net/http"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -10,12 +10,18 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 )
 
-// Verifier checks each handshake's client chain, dates, usage and revocation
-// against the mounted trust of that moment. Use it instead of `ca`, in the
-// mode `require` (the default) or `request`. In the other two modes Go first
-// checks against a pool that never changes.
+// Verifier checks each handshake's client chain, dates, usage, revocation and
+// names against the mounted trust of that moment, and names the mounted CAs in
+// the certificate request. Use it instead of `ca`, in the mode `require` (the
+// default) or `request`. In the other two modes Go first checks against a pool
+// that never changes.
 type Verifier struct {
 	TrustMount
+	PeerRules
+
+	gate *gate
+	// hooked is set if the verifier sees each handshake of its policy by itself.
+	hooked bool
 }
 
 // CaddyModule returns the Caddy module information.
@@ -27,67 +33,69 @@ func (Verifier) CaddyModule() caddy.ModuleInfo {
 }
 
 // Provision fails unless the mount has a usable bundle.
-func (v *Verifier) Provision(ctx caddy.Context) error {
-	return v.open(ctx, false)
+func (v *Verifier) Provision(ctx caddy.Context) (err error) {
+	if v.gate, err = openGate(ctx, &v.TrustMount, v.PeerRules, nil); err != nil {
+		return err
+	}
+	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	policy := policyInProvisioning(server)
+	if policy != nil {
+		v.hook(policy.TLSConfig)
+	}
+	return nameCAs(ctx, v.gate, server, policy)
+}
+
+// policyInProvisioning returns the policy whose verifiers are being loaded, or
+// nil. Caddy builds a policy's TLS config first, and clears VerifiersRaw last.
+func policyInProvisioning(server *caddyhttp.Server) (found *caddytls.ConnectionPolicy) {
+	if server == nil {
+		return nil
+	}
+	for _, policy := range server.TLSConnPolicies { // its spare copies come before it
+		if auth := policy.ClientAuthentication; policy.TLSConfig != nil && auth != nil && len(auth.VerifiersRaw) > 0 {
+			found = policy
+		}
+	}
+	return found
+}
+
+// hook verifies ahead of Caddy's own callback, which in some releases passes
+// verifiers no certificates, or calls them for a client that has none.
+func (v *Verifier) hook(config *tls.Config) {
+	next := config.VerifyConnection
+	if v.hooked = next != nil; !v.hooked {
+		return
+	}
+	config.VerifyConnection = func(state tls.ConnectionState) error {
+		if err := v.VerifyClientCertificate(rawChain(nil, state.PeerCertificates), nil); err != nil {
+			return err
+		}
+		return next(state)
+	}
 }
 
 // VerifyClientCertificate implements caddytls.ClientCertificateVerifier.
 func (v *Verifier) VerifyClientCertificate(chain [][]byte, _ [][]*x509.Certificate) error {
-	trust, err := v.current()
+	if len(chain) == 0 && v.hooked {
+		return nil // the mode says whether a client needs a certificate
+	}
+	verifier, err := v.gate.current()
 	if err != nil {
 		return err
 	}
-	return trust.VerifyClient(chain, time.Now())
+	return v.gate.counted(verifier.VerifyClient(chain, time.Now()))
+}
+
+func rawChain(chain [][]byte, certs []*x509.Certificate) [][]byte {
+	for _, cert := range certs {
+		chain = append(chain, cert.Raw)
+	}
+	return chain
 }
 
 // Cleanup stops following the mount.
 func (v *Verifier) Cleanup() error {
-	v.handle.Close()
-	return nil
-}
-
-// Handler checks each request's client certificate against the mounted trust
-// of that moment, and answers 403 if it is absent or refused. So removing a
-// CA, a revocation or an expiry also reaches connections that are already open.
-type Handler struct {
-	TrustMount
-}
-
-// CaddyModule returns the Caddy module information.
-func (Handler) CaddyModule() caddy.ModuleInfo {
-	return caddy.ModuleInfo{
-		ID:  "http.handlers.tls_mount_verify",
-		New: func() caddy.Module { return new(Handler) },
-	}
-}
-
-// Provision fails unless the mount has a usable bundle.
-func (h *Handler) Provision(ctx caddy.Context) error {
-	return h.open(ctx, false)
-}
-
-func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	chain := make([][]byte, 0, 4)
-	// Early data of HTTP/3 comes before the client has proven its key.
-	if r.TLS != nil && r.TLS.HandshakeComplete {
-		for _, cert := range r.TLS.PeerCertificates {
-			chain = append(chain, cert.Raw)
-		}
-	}
-	trust, err := h.current()
-	if err != nil {
-		w.Header().Set("Connection", "close")
-		return caddyhttp.Error(http.StatusForbidden, err)
-	}
-	if err := trust.VerifyClient(chain, time.Now()); err != nil {
-		return caddyhttp.Error(http.StatusForbidden, err)
-	}
-	return next.ServeHTTP(w, r)
-}
-
-// Cleanup stops following the mount.
-func (h *Handler) Cleanup() error {
-	h.handle.Close()
+	v.gate.close()
 	return nil
 }
 
@@ -96,7 +104,4 @@ var (
 	_ caddytls.ClientCertificateVerifier = (*Verifier)(nil)
 	_ caddy.Provisioner                  = (*Verifier)(nil)
 	_ caddy.CleanerUpper                 = (*Verifier)(nil)
-	_ caddyhttp.MiddlewareHandler        = (*Handler)(nil)
-	_ caddy.Provisioner                  = (*Handler)(nil)
-	_ caddy.CleanerUpper                 = (*Handler)(nil)
 )

@@ -19,8 +19,11 @@ func etc(t *testing.T, c *Caddy) (app, shop *pki.Cert, localize func(text string
 	app.Secret().With("ca.crt", pki.Bundle(Root)).Publish(dir + "/tls")
 	shop.Secret().Publish(dir + "/tenants/shop")
 	c.Globals = "https_port " + c.Port
-	b := newBackend(t).serve(backendCert(Root), Root)
-	return app, shop, strings.NewReplacer("/etc/", dir+"/", "https://backend:8443", b.URL, `":8443"`, `"`+c.Addr+`"`, "{\n\tauto_https off\n}\n", "").Replace
+	pki.Files{"svid.pem": app.ChainPEM(), "svid_key.pem": app.KeyPEM(), "svid_bundle.pem": pki.Bundle(Root)}.Publish(dir + "/spiffe")
+	trust(Root).With("crl.pem", Root.CRL(1)).Publish(dir + "/easy-rsa/pki")
+	pki.Files{"a.pem": pki.Bundle(Root), "a.crl": Root.CRL(1)}.Publish(dir + "/partners")
+	b := newBackend(t).serve(Root.Leaf(pki.Names("127.0.0.1", "spiffe://prod.example.com/ns/db/sa/api")), Root)
+	return app, shop, strings.NewReplacer("/etc/", dir+"/", "https://backend:8443", b.URL, "localhost:8080", echoBackend(t), `":8443"`, `"`+c.Addr+`"`, "{\n\tauto_https off\n}\n", "").Replace
 }
 
 func read(path string) string { return string(pki.Must(os.ReadFile(path))) }
@@ -42,7 +45,7 @@ func TestCaddyfilesOfExamplesAndManual(t *testing.T) {
 		if err := c.TryStart(localize(config)); err != nil {
 			t.Fatalf("%s: %v", name, err)
 		}
-		client := TLS(app.DNSNames[0], Issuer.Leaf())
+		client := TLS(app.DNSNames[0], Issuer.Leaf(pki.Names("a.ops.example.com", "spiffe://prod.example.com/ns/web/sa/a")))
 		client.InsecureSkipVerify = strings.Contains(config, "/etc/not-yet")
 		if strings.Contains(config, "/etc/tenants") {
 			client.ServerName = shop.DNSNames[0]

@@ -1,6 +1,10 @@
 package certfile
 
-import "github.com/certmount/caddy-certmount/internal/fault"
+import (
+	"slices"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+)
 
 // maxCRLs bounds the lists in one file, which are compared with one another.
 const maxCRLs = 1000
@@ -23,4 +27,19 @@ func SplitCRLs(file File) (lists [][]byte, repairs []string, f *fault.Fault) {
 		return nil, nil, fault.New(fault.TooLarge, file.Name, "holds more than %d revocation lists", maxCRLs)
 	}
 	return lists, repairNotes(file.Name, doc.repairs), nil
+}
+
+// HoldsNoCRL reports whether a file is sound, and holds only other things.
+func HoldsNoCRL(file File) bool { return holdsOnly(file, func(k kind) bool { return k != kindCRL }) }
+
+// HoldsNoCA reports whether a file is sound, and holds only lists, keys or requests.
+func HoldsNoCA(file File) bool {
+	return holdsOnly(file, func(k kind) bool {
+		return slices.Contains([]kind{kindCRL, kindKey, kindEncryptedKey, kindParameters, kindPublicKey, kindRequest}, k)
+	})
+}
+
+func holdsOnly(file File, wanted func(kind) bool) bool {
+	doc, f := decode(file)
+	return f == nil && !slices.ContainsFunc(doc.blocks, func(b block) bool { return !wanted(b.kind) })
 }

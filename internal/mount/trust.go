@@ -1,19 +1,24 @@
 package mount
 
 import (
+	"cmp"
 	"context"
+	"crypto/sha256"
+	"slices"
 	"sync/atomic"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/layout"
 	"github.com/certmount/caddy-certmount/internal/policy"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/trust"
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
+
+// patience is how long a change of the bundles waits for the lists to be read
+// again, or the other way round, beyond the time to settle.
+const patience = 300 * time.Millisecond
 
 // TrustOptions configure a Trust.
 type TrustOptions struct {
@@ -21,6 +26,8 @@ type TrustOptions struct {
 	Timing
 	// Optional lets the mount serve no CAs until its first good bundle.
 	Optional bool
+	// RequireCRL makes a fault of a list that is missing or overdue.
+	RequireCRL bool
 }
 
 // MountKey returns the key of the mount.
@@ -30,50 +37,62 @@ func (o TrustOptions) MountKey() Key { return Key{status.RoleTrust, o.Path, o.Bu
 type Trust struct {
 	env         Env
 	options     TrustOptions
-	reader      reader[layout.TrustSelection]
+	files       [parts]trustFiles
 	served      atomic.Pointer[trust.Trust]
+	sources     atomic.Pointer[trustSources]
 	subscribers subscribers[func(*trust.Trust)]
+	warners     subscribers[func() string]
 
 	state
-	plan      layout.TrustPlan // only the reader changes it
-	candidate policy.TrustCandidate
+	plan     layout.TrustPlan
+	listsDue time.Time
+	// outside are the warnings of the last decision that came from other modules.
+	outside []string
+	// changes counts the reads that found new bundles or lists.
+	changes uint64
+	// pendingUntil is set while a change waits for the other part.
+	pendingUntil time.Time
 }
 
 // NewTrust returns a mount that is yet to start. It inherits from old, which may
 // be nil and otherwise has the same key.
 func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
-	m := &Trust{
-		env: env, options: options,
-		plan:      layout.TrustPlan{Bundle: options.Bundle, CRL: options.CRL},
-		candidate: policy.TrustCandidate{BundleFault: errUnread},
-	}
+	m := &Trust{env: env, options: options, plan: layout.TrustPlan{Bundle: options.Bundle, CRL: options.CRL}}
+	m.files[bundles].candidate.Bundles = []trust.BundleFile{{Fault: errUnread}}
 	if old != nil {
 		old.mu.Lock()
 		if served := old.Current(); len(served.CAs) > 0 || options.Optional {
 			m.inherit(&old.state)
-			m.plan, m.candidate = old.plan, old.candidate
+			m.plan = old.plan
+			for p := range parts {
+				m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
+			}
 			m.served.Store(served)
 		}
 		old.mu.Unlock()
 	}
-	m.reader = reader[layout.TrustSelection]{owner: m, path: options.Path, timing: &m.options.Timing, digest: m.lastRead.digest}
-	m.mu.Lock() // a poll may come before the task is assigned
+	m.mu.Lock() // a poll may come before the tasks are assigned
 	defer m.mu.Unlock()
-	m.reader.task = env.Hub.NewTask(watch.NewPool(1), &m.reader, options.Period(), nil)
+	pool := watch.NewPool(int(parts))
+	for p := range parts {
+		f := &m.files[p]
+		f.mount, f.part = m, p
+		f.reader = reader[trustSelection]{owner: f, path: options.Path, timing: &m.options.Timing, digest: f.lastRead.digest}
+		f.reader.task = env.Hub.NewTask(pool, &f.reader, options.Period(), nil)
+	}
 	return m
 }
 
 // Start reads the mount and begins to serve it. If there is nothing to serve it
 // returns a *StartError, and can then be closed or begun.
 func (m *Trust) Start() error {
-	watch.Check(context.Background(), watch.Requested, m.reader.task)
+	m.read(context.Background(), watch.Requested)
 	m.mu.Lock()
-	d := m.decision(time.Now())
-	m.mu.Unlock()
-	if d.Serve == nil {
+	defer m.mu.Unlock()
+	if d := m.decision(time.Now()); d.Serve == nil {
 		return &StartError{Path: m.options.Path, Fault: d.Fault}
 	}
-	m.Begin()
+	m.begin()
 	return nil
 }
 
@@ -81,9 +100,14 @@ func (m *Trust) Start() error {
 func (m *Trust) Begin() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.begin()
+}
+
+func (m *Trust) begin() {
 	m.started = true
-	if m.decide(); m.faulty() {
-		m.reader.task.Poll() // a mount with a fault watches more files
+	if m.decide(); m.faulty() { // a mount with a fault watches more files
+		m.files[bundles].reader.task.Poll()
+		m.files[lists].reader.task.Poll()
 	}
 }
 
@@ -101,15 +125,26 @@ func (m *Trust) Subscribe(f func(*trust.Trust)) (cancel func()) {
 
 // Check implements registry.Source.
 func (m *Trust) Check(ctx context.Context, path string, cause watch.Cause) {
-	if m.options.MountKey().Status().Matches(path) {
-		watch.Check(ctx, cause, m.reader.task)
+	if !m.options.MountKey().Status().Matches(path) {
+		return
 	}
+	m.read(ctx, cause)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.pendingUntil.IsZero() && ctx.Err() == nil {
+		m.decide()
+	}
+}
+
+func (m *Trust) read(ctx context.Context, cause watch.Cause) {
+	watch.Check(ctx, cause, m.files[bundles].reader.task, m.files[lists].reader.task, m.files[strays].reader.task)
 }
 
 // Statuses implements registry.Source.
 func (m *Trust) Statuses() []status.Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.refresh()
 	return []status.Status{m.describe()}
 }
 
@@ -121,54 +156,66 @@ func (m *Trust) Close() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.closed = true
-	m.reader.task.Close()
-}
-
-func (m *Trust) poll(now time.Time) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.due(now) {
-		m.decide()
+	for p := range parts {
+		m.files[p].reader.task.Close()
 	}
-	m.reader.task.WakeAt(m.outcome.Next)
-	return m.faulty()
 }
 
-func (m *Trust) selectFiles(s *snapshot.Snapshot) layout.TrustSelection {
-	m.mu.Lock()
-	plan := m.plan
-	m.mu.Unlock()
-	return plan.Read(s)
-}
-
-func (m *Trust) update(selection layout.TrustSelection, snap *snapshot.Snapshot, result readResult) bool {
-	c := m.candidate
-	if result.changed {
-		bundle, crl := selection.Files(snap)
-		c = policy.TrustCandidate{BundleFile: selection.Plan.Bundle, CRLFile: crl.Name}
-		c.Bundle, c.BundleFault = certfile.ParseBundle(bundle)
-		c.CRLs, c.CRLRepairs, c.CRLFault = trust.ParseCRLs(crl)
+// awaitOther has the lists read again after a change of the bundles, or the
+// other way round. So one update of both is one rotation, and a new CA is not
+// trusted ahead of its list.
+func (m *Trust) awaitOther(changed part) {
+	if m.changes++; m.pendingUntil.IsZero() {
+		m.pendingUntil = time.Now().Add(m.options.Settle + patience)
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.candidate, m.plan, m.lastRead, m.hanging = c, selection.Plan, result, false
-	m.decide()
-	return m.faulty()
+	m.files[bundles+lists-changed].reader.task.Wake()
 }
 
-func (m *Trust) stalled() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.hanging = true
+// decideTogether decides unless a change is still waiting for the other part.
+// Parsing always ends, so only reading is given a limit.
+func (m *Trust) decideTogether() {
+	for _, p := range []part{bundles, lists} {
+		f := &m.files[p]
+		if m.pendingUntil.IsZero() || f.seen == m.changes || f.hanging {
+			continue
+		}
+		if f.parsing {
+			return
+		}
+		if time.Now().Before(m.pendingUntil) {
+			m.files[bundles+lists-p].reader.task.WakeAt(m.pendingUntil)
+			return
+		}
+	}
 	m.decide()
 }
 
-func (m *Trust) decision(now time.Time) policy.Decision[trust.Trust] {
-	if m.hanging {
-		return policy.Reject(m.Current(), errHanging)
+// candidate joins the parts. One that hangs counts as a file with that fault.
+func (m *Trust) candidate() trust.Candidate {
+	c := trust.Candidate{
+		Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists, Strays: m.files[strays].candidate.Strays,
 	}
-	o := m.options
-	return policy.DecideTrust(m.candidate, m.Current(), policy.TrustInputs{Path: o.Path, Optional: o.Optional, CRLRequired: o.CRL != ""}, now)
+	if m.files[bundles].hanging {
+		c.Bundles = []trust.BundleFile{{Fault: errHanging}}
+	}
+	if m.files[lists].hanging {
+		f := *errHanging
+		f.File = m.options.CRL
+		c.Lists = append([]trust.ListFile{{Fault: &f}}, c.Lists...)
+	}
+	return c
+}
+
+func (m *Trust) decision(now time.Time) trust.Decision {
+	o, served := m.options, m.Current()
+	var earlier []*trust.Trust
+	if served == nil {
+		earlier = m.earlier()
+	}
+	return trust.Decide(m.candidate(), served, earlier, trust.Options{
+		Path: o.Path, OptionalBundle: o.Optional, OptionalLists: o.CRL == "", RequireCRL: o.RequireCRL,
+		OwnDirectory: o.Bundle == "" && m.plan.Bundle != o.Path,
+	}, now)
 }
 
 // decide makes a decision, publishes it and reports it. The caller holds the lock.
@@ -178,29 +225,49 @@ func (m *Trust) decide() {
 	}
 	now := time.Now()
 	d := m.decision(now)
+	m.pendingUntil, m.listsDue = time.Time{}, d.ListsDue
+	m.publishSources()
 	old := m.served.Swap(d.Serve)
 	if d.Serve != old {
 		for _, subscriber := range m.subscribers.all() {
 			(*subscriber)(d.Serve)
 		}
 	}
-	m.reader.task.WakeAt(d.Next)
-	m.env.reportAll(m.record(d.Outcome, transition{replaced: d.Serve != old, renewed: old != nil}, now), m.describe)
+	m.files[bundles].reader.task.WakeAt(d.Next)
+
+	outcome := policy.Outcome{State: status.Current}
+	if d.Fault != nil {
+		outcome = policy.Reject(d.Serve, d.Fault).Outcome
+	}
+	m.outside = m.outsideWarnings()
+	outcome.Warnings, outcome.Lapse, outcome.Next = slices.Concat(d.Warnings, m.outside), d.Lapse, d.Next
+	a, b := m.files[bundles].lastRead, m.files[lists].lastRead
+	m.lastRead = readResult{
+		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
+		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
+	}
+	m.env.reportAll(m.record(outcome, transition{replaced: d.Serve != old, renewed: old != nil}, now), m.describe)
 }
 
 func (m *Trust) describe() status.Status {
-	s, c := m.status(m.options.MountKey()), m.candidate
+	m.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
+	s := m.status(m.options.MountKey())
 	if served := m.Current(); served != nil {
-		s.Served = status.SummarizeTrust(served.CAs, trust.Newest(served.CRLs))
+		s.Served, s.ListsDue = status.SummarizeTrust(served.CAs, served.CRLs()), m.listsDue
 	}
-	if c.Bundle != nil {
-		s.OnDisk = status.SummarizeTrust(c.Bundle.CAs, c.CRLs)
+	c := trust.Candidate{Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists}
+	if cas, crls := c.Content(); len(cas) > 0 {
+		s.OnDisk = status.SummarizeTrust(cas, crls)
 	}
-	if m.plan.Bundle != "" {
-		s.Files = append(s.Files, fault.Printable(m.plan.Bundle))
+	for _, file := range c.Bundles {
+		if file.Name != "" && !file.Foreign {
+			s.Files = append(s.Files, fault.Printable(file.Name))
+		}
 	}
-	if len(c.CRLs) > 0 {
-		s.Files = append(s.Files, fault.Printable(c.CRLFile))
+	for _, file := range c.Lists {
+		if len(file.Lists) > 0 {
+			s.Files = append(s.Files, fault.Printable(file.Name))
+		}
 	}
 	return s
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/status"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
+	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 func (r *rig) trust(edit func(*TrustOptions)) (*Trust, error) {
@@ -21,7 +22,7 @@ func (r *rig) trust(edit func(*TrustOptions)) (*Trust, error) {
 }
 
 func admits(m *Trust, client *pki.Cert) bool {
-	return m.Current().VerifyClient(client.Chain(), time.Now()) == nil
+	return trust.NewVerifier(m.Current(), trust.Rules{}).VerifyClient(client.Chain(), time.Now()) == nil
 }
 
 func TestTrustAtStartUp(t *testing.T) {

@@ -50,10 +50,26 @@ func (s *Scope) OpenGlob(o mount.PairOptions, report func(status.Change)) (*Hand
 
 // OpenTrust fails if the mount has no usable bundle.
 func (s *Scope) OpenTrust(o mount.TrustOptions, report func(status.Change)) (*Handle[*mount.Trust], error) {
-	return open(s, o, report, func(env mount.Env, old *mount.Trust) (*mount.Trust, error) {
+	h, err := open(s, o, report, func(env mount.Env, old *mount.Trust) (*mount.Trust, error) {
+		env.ActiveTrusts = s.registry.activeTrusts
 		m := mount.NewTrust(env, o, old)
 		return m, m.Start()
 	})
+	s.registry.mu.Lock()
+	defer s.registry.mu.Unlock()
+	if err == nil && !slices.Contains(s.trusts, h.Source) {
+		s.trusts = append(s.trusts, h.Source)
+	}
+	return h, err
+}
+
+func (r *Registry) activeTrusts() []*mount.Trust {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.active == nil {
+		return nil
+	}
+	return r.active.trusts
 }
 
 // openWithTrust first opens the trust mount that the pairs depend on, if any. Each

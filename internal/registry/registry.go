@@ -78,8 +78,9 @@ type Scope struct {
 	registry  *Registry
 	committed chan struct{}
 	// eager is set for a scope that reports while it is loading.
-	eager bool
-	held  []delivery
+	eager  bool
+	held   []delivery
+	trusts []*mount.Trust
 	// impatient is set once a source has kept the load waiting.
 	impatient atomic.Bool
 	// rows are those of the config that replaced this one.

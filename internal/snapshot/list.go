@@ -58,14 +58,26 @@ func absent(err error) bool {
 // List returns the names in the mount that are not hidden, sorted, and false
 // if there are more than limit.
 func (s *Snapshot) List(limit int) (names []string, complete bool, f *fault.Fault) {
-	s.doubtful = true
 	if s.dirErr != nil {
 		s.records = append(s.records, record{path: s.path})
-		return nil, false, readFault("", s.dirErr)
+	} else {
+		s.records = append(s.records, record{s.path, s.dir.metadata})
 	}
-	s.note(s.dir, "")
-	s.records = append(s.records, record{s.path, s.dir.metadata})
-	names, err := readNames(s.dir, limit+1)
+	return s.list(s.dir, s.dirErr, limit)
+}
+
+// ListDir is List for a directory that is named relative to the mount, or absolutely.
+func (s *Snapshot) ListDir(name string, limit int) (names []string, complete bool, f *fault.Fault) {
+	dir, _, err := s.find(name)
+	return s.list(dir, err, limit)
+}
+
+func (s *Snapshot) list(dir resolved, err error, limit int) ([]string, bool, *fault.Fault) {
+	if s.doubtful = true; err != nil {
+		return nil, false, readFault("", err)
+	}
+	s.note(dir, "")
+	names, err := readNames(dir, limit+1)
 	if err != nil {
 		return nil, false, readFault("", err)
 	}
@@ -74,7 +86,7 @@ func (s *Snapshot) List(limit int) (names []string, complete bool, f *fault.Faul
 	}
 	names = visible(names)
 	// Kubelet adds and removes links only after it has swapped the generation.
-	if generation, err := s.resolve(s.dir, dataLink); err == nil {
+	if generation, err := s.resolve(dir, dataLink); err == nil {
 		if inside, _ := readNames(generation, limit+1); !slices.Equal(visible(inside), names) {
 			s.loose = true
 		}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
 )
 
@@ -52,6 +53,8 @@ type Status struct {
 	// Files are those that were chosen.
 	Files []string `json:"files,omitempty"`
 
+	// ListsDue is the earliest next update of the revocation lists, or zero.
+	ListsDue   time.Time               `json:"-"`
 	Rotations  uint64                  `json:"-"`
 	Rejections map[fault.Reason]uint64 `json:"-"`
 }
@@ -149,6 +152,7 @@ func Fold(statuses []Status, now time.Time) []Status {
 		if cmp.Or(cmp.Compare(kept.Urgency(now), s.Urgency(now)), cmp.Compare(s.Glob, kept.Glob)) < 0 {
 			*kept, s = s, *kept
 		}
+		kept.ListsDue = certfile.Soonest(time.Time{}, kept.ListsDue, s.ListsDue)
 		kept.Rotations = max(kept.Rotations, s.Rotations)
 		for reason, n := range s.Rejections {
 			if kept.Rejections == nil {

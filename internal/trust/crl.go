@@ -1,158 +1,151 @@
 package trust
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"crypto/x509"
-	"crypto/x509/pkix"
-	"encoding/asn1"
+	"errors"
 	"fmt"
 	"math/big"
-	"sync/atomic"
 	"time"
+
+	"golang.org/x/crypto/cryptobyte"
+	"golang.org/x/crypto/cryptobyte/asn1"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
 )
 
-// A CRL is one revocation list.
+// A CRL is one revocation list. It never changes, and takes 16 bytes for each
+// certificate that it names.
 type CRL struct {
 	Issuer                 string
 	Number                 *big.Int // nil if the list has none
 	ThisUpdate, NextUpdate time.Time
 
 	id        [sha256.Size]byte
+	issuer    name
 	rawIssuer []byte
 	keyID     []byte
-	// scope differs between lists that add to each other and do not replace
-	// each other: the shards of a partitioned list, or a base and its delta.
-	scope   string
-	revoked map[string]struct{}
-	check   func(issuer *x509.Certificate) error
-	// signer is known once a signature was checked. For an intermediate
-	// outside the bundle, that takes a peer who presents it.
-	signer atomic.Pointer[x509.Certificate]
-	// anchor is the CA of the bundle that such a peer's chain led to.
-	anchor atomic.Pointer[x509.Certificate]
+	signature signature
+	scope     scope
+	// base is set for a delta: the number of the complete list that it adds to.
+	base *big.Int
+	entries
 }
 
-// ParseCRLs reads every list of a file, or none. It also returns the repairs.
-func ParseCRLs(file certfile.File) ([]*CRL, []string, *fault.Fault) {
+// Len returns how many certificates the list revokes.
+func (l *CRL) Len() int { return len(l.revoked) }
+
+// A ListFile is what a file of revocation lists parsed into.
+type ListFile struct {
+	Name    string
+	Lists   []*CRL
+	Repairs []string
+	Fault   *fault.Fault
+}
+
+// ParseListFile reads every list of a file, or none.
+func ParseListFile(file certfile.File) ListFile {
 	encoded, repairs, f := certfile.SplitCRLs(file)
 	if f != nil {
-		return nil, nil, f
+		return ListFile{Name: file.Name, Fault: f}
 	}
 	lists := make([]*CRL, len(encoded))
 	for i, der := range encoded {
 		var err error
 		if lists[i], err = parseCRL(der); err != nil {
-			return nil, nil, certfile.Malformed(file.Name, fmt.Errorf("block %d is no valid revocation list: %w", i+1, err))
+			err = fmt.Errorf("block %d is no valid revocation list: %w", i+1, err)
+			return ListFile{Name: file.Name, Fault: certfile.Malformed(file.Name, err)}
 		}
-		lists[i].id = sha256.Sum256(der)
 	}
-	return lists, repairs, nil
+	return ListFile{Name: file.Name, Lists: lists, Repairs: repairs}
 }
 
 func parseCRL(der []byte) (*CRL, error) {
-	parsed, err := x509.ParseRevocationList(der)
+	signed, revoked, outline, err := splitCRL(der)
 	if err != nil {
-		if list := parseVersion1CRL(der); list != nil {
-			return list, nil
-		}
 		return nil, err
 	}
-	algorithm, signedPart, signature := parsed.SignatureAlgorithm, parsed.RawTBSRevocationList, parsed.Signature
-	list := &CRL{
-		Issuer: parsed.Issuer.String(), Number: parsed.Number,
-		ThisUpdate: parsed.ThisUpdate, NextUpdate: parsed.NextUpdate,
-		rawIssuer: parsed.RawIssuer, keyID: parsed.AuthorityKeyId,
-		revoked: make(map[string]struct{}, len(parsed.RevokedCertificateEntries)),
-		check: func(issuer *x509.Certificate) error {
-			return issuer.CheckSignature(algorithm, signedPart, signature)
-		},
+	head, err := x509.ParseRevocationList(outline)
+	if err != nil {
+		return nil, err
 	}
-	for _, ext := range parsed.Extensions {
-		switch ext.Id.String() {
+	list := &CRL{
+		Issuer: head.Issuer.String(), Number: head.Number, ThisUpdate: head.ThisUpdate, NextUpdate: head.NextUpdate,
+		id: sha256.Sum256(der), issuer: nameOf(head.RawIssuer), rawIssuer: head.RawIssuer, keyID: head.AuthorityKeyId,
+		signature: newSignature(head.SignatureAlgorithm, signed, head.Signature),
+	}
+	for _, extension := range head.Extensions {
+		switch id, value := extension.Id.String(), cryptobyte.String(extension.Value); id {
+		case "2.5.29.20", "2.5.29.35": // the number and the key ID, which crypto/x509 has read
 		case "2.5.29.27": // delta CRL indicator
-			list.scope += "delta"
+			if list.base = new(big.Int); !value.ReadASN1Integer(list.base) {
+				return nil, errors.New("malformed delta indicator")
+			}
 		case "2.5.29.28": // issuing distribution point
-			list.scope += string(ext.Value)
+			list.scope.read(value, head.RawIssuer)
+		default:
+			if extension.Critical {
+				list.scope.key += id
+				list.scope.unknown = true
+			}
 		}
 	}
-	const removeFromCRL = 8
-	for _, entry := range parsed.RevokedCertificateEntries {
-		if entry.ReasonCode != removeFromCRL {
-			list.revoked[serialKey(entry.SerialNumber)] = struct{}{}
-		}
-	}
-	return list, nil
+	list.entries, err = parseEntries(revoked, list.issuer)
+	return list, err
 }
 
-// parseVersion1CRL reads what "openssl ca -gencrl" writes with no crlnumber
-// file. Only the deprecated functions of crypto/x509 take it.
-//
-//nolint:staticcheck
-func parseVersion1CRL(der []byte) *CRL {
-	parsed, err := x509.ParseDERCRL(der)
-	if err != nil || parsed.TBSCertList.Version != 0 {
-		return nil
+// splitCRL takes the entries out of a list, since crypto/x509 spends hundreds
+// of bytes on each. The outline is a copy of all the rest. It is always of
+// version 2, as crypto/x509 reads no other, and "openssl ca -gencrl" writes
+// version 1 when it has no crlnumber file.
+func splitCRL(der cryptobyte.String) (signed, revoked cryptobyte.String, outline []byte, err error) {
+	var list, fields, algorithm, issuer cryptobyte.String
+	version := 1
+	if !der.ReadASN1(&list, asn1.SEQUENCE) || !list.ReadASN1Element(&signed, asn1.SEQUENCE) ||
+		!new(signed).ReadASN1(&fields, asn1.SEQUENCE) ||
+		fields.PeekASN1Tag(asn1.INTEGER) && !fields.ReadASN1Integer(&version) ||
+		!fields.ReadASN1Element(&algorithm, asn1.SEQUENCE) || !fields.ReadASN1Element(&issuer, asn1.SEQUENCE) {
+		return nil, nil, nil, errors.New("malformed header")
 	}
-	tbs := parsed.TBSCertList
-	var head struct {
-		Algorithm pkix.AlgorithmIdentifier
-		Issuer    asn1.RawValue
+	if version != 0 && version != 1 {
+		return nil, nil, nil, fmt.Errorf("unsupported version %d", version+1)
 	}
-	if _, err := asn1.Unmarshal(tbs.Raw, &head); err != nil {
-		return nil
+	dates := fields
+	if skipTime(&fields) {
+		skipTime(&fields)
 	}
-	list := &CRL{
-		Issuer: tbs.Issuer.String(), ThisUpdate: tbs.ThisUpdate, NextUpdate: tbs.NextUpdate,
-		rawIssuer: head.Issuer.FullBytes,
-		revoked:   make(map[string]struct{}, len(tbs.RevokedCertificates)),
-		check:     func(issuer *x509.Certificate) error { return issuer.CheckCRLSignature(parsed) },
+	dates = dates[:len(dates)-len(fields)]
+	if !fields.ReadOptionalASN1(&revoked, nil, asn1.SEQUENCE) {
+		return nil, nil, nil, errMalformedEntry
 	}
-	for _, entry := range tbs.RevokedCertificates {
-		list.revoked[serialKey(entry.SerialNumber)] = struct{}{}
+	// crypto/x509 ignores what it does not expect here, which may be the entries.
+	if rest := fields; !rest.SkipOptionalASN1(tagged(0).Constructed()) || !rest.Empty() {
+		return nil, nil, nil, errMalformedEntry
 	}
-	return list
+
+	var b cryptobyte.Builder
+	b.AddASN1(asn1.SEQUENCE, func(b *cryptobyte.Builder) {
+		b.AddASN1(asn1.SEQUENCE, func(b *cryptobyte.Builder) {
+			b.AddASN1Int64(1)
+			for _, field := range [][]byte{algorithm, issuer, dates, fields} {
+				b.AddBytes(field)
+			}
+		})
+		b.AddBytes(list) // the signature
+	})
+	outline, err = b.Bytes()
+	return signed, revoked, outline, err
 }
 
-func serialKey(serial *big.Int) string { return string(serial.Bytes()) }
-
-// Len returns how many certificates the list revokes.
-func (l *CRL) Len() int { return len(l.revoked) }
-
-func (l *CRL) signedBy(issuer *x509.Certificate) bool {
-	if !bytes.Equal(issuer.RawSubject, l.rawIssuer) {
-		return false
+func skipTime(s *cryptobyte.String) bool {
+	if s.PeekASN1Tag(asn1.UTCTime) {
+		return s.SkipASN1(asn1.UTCTime)
 	}
-	if signer := l.signer.Load(); signer != nil {
-		return bytes.Equal(signer.RawSubjectPublicKeyInfo, issuer.RawSubjectPublicKeyInfo)
-	}
-	if l.check(issuer) != nil {
-		return false
-	}
-	l.signer.Store(issuer)
-	return true
+	return s.PeekASN1Tag(asn1.GeneralizedTime) && s.SkipASN1(asn1.GeneralizedTime)
 }
 
-// follows reports whether l claims to be a later edition of other.
-func (l *CRL) follows(other *CRL) bool {
-	if !l.sameSeries(other) {
-		return false
-	}
-	if l.Number != nil && other.Number != nil && l.Number.Cmp(other.Number) != 0 {
-		return l.Number.Cmp(other.Number) > 0
-	}
-	return l.ThisUpdate.After(other.ThisUpdate)
-}
+func tagged(n asn1.Tag) asn1.Tag { return n.ContextSpecific() }
 
-func (l *CRL) sameSeries(other *CRL) bool {
-	if l.scope != other.scope || !bytes.Equal(l.rawIssuer, other.rawIssuer) {
-		return false
-	}
-	if a, b := l.signer.Load(), other.signer.Load(); a != nil && b != nil {
-		return bytes.Equal(a.RawSubjectPublicKeyInfo, b.RawSubjectPublicKeyInfo)
-	}
-	return len(l.keyID) == 0 || len(other.keyID) == 0 || bytes.Equal(l.keyID, other.keyID)
-}
+// overdue reports whether the next edition should have come.
+func (l *CRL) overdue(now time.Time) bool { return !l.NextUpdate.IsZero() && !now.Before(l.NextUpdate) }

@@ -2,144 +2,177 @@ package trust
 
 import (
 	"crypto/x509"
-	"errors"
-	"fmt"
 	"slices"
+	"time"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
 )
 
-// maxEditions bounds the lists kept for an issuer that no peer has presented
-// yet. Until one does, nothing tells its newest list from a damaged one.
-const maxEditions = 8
+// maxDelegates bounds the signers of lists that a peer can make us verify.
+const maxDelegates = 4
 
-// MergeCRLs returns the lists in force once a file offers new ones. A list
-// leaves only for a later edition that is proven to be its issuer's, so no
-// accident to the file un-revokes anyone. The fault says how the file falls
-// short of what is in force.
-func MergeCRLs(file string, held, offered []*CRL, cas []*x509.Certificate) ([]*CRL, *fault.Fault) {
-	signers := slices.Clone(cas)
-	for _, list := range held {
-		if signer := list.signer.Load(); signer != nil {
-			signers = append(signers, signer)
-		}
-	}
-	forged := func(list *CRL) bool {
-		return !slices.ContainsFunc(signers, list.signedBy) &&
-			slices.ContainsFunc(signers, func(ca *x509.Certificate) bool { return certfile.MayHaveIssued(ca, list.rawIssuer, list.keyID) })
-	}
-
-	var f *fault.Fault
-	lists := slices.DeleteFunc(slices.Clone(held), forged)
-	for _, list := range offered {
-		if forged(list) {
-			f = certfile.Malformed(file, fmt.Errorf("the list of %q is damaged: its issuer's signature does not fit", list.Issuer))
-		} else if !slices.ContainsFunc(lists, list.same) {
-			if i := slices.IndexFunc(held, list.sameSeries); i >= 0 {
-				list.anchor.CompareAndSwap(nil, held[i].anchor.Load())
-			}
-			lists = append(lists, list)
-		}
-	}
-	all := slices.Clone(lists)
-	lists = slices.DeleteFunc(lists, func(list *CRL) bool { return list.outdated(all) })
-	if f == nil {
-		f = shortfall(file, lists, offered, cas)
-	}
-	return lists, f
+// A path is one verified chain of a peer, while its revocation is checked.
+type path struct {
+	trust *Trust
+	// certs is the chain, continued through the bundle.
+	certs []*x509.Certificate
+	// delegates are certificates beside the chain that may sign lists for it.
+	delegates []*x509.Certificate
 }
 
-func (l *CRL) same(other *CRL) bool { return l.id == other.id }
-
-func (l *CRL) outdated(lists []*CRL) bool {
-	later, signer := 0, l.signer.Load()
-	for _, other := range lists {
-		if !other.follows(l) {
+// checkRevocation accepts a peer if one of its verified chains has no revoked
+// certificate and, where that is required, no certificate without a list.
+func (t *Trust) checkRevocation(chains [][]*x509.Certificate, presented []*x509.Certificate, requireCRL bool, now time.Time) error {
+	if len(t.lists) == 0 && !requireCRL && len(chains) > 0 {
+		return nil
+	}
+	// A certificate that is revoked on one chain is revoked on all.
+	var revoked []*x509.Certificate
+	paths := make([]path, len(chains))
+	for i, chain := range chains {
+		paths[i] = path{trust: t, certs: t.extend(chain)}
+		paths[i].delegates = paths[i].findDelegates(presented, now)
+		revoked = append(revoked, paths[i].revoked()...)
+	}
+	err := refuse(Untrusted, "no verified chain")
+	for i, p := range paths {
+		if j := slices.IndexFunc(revoked, func(cert *x509.Certificate) bool { return slices.ContainsFunc(p.certs, cert.Equal) }); j >= 0 {
+			err = refuse(Revoked, "the certificate of %q with serial %x is revoked", revoked[j].Subject, revoked[j].SerialNumber)
 			continue
 		}
-		if proven := other.signer.Load(); proven != nil && l.signedBy(proven) {
-			return true
+		below := chains[i][:len(chains[i])-1]
+		j := slices.IndexFunc(below, func(cert *x509.Certificate) bool { return requireCRL && !p.covered(cert, now) })
+		if j < 0 {
+			return nil
 		}
-		later++
-	}
-	return signer == nil && later >= maxEditions
-}
-
-// Newest leaves out the lists that are kept only until a later one is proven.
-func Newest(lists []*CRL) []*CRL {
-	return slices.DeleteFunc(slices.Clone(lists), func(list *CRL) bool {
-		return slices.ContainsFunc(lists, func(other *CRL) bool { return other.follows(list) })
-	})
-}
-
-func shortfall(file string, lists, offered []*CRL, cas []*x509.Certificate) *fault.Fault {
-	const remedy = "publish the issuer's current list; the last good one stays in force"
-	for _, list := range Newest(lists) {
-		switch {
-		case slices.ContainsFunc(offered, list.same), list.Retired(cas):
-		case slices.ContainsFunc(offered, list.follows):
-			return fault.New(fault.OlderCRL, file, "the list of %q is older than the one in force", list.Issuer).Fix(remedy)
-		case !slices.ContainsFunc(offered, list.sameSeries):
-			return fault.New(fault.Missing, file, "the list of %q has vanished", list.Issuer).Fix(remedy)
-		}
-	}
-	return nil
-}
-
-// Retired reports whether the list's issuer has left the bundle, after which
-// nobody need publish the list.
-func (l *CRL) Retired(cas []*x509.Certificate) bool {
-	signer := l.signer.Load()
-	return signer != nil && !slices.ContainsFunc(cas, func(ca *x509.Certificate) bool {
-		return l.signedBy(ca) || ca.Equal(l.anchor.Load()) || certfile.MayHaveIssued(ca, signer.RawIssuer, signer.AuthorityKeyId)
-	})
-}
-
-// CheckRevocation accepts verified chains if one of them has no revoked certificate.
-func (t *Trust) CheckRevocation(chains [][]*x509.Certificate) error {
-	err := errors.New("no verified chain")
-	for _, chain := range chains {
-		if err = t.checkChain(chain); err == nil {
-			break
-		}
+		err = refuse(NoCRL, "no valid revocation list of %q covers the certificate with serial %x", below[j].Issuer, below[j].SerialNumber)
 	}
 	return err
 }
 
-func (t *Trust) checkChain(chain []*x509.Certificate) error {
-	if len(t.CRLs) == 0 {
-		return nil
-	}
-	// A chain ends at the first CA of the bundle, which a CA above it in the
-	// bundle may have revoked.
-	chain = slices.Clone(chain)
-	for top := chain[len(chain)-1]; !certfile.SelfIssued(top) && len(chain) < 2*certfile.MaxChain; {
-		i, _ := certfile.FindIssuer(top, t.CAs)
-		if i < 0 || slices.ContainsFunc(chain, t.CAs[i].Equal) {
+// revoked returns the certificates of the path that are revoked. The top one
+// counts too unless it is a root: its issuer need not be in the bundle.
+func (p path) revoked() (revoked []*x509.Certificate) {
+	for i, cert := range p.certs {
+		if i == len(p.certs)-1 && certfile.SelfIssued(cert) {
 			break
 		}
-		top = t.CAs[i]
-		chain = append(chain, top)
+		issuer := nameOf(cert.RawIssuer)
+		id := idOf(issuer, cert.SerialNumber)
+		if slices.ContainsFunc(p.trust.byIssuer[issuer], func(list edition) bool {
+			return list.revoked.has(id) && !p.lifted(list, id) && (list.issuer != issuer || !p.unrelated(list))
+		}) {
+			revoked = append(revoked, cert)
+		}
 	}
-	for i, cert := range chain[:len(chain)-1] {
-		if t.revokes(chain[i+1], cert, chain[len(chain)-1]) {
-			return fmt.Errorf("the certificate of %q with serial %x is revoked", cert.Subject, cert.SerialNumber)
+	return revoked
+}
+
+// lifted reports whether a later list, proven to be sound, takes back an entry.
+func (p path) lifted(list edition, id certID) bool {
+	return slices.ContainsFunc(p.trust.byIssuer[list.issuer], func(later edition) bool {
+		if !later.replaces(list) && (!later.buildsOn(list) || !later.released.has(id)) {
+			return false
+		}
+		signer := later.signer
+		if signer == nil {
+			signer = p.signerOf(later)
+		}
+		return signer != nil && later.sharesSigner(list, signer)
+	})
+}
+
+// unrelated reports whether the bundle proves that a list comes from a mere
+// namesake of a CA on the path: one with another key, under a root of another name.
+func (p path) unrelated(list edition) bool {
+	if list.signer == nil || p.signerOf(list) != nil {
+		return false
+	}
+	theirs := p.trust.extend([]*x509.Certificate{list.signer})
+	root, otherRoot := p.certs[len(p.certs)-1], theirs[len(theirs)-1]
+	return certfile.SelfIssued(root) && certfile.SelfIssued(otherRoot) && nameOf(root.RawSubject) != nameOf(otherRoot.RawSubject)
+}
+
+// signerOf returns the CA of the path, or the delegate, that signed a list, or nil.
+func (p path) signerOf(list edition) *x509.Certificate {
+	for _, cert := range slices.Concat(p.certs[1:], p.delegates) {
+		if nameOf(cert.RawSubject) != list.issuer {
+			continue
+		}
+		if list.signer != nil && sameKey(list.signer, cert) || list.signer == nil && list.signature.fits(cert) {
+			return cert
 		}
 	}
 	return nil
 }
 
-func (t *Trust) revokes(issuer, cert, anchor *x509.Certificate) bool {
-	var lists []*CRL
-	for _, list := range t.CRLs {
-		if list.signedBy(issuer) {
-			list.anchor.Store(anchor)
-			lists = append(lists, list)
+// findDelegates returns the certificates, presented or in the bundle, that
+// sign lists with a key that is not on the path, such as a CA's next key. They
+// must lead to the same root (RFC 5280 §6.3.3), and not be revoked themselves.
+func (p path) findDelegates(presented []*x509.Certificate, now time.Time) (delegates []*x509.Certificate) {
+	var candidates []*x509.Certificate
+	offPath := func(cert *x509.Certificate) bool {
+		return cert != nil && !slices.ContainsFunc(p.certs, cert.Equal) && !slices.ContainsFunc(candidates, cert.Equal)
+	}
+	presented = presented[:min(len(presented), certfile.MaxChain)]
+	for _, cert := range presented {
+		if len(candidates) < maxDelegates && offPath(cert) && p.trust.signers[nameOf(cert.RawSubject)] {
+			candidates = append(candidates, cert)
 		}
 	}
-	return slices.ContainsFunc(Newest(lists), func(list *CRL) bool {
-		_, listed := list.revoked[serialKey(cert.SerialNumber)]
-		return listed
-	})
+	for _, cert := range p.certs[:len(p.certs)-1] {
+		for _, point := range distributionPoints(cert, nameOf(cert.RawIssuer)) {
+			for _, list := range p.trust.byIssuer[point.issuer] {
+				if offPath(list.signer) {
+					candidates = append(candidates, list.signer)
+				}
+			}
+		}
+	}
+	for _, cert := range candidates {
+		chains, _ := cert.Verify(x509.VerifyOptions{ // a failure gives no chains
+			Roots:         poolOf(p.certs[len(p.certs)-1:]),
+			Intermediates: poolOf(slices.Concat(p.certs[1:], presented)),
+			CurrentTime:   now,
+			KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
+		})
+		if signsLists(cert) && slices.ContainsFunc(chains, func(chain []*x509.Certificate) bool {
+			return len(path{trust: p.trust, certs: chain}.revoked()) == 0
+		}) {
+			delegates = append(delegates, cert)
+		}
+	}
+	return delegates
+}
+
+// covered reports whether complete lists that are properly signed, valid and
+// understood would name the certificate, whatever the reason for revoking it.
+func (p path) covered(cert *x509.Certificate, now time.Time) bool {
+	var covered reasons
+	issuer := nameOf(cert.RawIssuer)
+	for _, point := range distributionPoints(cert, issuer) {
+		for _, list := range slices.Backward(p.trust.byIssuer[point.issuer]) {
+			more := list.scope.covers(cert, point) &^ covered
+			if more == 0 || list.issuer != point.issuer || list.issuer != issuer && !list.scope.indirect ||
+				list.base != nil || list.scope.unknown || list.unknownEntry || now.Before(list.ThisUpdate) || list.overdue(now) {
+				continue
+			}
+			if signer := p.signerOf(list); signer != nil && signsLists(signer) {
+				covered |= more
+			}
+		}
+	}
+	return covered == allReasons
+}
+
+func signsLists(cert *x509.Certificate) bool {
+	return cert.KeyUsage&x509.KeyUsageCRLSign != 0 || cert.KeyUsage == 0 && cert.IsCA || cert.Version < 3
+}
+
+func poolOf(certs []*x509.Certificate) *x509.CertPool {
+	pool := x509.NewCertPool()
+	for _, cert := range certs {
+		pool.AddCert(cert)
+	}
+	return pool
 }

@@ -1,41 +1,88 @@
 // Package trust verifies peers against a bundle of CAs and their revocation
 // lists. It does no I/O and reads no clock.
+//
+// [Decide] turns the files of a mount into a [Trust], which never changes. A
+// [Verifier] applies one module's [Rules] to a Trust.
+//
+// Revocation follows three rules:
+//
+//   - A certificate that a list names is refused, whoever signed the list,
+//     unless the bundle proves that an unrelated CA of the same name did.
+//   - Only a later list of the same series, with a signature that fits, lifts
+//     a revocation. A series is the lists of one issuer, key and scope.
+//   - A list leaves memory when it is replaced, or together with its CA.
+//
+// A list whose signer is in the bundle is proven when it is read. The key of
+// any other issuer arrives only with a peer's chain, so several editions of its
+// list are kept, and each verification works out which of them count.
 package trust
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"crypto/x509"
-	"errors"
+	"maps"
 	"slices"
-	"sync"
-	"time"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
 )
 
-// maxAccepted bounds the accepted chains that are remembered. Each takes the
-// same 100 bytes or so, whatever the size of its certificates.
-const maxAccepted = 100_000
-
-// Trust is a set of CAs and the revocation lists in force. Neither changes,
-// so an accepted chain stays good until the next date that bears on it.
+// Trust is a set of CAs and the revocation lists in force. It never changes.
 type Trust struct {
-	CAs  []*x509.Certificate
-	CRLs []*CRL
+	// CAs are sorted and distinct.
+	CAs     []*x509.Certificate
+	Issuers Issuers
 
-	pool *x509.CertPool
+	files     bundles
+	pool      *x509.CertPool
+	bySubject map[name][]*x509.Certificate
 
-	mu       sync.RWMutex
-	accepted map[[sha256.Size]byte]period // by the digest of the chain
+	lists    []edition
+	byIssuer map[name][]edition // by the issuers of the certificates that a list speaks for
+	signers  map[name]bool      // the issuers of the lists themselves
 }
 
-type period struct{ from, until time.Time }
+// bundles are the CAs that each file contributes.
+type bundles map[string][]*x509.Certificate
 
-// New returns the trust of exactly these CAs; with none it trusts no one.
-func New(cas []*x509.Certificate, lists []*CRL) *Trust {
-	t := &Trust{CAs: cas, CRLs: lists, pool: x509.NewCertPool()}
+func (b bundles) union() []*x509.Certificate {
+	cas := slices.Concat(slices.Collect(maps.Values(b))...)
+	slices.SortFunc(cas, func(a, b *x509.Certificate) int { return bytes.Compare(a.Raw, b.Raw) })
+	return slices.CompactFunc(cas, (*x509.Certificate).Equal)
+}
+
+func (b bundles) equal(other bundles) bool {
+	return maps.EqualFunc(b, other, func(a, b []*x509.Certificate) bool {
+		return slices.EqualFunc(a, b, (*x509.Certificate).Equal)
+	})
+}
+
+// newTrust returns the trust of these CAs, with no lists. With no CAs it trusts no one.
+func newTrust(files bundles) *Trust {
+	t := &Trust{CAs: files.union(), files: files, pool: x509.NewCertPool(), bySubject: make(map[name][]*x509.Certificate)}
+	t.Issuers = issuersOf(t.CAs)
 	t.AddTo(t.pool)
+	for _, ca := range t.CAs {
+		subject := nameOf(ca.RawSubject)
+		t.bySubject[subject] = append(t.bySubject[subject], ca)
+	}
 	return t
+}
+
+// withLists returns the trust of the same CAs with these lists in force.
+func (t *Trust) withLists(lists []edition) *Trust {
+	if slices.EqualFunc(t.lists, lists, edition.equal) {
+		return t
+	}
+	next := *t
+	next.lists, next.byIssuer, next.signers = lists, make(map[name][]edition), make(map[name]bool)
+	for _, list := range lists {
+		next.signers[list.issuer] = true
+		for issuer := range list.speaksFor {
+			next.byIssuer[issuer] = append(next.byIssuer[issuer], list)
+		}
+	}
+	return &next
 }
 
 // AddTo adds the CAs to a pool.
@@ -45,71 +92,49 @@ func (t *Trust) AddTo(pool *x509.CertPool) {
 	}
 }
 
-// Is reports whether the trust consists of just these CAs and lists.
-func (t *Trust) Is(cas []*x509.Certificate, lists []*CRL) bool {
-	return slices.EqualFunc(t.CAs, cas, (*x509.Certificate).Equal) && slices.EqualFunc(t.CRLs, lists, (*CRL).same)
+// Issuers are the names by which a client can pick its certificate.
+type Issuers struct {
+	// Names are in DER.
+	Names [][]byte
+	// ID is the same for the same names.
+	ID [sha256.Size]byte
 }
 
-// VerifyClient checks the path, dates, usage and revocation of the chain that
-// a client sent, leaf first.
-func (t *Trust) VerifyClient(chain [][]byte, now time.Time) error {
-	if len(chain) == 0 {
-		return errors.New("no client certificate")
-	}
-	now = now.Round(0) // dates follow the wall clock, also when it is set back
-	digest := digestOf(chain)
-	t.mu.RLock()
-	known := t.accepted[digest]
-	t.mu.RUnlock()
-	if !now.Before(known.from) && now.Before(known.until) {
-		return nil
-	}
-
-	certs := make([]*x509.Certificate, len(chain))
-	for i, der := range chain {
-		var err error
-		if certs[i], err = x509.ParseCertificate(der); err != nil {
-			return err
+func issuersOf(cas []*x509.Certificate) Issuers {
+	names := make([][]byte, len(cas))
+	for i, ca := range cas {
+		// A client whose own certificate is in the bundle looks for its issuer.
+		if names[i] = ca.RawSubject; !ca.IsCA && ca.Version >= 3 {
+			names[i] = ca.RawIssuer
 		}
 	}
-	// Refusals are not remembered, since anyone can cause them.
-	if err := t.verify(certs, now); err != nil {
-		return err
-	}
-	known = period{now.Truncate(time.Second), certfile.NextDate(slices.Concat(certs, t.CAs), now)}
-
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.accepted == nil || len(t.accepted) >= maxAccepted {
-		t.accepted = make(map[[sha256.Size]byte]period)
-	}
-	t.accepted[digest] = known
-	return nil
+	slices.SortFunc(names, bytes.Compare)
+	names = slices.CompactFunc(names, bytes.Equal)
+	return Issuers{names, digestOf(names)}
 }
 
-func digestOf(chain [][]byte) (digest [sha256.Size]byte) {
-	for _, der := range chain {
-		var both [2 * sha256.Size]byte
-		own := sha256.Sum256(der)
-		copy(both[copy(both[:], digest[:]):], own[:])
-		digest = sha256.Sum256(both[:])
+// CRLs returns the latest lists in force.
+func (t *Trust) CRLs() []*CRL {
+	var lists []*CRL
+	for _, list := range t.lists {
+		if list.latest {
+			lists = append(lists, list.CRL)
+		}
 	}
-	return digest
+	return lists
 }
 
-func (t *Trust) verify(certs []*x509.Certificate, now time.Time) error {
-	intermediates := x509.NewCertPool()
-	for _, cert := range certs[1:] {
-		intermediates.AddCert(cert)
+// extend continues a chain through the bundle. A verified chain ends at the
+// first CA of the bundle, which a CA above it may have revoked.
+func (t *Trust) extend(chain []*x509.Certificate) []*x509.Certificate {
+	chain = slices.Clip(chain)
+	for top := chain[len(chain)-1]; !certfile.SelfIssued(top) && len(chain) < 2*certfile.MaxChain; {
+		i, _ := certfile.FindIssuer(top, t.CAs)
+		if i < 0 || slices.ContainsFunc(chain, t.CAs[i].Equal) {
+			break
+		}
+		top = t.CAs[i]
+		chain = append(chain, top)
 	}
-	chains, err := certs[0].Verify(x509.VerifyOptions{
-		Roots:         t.pool,
-		Intermediates: intermediates,
-		CurrentTime:   now,
-		KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
-	})
-	if err != nil {
-		return err
-	}
-	return t.CheckRevocation(chains)
+	return chain
 }

@@ -1,0 +1,91 @@
+package caddytest
+
+import (
+	"encoding/pem"
+	"fmt"
+	"testing"
+
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+)
+
+// BenchmarkClientHandshake has all sites in one process. A returning client is
+// remembered, so first visits are measured apart: each is a new certificate.
+func BenchmarkClientHandshake(b *testing.B) {
+	const batch, rounds = 50, 100
+	dir := b.TempDir()
+	Issuer.Leaf(pki.Names("stock.test", "mount.test")).Secret().
+		With("ca.crt", pki.Bundle(Root)).With("ca.crl", Issuer.List(1, pki.Padded(100_000))).Publish(dir)
+	c := Start(b, site("stock.test", mount(dir), clientAuth("trust_pool file "+dir+"/ca.crt"))+
+		site("mount.test", mount(dir), clientAuth(block("verifier mount", dir))))
+	clients := make([]*pki.Cert, batch*rounds)
+	for i := range clients {
+		clients[i] = Issuer.Leaf()
+	}
+	handshakes := func(host string, distinct int) func(int) float64 {
+		return cpuOf(c, batch, func(i int) error { return Request(c.Addr, TLS(host, clients[i%distinct])) })
+	}
+	compare("CPU per handshake with a client certificate, µs", rounds,
+		&contender{name: "stock trust_pool, no list", sample: handshakes("stock.test", len(clients))},
+		&contender{name: "verifier mount, 100,000 entries, first visit", sample: handshakes("mount.test", len(clients))},
+		&contender{name: "verifier mount, returning client", sample: handshakes("mount.test", 1)},
+		&contender{name: "noise: stock again", sample: handshakes("stock.test", len(clients))})
+}
+
+// BenchmarkPeerRules is laid out as BenchmarkRequest is.
+func BenchmarkPeerRules(b *testing.B) {
+	dir, backend := b.TempDir(), newBackend(b).serve(backendCert(Root))
+	Issuer.Leaf().Secret().With("ca.crt", pki.Bundle(Root)).Publish(dir)
+	upstream := fmt.Sprintf("\nreverse_proxy %s {\ntransport http {\ntls_trust_pool file %s/ca.crt\n}\n}", backend.URL, dir)
+	plain := block("tls_mount_verify", dir) + upstream
+	kinds := []string{plain, block("tls_mount_verify", dir, "peers spiffe://test/*", "close_streams") + upstream, upstream, plain}
+	directives := []string{mount(dir), clientAuth(block("verifier mount", dir))}
+	paths := make([][]string, len(kinds))
+	for i := range len(kinds) * len(kinds) {
+		kind, path := (i+i/len(kinds))%len(kinds), fmt.Sprintf("/%02d", i)
+		paths[kind] = append(paths[kind], path)
+		directives = append(directives, "handle "+path+" {\n"+kinds[kind]+"\n}")
+	}
+	c := Start(b, site(pki.Name, directives...))
+	client := NewClient(c.Addr, TLS(pki.Name, Issuer.Leaf(pki.Names("spiffe://test/client"))), true)
+	requests := func(kind int) func(int) float64 {
+		return cpuOf(c, 16, func(i int) error {
+			_, err := client.Fetch(paths[kind][i%len(kinds)])
+			return err
+		})
+	}
+	compare("CPU per proxied request, µs", 1500,
+		&contender{name: "tls_mount_verify", sample: requests(0)},
+		&contender{name: "with peers and close_streams", sample: requests(1)},
+		&contender{name: "no tls_mount_verify", sample: requests(2)},
+		&contender{name: "noise: tls_mount_verify again", sample: requests(3)})
+}
+
+// BenchmarkLargeList has an issuer outside the bundle and editions that share
+// no entry, so that all three stay in memory.
+func BenchmarkLargeList(b *testing.B) {
+	for _, format := range []struct {
+		name    string
+		entries int
+		encode  func([]byte) []byte
+	}{{"PEM", 663_000, func(list []byte) []byte { return list }}, {"DER", 898_000, derOf}} {
+		dir := b.TempDir()
+		files := Issuer.Leaf().Secret().With("ca.crt", pki.Bundle(Root))
+		files.Publish(dir)
+		c := Start(b, site(pki.Name, mount(dir), clientAuth(block("verifier mount", dir)), block("tls_mount_verify", dir)))
+		var list []byte
+		for number := range int64(3) {
+			revoked := Issuer.Leaf()
+			list = format.encode(Issuer.List(number, pki.Padded(format.entries), pki.Revoking(revoked)))
+			files.With("ca.crl", list).Publish(dir)
+			Eventually(b, "the list is enforced", func() bool { return Request(c.Addr, TLS(pki.Name, revoked)) != nil })
+		}
+		fmt.Printf("\nThree editions of a %d MiB list in %s: %d MiB live, %d MiB resident at the peak\n",
+			(len(list)+1<<19)>>20, format.name, c.Heap()>>20, number(`VmHWM:\s+(\d+)`, c.proc("status")[0])>>10)
+		c.Kill()
+	}
+}
+
+func derOf(text []byte) []byte {
+	block, _ := pem.Decode(text)
+	return block.Bytes
+}

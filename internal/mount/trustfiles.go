@@ -1,0 +1,150 @@
+package mount
+
+import (
+	"slices"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/layout"
+	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/trust"
+)
+
+// A part is some of the files of a trust mount. Each part has its own reader,
+// so that one that hangs stops no other.
+type part int
+
+const (
+	bundles part = iota
+	lists
+	strays // files that may be lists, and are not enforced
+	parts
+)
+
+// trustFiles follows one part. The mount's lock guards partState.
+type trustFiles struct {
+	mount  *Trust
+	part   part
+	reader reader[trustSelection]
+	partState
+}
+
+type partState struct {
+	// candidate has only the files of this part.
+	candidate trust.Candidate
+	lastRead  readResult
+	// seen is the mount's count of changes when the last read began.
+	seen             uint64
+	parsing, hanging bool
+	watchErr         error
+}
+
+type trustSelection struct {
+	layout.TrustSelection
+	changes uint64
+}
+
+func (f *trustFiles) poll(now time.Time) bool {
+	m := f.mount
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.due(now) || !m.pendingUntil.IsZero() {
+		m.decideTogether()
+	}
+	m.refresh()
+	m.files[bundles].reader.task.WakeAt(m.outcome.Next)
+	return f.faulty()
+}
+
+func (f *trustFiles) faulty() bool { return f.hanging || f.part != strays && f.mount.faulty() }
+
+func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
+	m := f.mount
+	m.mu.Lock()
+	plan, changes := m.plan, m.changes
+	m.mu.Unlock()
+	switch f.part {
+	case bundles:
+		return trustSelection{plan.ReadBundles(s), changes}
+	case lists:
+		return trustSelection{plan.ReadLists(s), changes}
+	default:
+		return trustSelection{plan.ReadStrays(s), changes}
+	}
+}
+
+func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, result readResult) bool {
+	m := f.mount
+	m.mu.Lock()
+	c := f.candidate
+	f.parsing = true
+	m.mu.Unlock()
+	// The digest leaves out why there are no files.
+	if result.changed || len(selection.Names) == 0 {
+		c = f.parse(selection.TrustSelection, snap)
+	}
+
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	f.candidate, f.lastRead, f.parsing, f.hanging = c, result, false, false
+	if f.part == bundles {
+		m.plan = selection.Plan
+	}
+	upToDate := selection.changes == m.changes
+	if result.changed && f.part != strays && m.started {
+		m.awaitOther(f.part)
+	}
+	if upToDate {
+		f.seen = m.changes
+	}
+	m.decideTogether()
+	return f.faulty()
+}
+
+func (f *trustFiles) parse(selection layout.TrustSelection, snap *snapshot.Snapshot) (c trust.Candidate) {
+	// A glob such as *.pem also finds keys, and CAs and lists find each other.
+	glob, files := selection.Glob != "", selection.Files(snap)
+	switch f.part {
+	case bundles:
+		for _, file := range files {
+			parsed := trust.ParseBundleFile(file)
+			parsed.Foreign = glob && parsed.Fault != nil && certfile.HoldsNoCA(file)
+			c.Bundles = append(c.Bundles, parsed)
+		}
+		if !slices.ContainsFunc(c.Bundles, func(file trust.BundleFile) bool { return !file.Foreign }) {
+			c.Bundles = append(c.Bundles, trust.ParseBundleFile(selection.Nothing()))
+		}
+	case lists:
+		for _, file := range files {
+			if parsed := trust.ParseListFile(file); !glob || parsed.Fault == nil || !certfile.HoldsNoCRL(file) {
+				c.Lists = append(c.Lists, parsed)
+			}
+		}
+		if len(c.Lists) == 0 {
+			c.Lists = append(c.Lists, trust.ParseListFile(selection.Nothing()))
+		}
+	default:
+		for _, file := range files {
+			parsed := trust.ParseListFile(file)
+			if parsed.Fault == nil || parsed.Fault.Reason == fault.TooLarge && layout.LooksLikeList(file.Name) {
+				c.Strays = append(c.Strays, parsed)
+			}
+		}
+	}
+	return c
+}
+
+func (f *trustFiles) stalled() {
+	m := f.mount
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	f.hanging = true
+	m.decideTogether()
+}
+
+func (f *trustFiles) watched(err error) {
+	f.mount.mu.Lock()
+	defer f.mount.mu.Unlock()
+	f.watchErr = err
+}

@@ -1,0 +1,239 @@
+package trust
+
+import (
+	"crypto/x509"
+	"encoding/asn1"
+	"testing"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/fault"
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+)
+
+func TestWhichListsRevoke(t *testing.T) {
+	nextKey, namesake, other := upper.Intermediate("issuer"), pki.NewCA("issuer"), pki.NewCA("other")
+	nextRoot := pki.NewCA("root")
+	for name, c := range map[string]struct {
+		cas  []*pki.Cert
+		list []byte
+		want Reason
+	}{
+		"of an intermediate outside the bundle":   {cas(root), issuer.CRL(1, leaf), Revoked},
+		"naming an intermediate":                  {cas(root), root.CRL(1, upper), Revoked},
+		"naming an intermediate in the bundle":    {cas(root, upper), root.CRL(1, upper), Revoked},
+		"naming the only CA in the bundle":        {cas(upper), root.CRL(1, upper), Revoked},
+		"naming another certificate":              {cas(root), issuer.CRL(1, issuer.Leaf()), accepted},
+		"of another issuer, with the same serial": {cas(root), root.CRL(1, leaf), accepted},
+		"with the issuer spelt differently":       {cas(root), issuer.List(1, pki.Revoking(leaf), pki.IssuedAs(" ISSUER ")), Revoked},
+		"of the issuer's next key":                {cas(root), nextKey.CRL(1, leaf), Revoked},
+		"of its next key, in the bundle":          {cas(root, upper, nextKey), nextKey.CRL(1, leaf), Revoked},
+		"of the root's next key":                  {cas(root, nextRoot), nextRoot.CRL(1, upper), Revoked},
+		"of an unknown namesake":                  {cas(root), namesake.CRL(1, leaf), Revoked},
+		"of a namesake proven unrelated":          {cas(root, namesake), namesake.CRL(1, leaf), accepted},
+		"indirect":                                {cas(root), other.List(1, pki.Indirect, pki.RevokingFor(leaf)), Revoked},
+		"indirect, in a later entry":              {cas(root, other), other.List(1, pki.Indirect, pki.RevokingFor(issuer.Leaf()), pki.Revoking(leaf)), Revoked},
+		"indirect, in an earlier entry":           {cas(root), other.List(1, pki.Indirect, pki.Revoking(leaf), pki.RevokingFor(issuer.Leaf())), accepted},
+		"a shard":                                 {cas(root), pki.Join(issuer.List(1, pki.Shard("a:1"), pki.Revoking(leaf)), issuer.List(2, pki.Shard("a:2"))), Revoked},
+		"overdue":                                 {cas(root), issuer.List(1, pki.Revoking(leaf), pki.Dated(-2*time.Hour, -time.Hour)), Revoked},
+		"with a damaged signature":                {cas(root), pki.Damaged(issuer.CRL(1, leaf)), Revoked},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig().deliver(secret(c.cas, c.list))
+			r.wantFault(t, "")
+			r.wantPeer(t, leaf, c.want)
+		})
+	}
+}
+
+// inAndOutOfTheBundle runs a test with an issuer whose lists can be proven when
+// they are read, and with one whose key only a peer brings.
+func inAndOutOfTheBundle(t *testing.T, test func(t *testing.T, bundle []*pki.Cert, inside bool)) {
+	t.Run("inside", func(t *testing.T) { test(t, cas(root, issuer), true) })
+	t.Run("outside", func(t *testing.T) { test(t, cas(root), false) })
+}
+
+func TestWhatLiftsARevocation(t *testing.T) {
+	first := issuer.List(50, pki.Revoking(leaf))
+	for name, c := range map[string]struct {
+		next            [][]byte
+		want            Reason
+		inside, outside fault.Reason
+	}{
+		"a later list":                {[][]byte{issuer.List(51)}, accepted, "", ""},
+		"a later list beside it":      {[][]byte{first, issuer.List(51)}, accepted, "", ""},
+		"an older list":               {[][]byte{issuer.List(49)}, Revoked, fault.OlderCRL, fault.OlderCRL},
+		"a twin":                      {[][]byte{issuer.List(50)}, Revoked, "", ""},
+		"a lower number, dated later": {[][]byte{issuer.List(7, pki.Dated(0, time.Hour))}, Revoked, fault.OlderCRL, fault.OlderCRL},
+		"a higher one, dated earlier": {[][]byte{issuer.List(51, pki.Dated(-2*time.Hour, time.Hour))}, Revoked, fault.OlderCRL, fault.OlderCRL},
+		"a damaged list":              {[][]byte{pki.Damaged(issuer.List(51))}, Revoked, fault.Malformed, ""},
+		"a file cut short":            {[][]byte{issuer.List(51)[:90]}, Revoked, fault.Malformed, fault.Malformed},
+		"another issuer's list":       {[][]byte{root.List(51)}, Revoked, fault.Missing, fault.Missing},
+		"no file":                     {nil, Revoked, fault.Missing, fault.Missing},
+		"another shard":               {[][]byte{issuer.List(51, pki.Shard("a:1"))}, Revoked, fault.Missing, fault.Missing},
+		"another key's list":          {[][]byte{upper.Intermediate("issuer").List(51)}, Revoked, fault.Missing, fault.Missing},
+		"another key's, taking over":  {[][]byte{upper.Intermediate("issuer").List(51, pki.Revoking(leaf))}, Revoked, "", ""},
+		"an empty delta":              {[][]byte{first, issuer.List(51, pki.DeltaOf(50))}, Revoked, "", ""},
+		"a delta that releases it":    {[][]byte{first, issuer.List(51, pki.DeltaOf(50), pki.Releasing(leaf))}, accepted, "", ""},
+		"a damaged delta":             {[][]byte{first, pki.Damaged(issuer.List(51, pki.DeltaOf(50), pki.Releasing(leaf)))}, Revoked, fault.Malformed, ""},
+		"a delta to a later list":     {[][]byte{first, issuer.List(53, pki.DeltaOf(52), pki.Releasing(leaf))}, Revoked, "", ""},
+		"a delta from before it":      {[][]byte{first, issuer.List(49, pki.DeltaOf(48), pki.Releasing(leaf))}, Revoked, "", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inAndOutOfTheBundle(t, func(t *testing.T, bundle []*pki.Cert, inside bool) {
+				r := newRig().deliver(secret(bundle, first)).deliver(secret(bundle, c.next...))
+				r.wantPeer(t, leaf, c.want)
+				r.wantFault(t, map[bool]fault.Reason{true: c.inside, false: c.outside}[inside])
+			})
+		})
+	}
+}
+
+func TestListsThatDisagreeAreBothEnforced(t *testing.T) {
+	inAndOutOfTheBundle(t, func(t *testing.T, bundle []*pki.Cert, _ bool) {
+		second := issuer.Leaf()
+		r := newRig().deliver(secret(bundle, issuer.List(50, pki.Revoking(leaf))))
+		r.deliver(secret(bundle, issuer.List(7, pki.Dated(-time.Minute, time.Hour), pki.Revoking(second))))
+		r.wantPeer(t, leaf, Revoked)
+		r.wantPeer(t, second, Revoked)
+
+		r.deliver(secret(bundle, issuer.List(51, pki.Dated(-time.Second, time.Hour))))
+		r.wantFault(t, "")
+		r.wantPeer(t, leaf, accepted)
+		r.wantPeer(t, second, accepted)
+	})
+}
+
+func TestDeltas(t *testing.T) {
+	inAndOutOfTheBundle(t, func(t *testing.T, bundle []*pki.Cert, _ bool) {
+		base := issuer.List(1)
+		r := newRig().deliver(secret(bundle, base, issuer.List(2, pki.DeltaOf(1), pki.Revoking(leaf))))
+		r.wantPeer(t, leaf, Revoked)
+
+		// List 3 has taken the entry in, and has not arrived.
+		r.deliver(secret(bundle, base, issuer.List(4, pki.DeltaOf(3))))
+		r.wantPeer(t, leaf, Revoked)
+		r.wantWarning(t, "is a delta to list 3, which is missing")
+
+		r.deliver(secret(bundle, issuer.List(5)))
+		r.wantFault(t, "")
+		r.wantWarning(t, "")
+		r.wantPeer(t, leaf, accepted)
+	})
+}
+
+func TestEditionsDoNotPileUp(t *testing.T) {
+	for name, c := range map[string]struct {
+		bundle  []*pki.Cert
+		revoked func() *pki.Cert
+		want    int
+	}{
+		"inside":                  {cas(issuer), func() *pki.Cert { return issuer.Leaf() }, 1},
+		"outside, growing":        {cas(root), func() *pki.Cert { return leaf }, 2},
+		"outside, ever different": {cas(root), func() *pki.Cert { return issuer.Leaf() }, maxEditions},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig()
+			for number := range int64(3 * maxEditions) {
+				r.deliver(secret(c.bundle, issuer.List(number, pki.Revoking(c.revoked()))))
+			}
+			r.wantLists(t, c.want)
+			if shown := r.Serve.CRLs(); len(shown) != 1 {
+				t.Errorf("%d lists are shown, want the latest", len(shown))
+			}
+		})
+	}
+}
+
+func TestRetiringACA(t *testing.T) {
+	shortLived := root.Intermediate("short", pki.Valid(-time.Hour, time.Hour))
+	for name, c := range map[string]struct {
+		old, next *pki.Cert
+		later     time.Duration
+		lists     int
+		fault     fault.Reason
+	}{
+		"a root":                               {pki.NewCA("old"), pki.NewCA("next"), 0, 1, ""},
+		"a root that keeps its name":           {pki.NewCA("root"), root, 0, 1, ""},
+		"an expired intermediate":              {shortLived, root, 2 * time.Hour, 1, ""},
+		"an intermediate that peers can bring": {upper, root, 0, 2, fault.Missing},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig().deliver(secret(cas(c.old, c.next), c.old.List(9, pki.Revoking(c.old.Leaf())), c.next.List(1)))
+			r.wantFault(t, "")
+			r.now = r.now.Add(c.later)
+			r.deliver(secret(cas(c.next), c.next.List(2)))
+			r.wantFault(t, c.fault)
+			r.wantLists(t, c.lists)
+		})
+	}
+}
+
+func TestVanishedListIsAFaultUntilItWasDue(t *testing.T) {
+	inAndOutOfTheBundle(t, func(t *testing.T, bundle []*pki.Cert, inside bool) {
+		r := newRig().deliver(secret(bundle, issuer.CRL(1, leaf))).deliver(secret(bundle))
+		r.wantFault(t, fault.Missing)
+		r.now = r.Next
+		r.deliver(secret(bundle))
+		r.wantFault(t, map[bool]fault.Reason{true: fault.Missing}[inside])
+		r.wantPeer(t, leaf, Revoked)
+		if r.ListsDue.IsZero() == inside {
+			t.Errorf("the lists are due at %v", r.ListsDue)
+		}
+	})
+}
+
+func TestRequireCRL(t *testing.T) {
+	const url = "http://crl.test/1"
+	var (
+		sharded   = upper.Leaf(func(c *pki.Cert) { c.CRLDistributionPoints = []string{url} })
+		client    = upper.Leaf()
+		signer    = root.Intermediate("upper", func(c *pki.Cert) { c.KeyUsage = x509.KeyUsageCRLSign })
+		noSigning = root.Intermediate("upper", func(c *pki.Cert) { c.KeyUsage = x509.KeyUsageCertSign })
+		rootList  = root.List(1)
+	)
+	for name, c := range map[string]struct {
+		chain [][]byte
+		lists [][]byte
+		want  Reason
+		fault fault.Reason
+	}{
+		"covered":                   {client.Chain(), [][]byte{rootList, upper.List(1)}, accepted, ""},
+		"no list at all":            {client.Chain(), nil, NoCRL, fault.Missing},
+		"none for the leaf":         {client.Chain(), [][]byte{rootList}, NoCRL, ""},
+		"none for the intermediate": {client.Chain(), [][]byte{upper.List(1)}, NoCRL, ""},
+		"overdue":                   {client.Chain(), [][]byte{rootList, upper.List(1, pki.Dated(-2*time.Hour, -time.Hour))}, NoCRL, fault.Expired},
+		"dated ahead":               {client.Chain(), [][]byte{rootList, upper.List(1, pki.Dated(time.Hour, 2*time.Hour))}, NoCRL, fault.NotYetValid},
+		"its successor dated ahead": {client.Chain(), [][]byte{rootList, root.List(2, pki.Dated(time.Hour, 2*time.Hour)), upper.List(1)}, accepted, ""},
+		"damaged":                   {client.Chain(), [][]byte{rootList, pki.Damaged(upper.List(1))}, NoCRL, ""},
+		"only a delta":              {client.Chain(), [][]byte{rootList, upper.List(2, pki.DeltaOf(1))}, NoCRL, ""},
+		"an unknown extension":      {client.Chain(), [][]byte{rootList, upper.List(1, pki.Critical(asn1.ObjectIdentifier{1, 2, 3}, nil))}, NoCRL, fault.Malformed},
+		"its shard":                 {sharded.Chain(), [][]byte{rootList, upper.List(1, pki.Shard(url))}, accepted, ""},
+		"another shard":             {sharded.Chain(), [][]byte{rootList, upper.List(1, pki.Shard(url+"0"))}, NoCRL, ""},
+		"for CAs only":              {client.Chain(), [][]byte{rootList, upper.List(1, pki.Scope("\x82\x01\xff"))}, NoCRL, ""},
+		"for some reasons":          {client.Chain(), [][]byte{rootList, upper.List(1, pki.Scope("\x83\x02\x05\x60"))}, NoCRL, ""},
+		"for all, in two lists":     {client.Chain(), [][]byte{rootList, upper.List(1, pki.Scope("\x83\x02\x05\x60")), upper.List(1, pki.Scope("\x83\x03\x07\x1f\x80"))}, accepted, ""},
+		"a separate signing key":    {append(client.Chain(), signer.Raw), [][]byte{rootList, signer.List(1)}, accepted, ""},
+		"a signing key not shown":   {client.Chain(), [][]byte{rootList, signer.List(1)}, NoCRL, ""},
+		"a revoked signing key":     {append(client.Chain(), signer.Raw), [][]byte{root.CRL(1, signer), signer.List(1)}, NoCRL, ""},
+		"a CA that may sign none":   {noSigning.Leaf().Chain(), [][]byte{rootList, noSigning.List(1)}, NoCRL, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig()
+			r.options.RequireCRL = true
+			r.deliver(secret(cas(root), c.lists...))
+			r.wantFault(t, c.fault)
+			if got := r.verify(c.chain); got != c.want {
+				t.Errorf("refused for %q, want %q", got, c.want)
+			}
+		})
+	}
+}
+
+// A peer that could vouch for a list could lift its own revocation.
+func TestPeerCannotVouchForAList(t *testing.T) {
+	forger := pki.NewCA("issuer", func(c *pki.Cert) { c.SubjectKeyId = issuer.SubjectKeyId })
+	r := newRig().deliver(secret(cas(root), issuer.List(1, pki.Revoking(leaf)), forger.List(2)))
+	if got := r.verify(append(leaf.Chain(), forger.Raw)); got != Revoked {
+		t.Errorf("refused for %q, want %q", got, Revoked)
+	}
+}

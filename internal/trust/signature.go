@@ -1,0 +1,72 @@
+package trust
+
+import (
+	"bytes"
+	"crypto"
+	"crypto/ecdsa"
+	"crypto/rsa"
+	"crypto/x509"
+)
+
+// A signature can be checked once its signer turns up. It keeps the digest of
+// what was signed, and the whole of it only for algorithms that need it, such as Ed25519.
+type signature struct {
+	algorithm     x509.SignatureAlgorithm
+	signed, value []byte
+}
+
+// A scheme is a signature algorithm that signs a digest.
+type scheme struct {
+	key  x509.PublicKeyAlgorithm
+	hash crypto.Hash
+	pss  bool
+}
+
+var schemes = map[x509.SignatureAlgorithm]scheme{
+	x509.SHA1WithRSA:      {x509.RSA, crypto.SHA1, false},
+	x509.SHA256WithRSA:    {x509.RSA, crypto.SHA256, false},
+	x509.SHA384WithRSA:    {x509.RSA, crypto.SHA384, false},
+	x509.SHA512WithRSA:    {x509.RSA, crypto.SHA512, false},
+	x509.SHA256WithRSAPSS: {x509.RSA, crypto.SHA256, true},
+	x509.SHA384WithRSAPSS: {x509.RSA, crypto.SHA384, true},
+	x509.SHA512WithRSAPSS: {x509.RSA, crypto.SHA512, true},
+	x509.ECDSAWithSHA1:    {x509.ECDSA, crypto.SHA1, false},
+	x509.ECDSAWithSHA256:  {x509.ECDSA, crypto.SHA256, false},
+	x509.ECDSAWithSHA384:  {x509.ECDSA, crypto.SHA384, false},
+	x509.ECDSAWithSHA512:  {x509.ECDSA, crypto.SHA512, false},
+}
+
+func newSignature(algorithm x509.SignatureAlgorithm, signed, value []byte) signature {
+	scheme, ok := schemes[algorithm]
+	if !ok {
+		return signature{algorithm, bytes.Clone(signed), value}
+	}
+	digest := scheme.hash.New()
+	digest.Write(signed)
+	return signature{algorithm, digest.Sum(nil), value}
+}
+
+// fits reports whether the certificate's key made the signature.
+func (s signature) fits(signer *x509.Certificate) bool {
+	scheme, ok := schemes[s.algorithm]
+	if !ok {
+		return signer.CheckSignature(s.algorithm, s.signed, s.value) == nil
+	}
+	if signer.PublicKeyAlgorithm != scheme.key {
+		return false
+	}
+	switch key := signer.PublicKey.(type) {
+	case *ecdsa.PublicKey:
+		return ecdsa.VerifyASN1(key, s.signed, s.value)
+	case *rsa.PublicKey:
+		if scheme.pss {
+			return rsa.VerifyPSS(key, scheme.hash, s.signed, s.value, &rsa.PSSOptions{SaltLength: rsa.PSSSaltLengthEqualsHash}) == nil
+		}
+		return rsa.VerifyPKCS1v15(key, scheme.hash, s.signed, s.value) == nil
+	}
+	return false
+}
+
+func sameKey(a, b *x509.Certificate) bool {
+	return bytes.Equal(a.RawSubjectPublicKeyInfo, b.RawSubjectPublicKeyInfo)
+}
