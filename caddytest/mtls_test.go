@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
@@ -249,4 +250,51 @@ func TestCANamesChangeNothingElse(t *testing.T) {
 	}
 	config.MaxVersion = tls.VersionTLS12
 	wantError(t, Request(c.Addr, config), "protocol version")
+}
+
+func TestMetricsOfDatesAndRefusals(t *testing.T) {
+	t.Parallel()
+	v, cert := issued(t)
+	expired, _ := issued(t, pki.Expired, pki.Names("expired.test"))
+	list := Issuer.List(1, pki.Dated(-time.Hour, time.Hour))
+	cas := newVolume(t, trust(Root).With("ca.crl", pki.Join(Root.List(1), list)))
+	config := site(pki.Name, mount(v.dir), clientAuth(block("verifier mount", cas.dir))) + site("expired.test", mount(expired.dir))
+	c := Start(t, config)
+	c.wantTurnedAway(t, Root.Leaf(pki.Expired))
+	c.Load(config)
+	metrics := c.Metrics()
+	for name, want := range map[string]int64{
+		series("serving", v.dir, "server"):                            1,
+		series("serving", expired.dir, "server"):                      0,
+		series("serving", cas.dir, "trust"):                           1,
+		series("not_before_timestamp_seconds", v.dir, "server"):       cert.NotBefore.Unix(),
+		series("crl_next_update_timestamp_seconds", cas.dir, "trust"): pki.Must(x509.ParseRevocationList(derOf(list))).NextUpdate.Unix(),
+		series("peer_refusals_total", cas.dir, "trust", "expired"):    1,
+		series("peer_refusals_total", cas.dir, "trust", "revoked"):    0,
+	} {
+		if got, ok := metrics[name]; !ok || got != float64(want) {
+			t.Errorf("%s is %v (present: %t), want %d", name, got, ok, want)
+		}
+	}
+}
+
+func TestPeerOptionsInJSON(t *testing.T) {
+	t.Parallel()
+	cas, c := newVolume(t, trust(Root).With("ca.crl", Root.CRL(1))), New(t)
+	options := []string{"peers a.test", "allow wrong_usage", "require_crl", "close_streams"}
+	adapted, _ := c.Run("adapt", "--config", c.ConfigFile(site(pki.Name, block("tls_mount_verify", cas.dir, options...))))
+	wantText(t, adapted, `"peers":["a.test"]`, `"allow":["wrong_usage"]`, `"require_crl":true`, `"close_streams":true`)
+
+	v, _ := issued(t)
+	wantError(t, c.TryStart(c.Config(fmt.Sprintf(`{"certificates":{"load_mounts":[{"path":%q,"trust":{"path":%q,"peers":["a.test"]}}]}}`, v.dir, cas.dir))), "apply only to peers")
+}
+
+func TestTwoVerifiersMustBothAccept(t *testing.T) {
+	t.Parallel()
+	v, _ := issued(t)
+	a, b := pki.NewCA("a"), pki.NewCA("b")
+	c := Start(t, site(pki.Name, mount(v.dir), clientAuth(
+		block("verifier mount", newVolume(t, trust(Root, a)).dir), block("verifier mount", newVolume(t, trust(Root, b)).dir))))
+	c.wantAdmitted(t, Root.Leaf())
+	c.wantTurnedAway(t, a.Leaf(), b.Leaf())
 }
