@@ -1,6 +1,7 @@
 package mount
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/status"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
+	"github.com/certmount/caddy-certmount/internal/testrig"
 	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
@@ -83,5 +85,51 @@ func TestListMayLeaveWithItsCA(t *testing.T) {
 		m := pki.Must(r.trust(nil))
 		r.deliver(m, pki.Files{"ca.crt": pki.Bundle(next), "ca.crl": next.CRL(2)})
 		r.WantReported(status.Loaded, status.Rotated)
+	})
+}
+
+// Polls wake the two readers in any order. With files written in place, each
+// also waits for its own to settle.
+func TestUpdateOfBundleAndListIsOneRotation(t *testing.T) {
+	for name, write := range map[string]func(pki.Files, string){"kubelet": pki.Files.Publish, "in place": pki.Files.Write} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(r *rig) {
+				files := func(ca *pki.Cert) pki.Files { return pki.Files{"ca.crt": pki.Bundle(ca), "ca.crl": ca.CRL(1)} }
+				write(files(r.CA), r.Dir)
+				m := pki.Must(r.trust(nil))
+				r.WantReported(status.Loaded)
+				m.Subscribe(func(served *trust.Trust) {
+					if lists := served.CRLs(); len(lists) != 1 || lists[0].Issuer != served.CAs[0].Subject.String() {
+						r.Errorf("%s is served with the lists %+v", served.CAs[0].Subject, lists)
+					}
+				})
+				for i := range 5 {
+					write(files(pki.NewCA(fmt.Sprint("CA ", i))), r.Dir)
+					r.Pass(testrig.Poll + time.Second)
+					r.WantReported(status.Rotated)
+				}
+			})
+		})
+	}
+}
+
+func TestGlobsOfCAsAndListsPassOverOtherFiles(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		revoked := r.CA.Leaf()
+		files := pki.Files{"cas/a.pem": pki.Bundle(r.CA), "cas/a-key.pem": r.CA.KeyPEM(), "cas/lists.pem": r.CA.CRL(1, revoked), "cas/old.pem/x": nil}
+		files.Publish(r.Dir)
+		m := pki.Must(r.trust(func(o *TrustOptions) { o.Bundle, o.CRL = "cas/*.pem", r.Dir+"/cas/*.pem" }))
+		if s := m.Statuses()[0]; s.State != status.Current || len(s.Warnings) > 0 || len(s.Files) != 2 {
+			r.Fatalf("got %+v", s)
+		}
+		if admits(m, revoked) {
+			r.Error("the list is not enforced")
+		}
+
+		// The one file of CAs is overwritten by accident.
+		r.deliver(m, files.With("cas/a.pem", r.CA.KeyPEM()))
+		if s := m.Statuses()[0]; s.Reason != fault.Malformed || !admits(m, r.CA.Leaf()) {
+			r.Fatalf("got %+v", s)
+		}
 	})
 }

@@ -1,6 +1,7 @@
 package trust
 
 import (
+	"crypto/x509"
 	"slices"
 	"testing"
 	"time"
@@ -104,6 +105,28 @@ func TestWarnings(t *testing.T) {
 			r := newRig()
 			r.options.RequireCRL = true
 			r.deliver(files).wantWarning(t, want)
+		})
+	}
+}
+
+func TestCAThatItsFileRejectsForClients(t *testing.T) {
+	const rejectClients = "\x30\x0c\xa0\x0a\x06\x08\x2b\x06\x01\x05\x05\x07\x03\x02"
+	plain, rejected := pki.Bundle(root), pki.PEM("TRUSTED CERTIFICATE", pki.Join(root.Raw, []byte(rejectClients)))
+	lenient := Rules{Peers: pki.Must(ParsePeers([]string{pki.Name})), AllowServerUsage: true}
+	for name, files := range map[string]pki.Files{
+		"in place of the plain one": {"a.crt": rejected},
+		"after a plain copy":        {"a.crt": plain, "b.crt": rejected},
+		"before a plain copy":       {"a.crt": rejected, "b.crt": plain},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig().deliver(pki.Files{"a.crt": plain}).deliver(files)
+			r.wantPeer(t, leaf, WrongUsage)
+			if err := NewVerifier(r.Serve, lenient).VerifyClient(leaf.Chain(), r.now); reason(err) != WrongUsage {
+				t.Errorf("with wrong_usage allowed, got %v", err)
+			}
+			if err := NewVerifier(r.Serve, lenient).VerifyServer([]*x509.Certificate{upper.Leaf().Certificate, upper.Certificate}, nil, r.now); err != nil {
+				t.Errorf("a server is refused: %v", err)
+			}
 		})
 	}
 }

@@ -21,7 +21,6 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"crypto/x509"
-	"maps"
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
@@ -40,21 +39,6 @@ type Trust struct {
 	lists    []edition
 	byIssuer map[name][]edition // by the issuers of the certificates that a list speaks for
 	signers  map[name]bool      // the issuers of the lists themselves
-}
-
-// bundles are the CAs that each file contributes.
-type bundles map[string][]*x509.Certificate
-
-func (b bundles) union() []*x509.Certificate {
-	cas := slices.Concat(slices.Collect(maps.Values(b))...)
-	slices.SortFunc(cas, func(a, b *x509.Certificate) int { return bytes.Compare(a.Raw, b.Raw) })
-	return slices.CompactFunc(cas, (*x509.Certificate).Equal)
-}
-
-func (b bundles) equal(other bundles) bool {
-	return maps.EqualFunc(b, other, func(a, b []*x509.Certificate) bool {
-		return slices.EqualFunc(a, b, (*x509.Certificate).Equal)
-	})
 }
 
 // newTrust returns the trust of these CAs, with no lists. With no CAs it trusts no one.

@@ -122,6 +122,13 @@ func (v *Verifier) verify(presented []*x509.Certificate, usages []x509.ExtKeyUsa
 	if err != nil {
 		return err
 	}
+	// Allowing a server's certificate does not undo what the bundle says of its CA.
+	if len(usages) > 1 {
+		chains = slices.DeleteFunc(chains, func(chain []*x509.Certificate) bool { return rejectsClients(chain[len(chain)-1]) })
+		if len(chains) == 0 {
+			return refuse(WrongUsage, "the bundle rejects the CA of %q for clients", presented[0].Subject)
+		}
+	}
 	return v.admit(presented, chains, now)
 }
 

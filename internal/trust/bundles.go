@@ -1,0 +1,45 @@
+package trust
+
+import (
+	"bytes"
+	"crypto/x509"
+	"maps"
+	"slices"
+)
+
+// bundles are the CAs that each file contributes.
+type bundles map[string][]*x509.Certificate
+
+// union returns the CAs, sorted and distinct. What one file rejects a CA for,
+// no other file grants.
+func (b bundles) union() []*x509.Certificate {
+	cas := slices.Concat(slices.Collect(maps.Values(b))...)
+	restricted := slices.DeleteFunc(slices.Clone(cas), func(ca *x509.Certificate) bool { return !isRestricted(ca) })
+	cas = slices.DeleteFunc(cas, func(ca *x509.Certificate) bool {
+		return slices.ContainsFunc(restricted, func(other *x509.Certificate) bool { return ca.Equal(other) && !sameCA(ca, other) })
+	})
+	slices.SortFunc(cas, func(a, b *x509.Certificate) int { return bytes.Compare(a.Raw, b.Raw) })
+	return slices.CompactFunc(cas, sameCA)
+}
+
+func (b bundles) equal(other bundles) bool {
+	return maps.EqualFunc(b, other, func(a, b []*x509.Certificate) bool { return slices.EqualFunc(a, b, sameCA) })
+}
+
+// sameCA also compares the usage, which a file's trust settings can narrow.
+func sameCA(a, b *x509.Certificate) bool {
+	return a.Equal(b) && slices.Equal(a.ExtKeyUsage, b.ExtKeyUsage)
+}
+
+// isRestricted reports whether a CA's file rejects it for servers or for clients.
+func isRestricted(ca *x509.Certificate) bool {
+	if len(ca.ExtKeyUsage) != 1 {
+		return false
+	}
+	signed, err := x509.ParseCertificate(ca.Raw)
+	return err != nil || !sameCA(ca, signed)
+}
+
+func rejectsClients(ca *x509.Certificate) bool {
+	return isRestricted(ca) && ca.ExtKeyUsage[0] != x509.ExtKeyUsageClientAuth
+}
