@@ -1,19 +1,105 @@
+# The clock starts at 0, so a date is the seconds from the start of a test.
 rule_files: [alerts.yml]
 tests:
-  - interval: 1m
+  - name: a third of the life is left, or 30 days of a year
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_not_before_timestamp_seconds{path="/day",role="server"}
+        values: "-57600x30"
+      - series: caddy_certmount_not_after_timestamp_seconds{path="/day",role="server"}
+        values: "28800x30"
+      - series: caddy_certmount_serving{path="/day",role="server"}
+        values: "1x30"
+      - series: caddy_certmount_not_before_timestamp_seconds{path="/week",role="server"}
+        values: "-345600x30"
+      - series: caddy_certmount_not_after_timestamp_seconds{path="/week",role="server"}
+        values: "172800x30"
+      - series: caddy_certmount_serving{path="/week",role="server"}
+        values: "1x30"
+      - series: caddy_certmount_not_before_timestamp_seconds{path="/year",role="server"}
+        values: "-28944000x30"
+      - series: caddy_certmount_not_after_timestamp_seconds{path="/year",role="server"}
+        values: "2592000x30"
+      - series: caddy_certmount_serving{path="/year",role="server"}
+        values: "1x30"
+    alert_rule_test:
+      - {eval_time: 30m, alertname: CertmountExpiresSoon, exp_alerts: []}
+      - {eval_time: 30m, alertname: CertmountNothingToServe, exp_alerts: []}
+
+  - name: the renewal is overdue
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_not_before_timestamp_seconds{path="/day",role="server"}
+        values: "-78600x30"
+      - series: caddy_certmount_not_after_timestamp_seconds{path="/day",role="server"}
+        values: "7800x30"
+      - series: caddy_certmount_serving{path="/day",role="server"}
+        values: "1x30"
+      - series: caddy_certmount_not_before_timestamp_seconds{path="/week",role="server"}
+        values: "-474600x30"
+      - series: caddy_certmount_not_after_timestamp_seconds{path="/week",role="server"}
+        values: "43800x30"
+      - series: caddy_certmount_serving{path="/week",role="server"}
+        values: "1x30"
+      - series: caddy_certmount_not_before_timestamp_seconds{path="/year",role="server"}
+        values: "-30412200x30"
+      - series: caddy_certmount_not_after_timestamp_seconds{path="/year",role="server"}
+        values: "1123800x30"
+      - series: caddy_certmount_serving{path="/year",role="server"}
+        values: "1x30"
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CertmountExpiresSoon, exp_alerts: []}
+      - eval_time: 10m
+        alertname: CertmountExpiresSoon
+        exp_alerts:
+          - exp_labels: {path: /day, role: server, severity: critical}
+            exp_annotations:
+              summary: What /day serves expires in 2h 0m 0s
+              action: See why it has not been renewed.
+          - exp_labels: {path: /week, role: server, severity: critical}
+            exp_annotations:
+              summary: What /week serves expires in 12h 0m 0s
+              action: See why it has not been renewed.
+          - exp_labels: {path: /year, role: server, severity: critical}
+            exp_annotations:
+              summary: What /year serves expires in 13d 0h 0m 0s
+              action: See why it has not been renewed.
+
+  - name: a bootstrap pair in its last hours, an unlistable glob, and a Secret that came late
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_not_before_timestamp_seconds{path="/bootstrap",role="server"}
+        values: "-81000x30"
+      - series: caddy_certmount_not_after_timestamp_seconds{path="/bootstrap",role="server"}
+        values: "5400x30"
+      - series: caddy_certmount_serving{path="/bootstrap",role="server"}
+        values: "0x30"
+      - series: caddy_certmount_serving{path="/live/*",role="server"}
+        values: "0x30"
+      - series: caddy_certmount_serving{path="/late",role="server"}
+        values: "0x3 1x27"
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CertmountNothingToServe, exp_alerts: []}
+      - eval_time: 10m
+        alertname: CertmountNothingToServe
+        exp_alerts:
+          - exp_labels: {path: /bootstrap, role: server, severity: critical}
+            exp_annotations:
+              summary: /bootstrap has nothing valid to serve
+              action: Run `caddy certmount status` for the cause.
+          - exp_labels: {path: /live/*, role: server, severity: critical}
+            exp_annotations:
+              summary: /live/* has nothing valid to serve
+              action: Run `caddy certmount status` for the cause.
+      - {eval_time: 10m, alertname: CertmountExpiresSoon, exp_alerts: []}
+
+  - name: a stale mount, and one that was fixed
+    interval: 1m
     input_series:
       - series: caddy_certmount_stale{path="/stale",role="server"}
-        values: 1x30
-      - series: caddy_certmount_not_after_timestamp_seconds{path="/stale",role="server"}
-        values: 9000000x30
-      - series: caddy_certmount_stale{path="/old",role="client"}
-        values: 1x10 0x20
-      - series: caddy_certmount_not_after_timestamp_seconds{path="/old",role="client"}
-        values: 600000x30
-      - series: caddy_certmount_stale{path="/failed",role="server"}
-        values: 0x30
-      - series: caddy_certmount_stale{path="/optional",role="trust"}
-        values: 0x30
+        values: "1x30"
+      - series: caddy_certmount_stale{path="/fixed",role="server"}
+        values: "1x10 0x20"
     alert_rule_test:
       - {eval_time: 14m, alertname: CertmountStale, exp_alerts: []}
       - eval_time: 16m
@@ -23,15 +109,20 @@ tests:
             exp_annotations:
               summary: /stale serves its last good content, and not its files
               action: Run `caddy certmount status` for the cause.
-      - eval_time: 16m
-        alertname: CertmountExpiresSoon
+
+  - name: an overdue list, and one that came a little late
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_crl_next_update_timestamp_seconds{path="/overdue",role="trust"}
+        values: "300x30"
+      - series: caddy_certmount_crl_next_update_timestamp_seconds{path="/late",role="trust"}
+        values: "300x10 86400x20"
+    alert_rule_test:
+      - {eval_time: 19m, alertname: CertmountRevocationListOverdue, exp_alerts: []}
+      - eval_time: 22m
+        alertname: CertmountRevocationListOverdue
         exp_alerts:
-          - exp_labels: {path: /old, role: client, severity: critical}
+          - exp_labels: {path: /overdue, role: trust, severity: warning}
             exp_annotations:
-              summary: What /old serves expires within a week
-      - eval_time: 16m
-        alertname: CertmountNothingToServe
-        exp_alerts:
-          - exp_labels: {path: /failed, role: server, severity: critical}
-            exp_annotations:
-              summary: /failed has no certificate to serve
+              summary: A revocation list of /overdue is past its next update
+              action: Publish the current list.
