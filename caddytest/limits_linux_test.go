@@ -10,19 +10,25 @@ import (
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
+// unprivileged keeps Caddy from running as root, who can read anything.
+func unprivileged(t *testing.T, c *Caddy, dir string) {
+	if os.Geteuid() != 0 {
+		return
+	}
+	const nobody = 65534
+	for _, dir := range []string{filepath.Dir(c.Dir), c.Dir, dir} {
+		must(t, os.Chmod(dir, 0o777))
+	}
+	c.Wrap = func(cmd *exec.Cmd) {
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
+	}
+}
+
 func TestFilesBecomeReadableLater(t *testing.T) {
 	t.Parallel()
 	v, old := issued(t)
 	c := New(t)
-	if os.Geteuid() == 0 { // root can read anything
-		const nobody = 65534
-		for _, dir := range []string{filepath.Dir(c.Dir), c.Dir, v.dir} {
-			must(t, os.Chmod(dir, 0o777))
-		}
-		c.Wrap = func(cmd *exec.Cmd) {
-			cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
-		}
-	}
+	unprivileged(t, c, v.dir)
 	c.Start(app(v.dir, eventsOnly))
 
 	next := Issuer.Leaf()
