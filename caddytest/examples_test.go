@@ -18,7 +18,7 @@ func etc(t *testing.T, c *Caddy) (app, shop *pki.Cert, localize func(text string
 	app, shop = Issuer.Leaf(pki.Names("app.example.com")), Issuer.Leaf(pki.Names("shop.example.com"))
 	app.Secret().With("ca.crt", pki.Bundle(Root)).Publish(dir + "/tls")
 	shop.Secret().Publish(dir + "/tenants/shop")
-	c.Globals = "https_port " + c.Port
+	c.Globals, c.Env = "https_port "+c.Port, append(c.Env, "HEALTH_PORT="+FreePort())
 	pki.Files{"svid.pem": app.ChainPEM(), "svid_key.pem": app.KeyPEM(), "svid_bundle.pem": pki.Bundle(Root)}.Publish(dir + "/spiffe")
 	trust(Root).With("crl.pem", Root.CRL(1)).Publish(dir + "/easy-rsa/pki")
 	pki.Files{"a.pem": pki.Bundle(Root), "a.crl": Root.CRL(1)}.Publish(dir + "/partners")
@@ -84,5 +84,5 @@ func TestDemo(t *testing.T) {
 	if err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
-	wantText(t, string(out), "STATE", "key_mismatch", "(expired)", "None failed")
+	wantText(t, string(out), "STATE", "key_mismatch", "(expired)", "(lost_name)", "None failed")
 }

@@ -54,6 +54,21 @@ func TestExample(t *testing.T) {
 		t.Logf("left to kubelet, serial %x is served after %v", cert.SerialNumber, c.awaitServed(cert))
 	}
 
+	c.issue("app-tls", "other.example.com")
+	c.nudge()
+	c.awaitState("/etc/tls", "stale", "missing_name")
+	c.awaitServed(cert)
+	for _, p := range c.pods {
+		metrics := c.kubectl(nil, "get", "--raw", "/api/v1/namespaces/"+c.namespace+"/pods/"+strings.TrimPrefix(p.name, "pod/")+":8080/proxy/metrics")
+		for _, name := range []string{"serving", "stale"} {
+			if want := "caddy_certmount_" + name + `{file="",path="/etc/tls",role="server"} 1`; !strings.Contains(metrics, want) {
+				t.Errorf("the metrics of %s lack %s", p.name, want)
+			}
+		}
+	}
+	c.wantField("ready", "true true")
+	t.Logf("with a Secret for another host, serial %x is still served", cert.SerialNumber)
+
 	c.setSecret("app-tls", pki.Files{"tls.crt": []byte("junk"), "tls.key": []byte("junk")})
 	c.nudge()
 	c.awaitState("/etc/tls", "stale", "malformed")
@@ -83,6 +98,10 @@ func TestTenantsClientCAsAndSubPath(t *testing.T) {
 	c.awaitStatus("/etc/frozen", "warns", func(s caddytest.Status) bool {
 		return strings.Contains(fmt.Sprint(s.Warnings), "/etc/frozen/tls.crt is a subPath mount")
 	})
+
+	c.issue("app-tls", "other.example.com")
+	c.nudge()
+	c.awaitState("/etc/tls", "stale", "lost_name") // so the verifying clients below still connect
 
 	c.awaitServed(a)
 	load := c.load("a.example.com", nil)

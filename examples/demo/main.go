@@ -95,7 +95,8 @@ func (d demo) play(ctx context.Context, served *pki.Cert) error {
 		{"The Secret is renewed", renewed, renewed.KeyPEM(), ""},
 		{"A certificate arrives with the wrong key", other, renewed.KeyPEM(), "key_mismatch"},
 		{"An expired certificate arrives", d.ca.Leaf(pki.Expired, pki.Key(other.Key)), other.KeyPEM(), "expired"},
-		{"The Secret is mended", other, other.KeyPEM(), ""},
+		{"A certificate for another host arrives", d.ca.Leaf(pki.Names("other.test"), pki.Key(other.Key)), other.KeyPEM(), "lost_name"},
+		{"The Secret is fixed", other, other.KeyPEM(), ""},
 	} {
 		fmt.Printf("\n%s: serial %x is on disk.\n", step.story, step.cert.SerialNumber)
 		step.cert.Secret().With("tls.key", step.key).Publish(d.mount)

@@ -11,6 +11,9 @@ spec:
     metadata:
       labels:
         app: caddy
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
     spec:
       automountServiceAccountToken: false
       securityContext:
@@ -27,18 +30,21 @@ spec:
           command: [caddy, run, --config, /etc/caddy/Caddyfile]
           env:
             - {name: PORT, value: "8443"}
+            - {name: HEALTH_PORT, value: "8080"}
             - {name: CADDY_ADMIN, value: unix//data/admin.sock}
             - {name: XDG_DATA_HOME, value: /data}
             - {name: XDG_CONFIG_HOME, value: /data}
           ports:
             - name: https
               containerPort: 8443
-          # Ready with a real certificate in date, also when it is the last good one.
+            - name: health
+              containerPort: 8080
+          # Ready with a real certificate that is valid, also when it is the last good one.
           readinessProbe:
-            exec:
-              command: [caddy, certmount, status, --probe]
+            httpGet:
+              path: /ready
+              port: health
             periodSeconds: 5
-            timeoutSeconds: 10
           livenessProbe:
             tcpSocket:
               port: https
