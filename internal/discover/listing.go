@@ -101,13 +101,13 @@ func (l *listing) Run(cause watch.Cause) bool {
 }
 
 func (l *listing) list() snapshot.Listing {
-	found := snapshot.List(l.base)
+	found := snapshot.List(l.task, l.base)
 	if !l.glob.options.PollOnly {
 		_ = l.task.Follow(found.Targets) // the hub reports errors
 	}
 	// A directory below the base is really gone only while the base is there.
 	if l.parent != nil && found.Absent() {
-		found.Err = snapshot.Probe(l.glob.root.base)
+		found.Err = snapshot.Probe(l.task, l.glob.root.base)
 	}
 	return found
 }

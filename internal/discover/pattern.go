@@ -26,7 +26,7 @@ func isAcmeShPath(path string) bool {
 	if !strings.HasSuffix(domain, "_ecc") {
 		proof = filepath.Join(proof, p.wildcard+".conf")
 	}
-	return snapshot.Probe(proof) == nil
+	return snapshot.Probe(nil, proof) == nil
 }
 
 // Validate checks the syntax of a path's wildcards, if it has any.

@@ -56,7 +56,7 @@ func IsBystander(path string) bool {
 		return false
 	}
 	var file certfile.File
-	snapshot.Take(filepath.Dir(path), func(s *snapshot.Snapshot) {
+	snapshot.Take(nil, filepath.Dir(path), func(s *snapshot.Snapshot) {
 		s.Read(filepath.Base(path), certfile.MaxPairFile)
 		file = s.File(filepath.Base(path))
 	})

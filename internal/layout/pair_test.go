@@ -25,7 +25,7 @@ var (
 // readPair reads a path as a mount does, and moves the plan on.
 func readPair(path string, plan *PairPlan) (parsed certfile.Parsed) {
 	var selection PairSelection
-	snap := snapshot.Take(path, func(s *snapshot.Snapshot) { selection = plan.Read(s) })
+	snap := snapshot.Take(nil, path, func(s *snapshot.Snapshot) { selection = plan.Read(s) })
 	parsed, *plan = selection.Parse(snap)
 	return parsed
 }
@@ -230,13 +230,13 @@ func TestOneFileWatchesOnlyItsOwn(t *testing.T) {
 	dir := t.TempDir()
 	addPair(dir, "a.test")
 	addPair(dir, "b.test")
-	snap := snapshot.Take(dir+"/a.test.crt", func(s *snapshot.Snapshot) { planFor().Read(s) })
+	snap := snapshot.Take(nil, dir+"/a.test.crt", func(s *snapshot.Snapshot) { planFor().Read(s) })
 	for _, target := range snap.Targets(true) {
 		if target.Name == "" || strings.HasPrefix(target.Name, "b.test") {
 			t.Errorf("it watches %+v", target)
 		}
 	}
-	if addPair(dir, "c.test"); snap.Records().Changed() {
+	if addPair(dir, "c.test"); snap.Records(false).Changed(nil) {
 		t.Error("a poll would read it again for a change of another pair")
 	}
 }

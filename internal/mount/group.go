@@ -15,11 +15,17 @@ import (
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
+// largeFiles is many times the size of a usual chain and its key.
+const largeFiles = 64 << 10
+
 // A Group is the mounts of one glob. They share options, workers, subscribers
 // and an index of names.
 type Group struct {
 	shared *shared
 	names  nameIndex
+	// large lets one mount at a time parse large files, so that however many there
+	// are, they leave the other cores free. No mount with small files takes it.
+	large sync.Mutex
 
 	mu     sync.Mutex
 	mounts map[string]*Pair

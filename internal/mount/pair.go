@@ -173,6 +173,10 @@ func (m *Pair) selectFiles(s *snapshot.Snapshot) layout.PairSelection {
 func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, result readResult) bool {
 	candidate, plan := m.candidate, m.plan
 	if result.changed {
+		if m.group != nil && snap.Size() > largeFiles {
+			m.reader.task.Await(m.group.large.Lock)
+			defer m.group.large.Unlock()
+		}
 		m.parsing.Store(true)
 		candidate, plan = selection.Parse(snap)
 		m.parsing.Store(false)

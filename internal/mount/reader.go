@@ -47,12 +47,12 @@ type reader[S any] struct {
 
 // Run implements watch.Job.
 func (r *reader[S]) Run(cause watch.Cause) (done bool) {
-	if now := time.Now(); cause == watch.Polled && !r.owner.poll(now) && !r.rereadDue(now) && !r.records.Changed() {
+	if now := time.Now(); cause == watch.Polled && !r.owner.poll(now) && !r.rereadDue(now) && !r.records.Changed(r.task) {
 		return true
 	}
 
 	var selection S
-	snap := snapshot.Take(r.path, func(s *snapshot.Snapshot) { selection = r.owner.selectFiles(s) })
+	snap := snapshot.Take(r.task, r.path, func(s *snapshot.Snapshot) { selection = r.owner.selectFiles(s) })
 	now, digest := time.Now(), snap.Digest()
 	if digest == r.digest {
 		r.settler = snapshot.Settler{}
@@ -66,8 +66,8 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	}
 
 	result := readResult{digest: digest, changed: digest != r.digest, warnings: snap.BindWarnings()}
-	r.digest, r.records, r.readAt = digest, snap.Records(), now
-	r.follow(snap, r.owner.update(selection, snap, result))
+	watched := r.follow(snap, r.owner.update(selection, snap, result))
+	r.digest, r.records, r.readAt = digest, snap.Records(watched), now
 	return true
 }
 
@@ -79,8 +79,12 @@ func (r *reader[S]) rereadDue(now time.Time) bool {
 	return now.Sub(r.readAt) > rereadInterval-r.timing.Period()
 }
 
-func (r *reader[S]) follow(snap *snapshot.Snapshot, faulty bool) {
-	if !r.timing.PollOnly {
-		r.owner.watched(r.task.Follow(snap.Targets(faulty)))
+// follow reports whether events will show a change.
+func (r *reader[S]) follow(snap *snapshot.Snapshot, faulty bool) bool {
+	if r.timing.PollOnly {
+		return false
 	}
+	err := r.task.Follow(snap.Targets(faulty))
+	r.owner.watched(err)
+	return err == nil
 }

@@ -25,15 +25,15 @@ type Listing struct {
 
 // List lists a directory. One that has vanished is an error, since a lost
 // volume looks the same, unless kubelet has published a generation without it.
-func List(path string) Listing {
-	var r resolver
+func List(task *watch.Task, path string) Listing {
+	r := newResolver(task)
 	dir, err := r.resolve(resolved{}, path)
 	var names []string
 	if err == nil {
 		r.note(dir, "")
-		names, err = readNames(dir, 0)
+		names, err = r.readNames(dir, 0)
 	}
-	if absent(err) && len(r.frozen) > 0 && absent(Probe(path)) {
+	if absent(err) && len(r.frozen) > 0 && absent(Probe(task, path)) {
 		err = nil
 	}
 	if err != nil {
@@ -45,9 +45,10 @@ func List(path string) Listing {
 // Absent reports whether the listing failed because there is no such directory.
 func (l Listing) Absent() bool { return absent(l.Err) }
 
-// Probe returns the error of a stat.
-func Probe(path string) error {
-	_, err := stat(path)
+// Probe returns the error, if any, of following a path. The task may be nil.
+func Probe(task *watch.Task, path string) error {
+	r := newResolver(task)
+	_, err := r.resolve(resolved{}, path)
 	return err
 }
 
@@ -59,9 +60,9 @@ func absent(err error) bool {
 // if there are more than limit.
 func (s *Snapshot) List(limit int) (names []string, complete bool, f *fault.Fault) {
 	if s.dirErr != nil {
-		s.records = append(s.records, record{path: s.path})
+		s.records = append(s.records, record{path: s.path, gate: s.dir.gate})
 	} else {
-		s.records = append(s.records, record{s.path, s.dir.metadata})
+		s.records = append(s.records, record{s.path, s.dir.metadata, s.dir.gate})
 	}
 	return s.list(s.dir, s.dirErr, limit)
 }
@@ -77,7 +78,7 @@ func (s *Snapshot) list(dir resolved, err error, limit int) ([]string, bool, *fa
 		return nil, false, readFault("", err)
 	}
 	s.note(dir, "")
-	names, err := readNames(dir, limit+1)
+	names, err := s.readNames(dir, limit+1)
 	if err != nil {
 		return nil, false, readFault("", err)
 	}
@@ -87,7 +88,7 @@ func (s *Snapshot) list(dir resolved, err error, limit int) ([]string, bool, *fa
 	names = visible(names)
 	// Kubelet adds and removes links only after it has swapped the generation.
 	if generation, err := s.resolve(dir, dataLink); err == nil {
-		if inside, _ := readNames(generation, limit+1); !slices.Equal(visible(inside), names) {
+		if inside, _ := s.readNames(generation, limit+1); !slices.Equal(visible(inside), names) {
 			s.loose = true
 		}
 	}
@@ -100,16 +101,19 @@ func visible(names []string) []string {
 }
 
 // readNames returns up to limit names, or with 0 all.
-func readNames(dir resolved, limit int) ([]string, error) {
+func (r *resolver) readNames(dir resolved, limit int) (names []string, err error) {
 	if !dir.metadata.kind.IsDir() {
 		return nil, syscall.ENOTDIR
 	}
-	f, err := os.OpenFile(dir.path, openFlags, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	names, err := f.Readdirnames(limit)
+	err = r.task.Call(dir.gate, func() error {
+		f, err := os.OpenFile(dir.path, openFlags, 0)
+		if err != nil {
+			return err
+		}
+		defer f.Close()
+		names, err = f.Readdirnames(limit)
+		return err
+	})
 	if errors.Is(err, io.EOF) {
 		err = nil
 	}

@@ -10,7 +10,7 @@ import (
 // metadata shows a change of a file without reading it. The zero value stands
 // for a file that could not be found.
 type metadata struct {
-	id                watch.DirID
+	id                watch.FileID
 	size              int64
 	modified, changed int64 // Unix nanoseconds
 	kind              fs.FileMode
@@ -20,17 +20,22 @@ type metadata struct {
 type record struct {
 	path     string
 	metadata metadata
+	gate     *watch.Gate
 }
 
 // Records cover all the files that a snapshot depended on.
 type Records []record
 
-// Changed reports whether any metadata differs by now.
-func (m Records) Changed() bool {
-	return slices.ContainsFunc(m, record.changed)
+// Changed reports whether any metadata differs by now. The task may be nil.
+func (records Records) Changed(task *watch.Task) bool {
+	return slices.ContainsFunc(records, func(r record) bool { return r.changed(task) })
 }
 
-func (m record) changed() bool {
-	now, _ := stat(m.path)
-	return now != m.metadata
+func (r record) changed(task *watch.Task) bool {
+	var now metadata
+	_ = task.Call(r.gate, func() (err error) { // any error leaves the zero value
+		now, err = stat(r.path)
+		return err
+	})
+	return now != r.metadata
 }

@@ -3,11 +3,21 @@
 package snapshot
 
 import (
+	"io"
 	"io/fs"
 	"os"
 )
 
 const openFlags = os.O_RDONLY
+
+func readFile(path string, limit int64) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(io.LimitReader(f, limit+1))
+}
 
 func stat(path string) (metadata, error)  { return metadataOf(os.Stat(path)) }
 func lstat(path string) (metadata, error) { return metadataOf(os.Lstat(path)) }

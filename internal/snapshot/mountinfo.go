@@ -1,13 +1,16 @@
 package snapshot
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 var (
@@ -17,11 +20,23 @@ var (
 	octalEscape  = regexp.MustCompile(`\\[0-3][0-7]{2}`)
 )
 
-// mountTable tells for each mount point whether it is a subPath.
-type mountTable map[string]bool
+// A mountTable is the mount points of the process. It never changes.
+type mountTable struct {
+	points map[string]mountPoint
+	gates  map[string]*watch.Gate // by device, and the same from table to table
+	readAt time.Time
+}
 
-func parseMountTable(mountinfo string) mountTable {
-	table := make(mountTable)
+type mountPoint struct {
+	subPath bool
+	gate    *watch.Gate // nil for a file system in memory, which cannot hang
+}
+
+// otherGate is for paths that no table covers.
+var otherGate watch.Gate
+
+func parseMountTable(mountinfo string, gates map[string]*watch.Gate) *mountTable {
+	table := &mountTable{points: make(map[string]mountPoint), gates: make(map[string]*watch.Gate), readAt: time.Now()}
 	for line := range strings.Lines(mountinfo) {
 		fields := strings.Fields(line)
 		if len(fields) < 5 {
@@ -31,17 +46,27 @@ func parseMountTable(mountinfo string) mountTable {
 			char, _ := strconv.ParseUint(code[1:], 8, 8) // the pattern admits only a byte
 			return string([]byte{byte(char)})
 		})
-		table[point] = inGeneration.MatchString(fields[3])
+		device, entry := fields[2], mountPoint{subPath: inGeneration.MatchString(fields[3])}
+		if !strings.Contains(line, " - tmpfs ") {
+			entry.gate = cmp.Or(table.gates[device], gates[device], new(watch.Gate))
+			table.gates[device] = entry.gate
+		}
+		table.points[point] = entry
 	}
 	return table
 }
 
+// gateAt returns the gate of a path, given that of its directory.
+func (t *mountTable) gateAt(path string, above *watch.Gate) *watch.Gate {
+	return cmp.Or(t.points[path].gate, above)
+}
+
 // warning says why the file at path will not update, if that is so.
-func (t mountTable) warning(path string) string {
+func (t *mountTable) warning(path string) string {
 	for at := path; ; at = filepath.Dir(at) {
-		subPath, mounted := t[at]
+		point, mounted := t.points[at]
 		switch {
-		case subPath:
+		case point.subPath:
 			return at + " is a subPath mount, which kubelet never updates; mount the whole volume"
 		case mounted && at == path:
 			return at + " is a single-file bind mount, which never updates when the file is replaced; mount its directory"
@@ -51,23 +76,28 @@ func (t mountTable) warning(path string) string {
 	}
 }
 
-// mounts is read once for a burst of snapshots: it has a line for each volume.
-var mounts struct {
-	sync.Mutex
-	table mountTable
-	read  time.Time
+var (
+	latestMounts  atomic.Pointer[mountTable]
+	readingMounts atomic.Bool
+)
+
+// currentMounts reads the table at most once a second, since it has a line for
+// each volume. While one caller reads it, the others make do with the last.
+func currentMounts() *mountTable {
+	last := latestMounts.Load()
+	if last != nil && time.Since(last.readAt).Abs() < time.Second || !readingMounts.CompareAndSwap(false, true) && last != nil {
+		return last
+	}
+	defer readingMounts.Store(false)
+	mountinfo, _ := os.ReadFile("/proc/self/mountinfo") // only Linux has it
+	latestMounts.CompareAndSwap(last, parseMountTable(string(mountinfo), cmp.Or(last, new(mountTable)).gates))
+	return latestMounts.Load()
 }
 
 // BindWarnings names the files that are mounted so that they never update.
 func (s *Snapshot) BindWarnings() []string {
 	if s.Atomic() {
 		return nil
-	}
-	mounts.Lock()
-	defer mounts.Unlock()
-	if time.Since(mounts.read).Abs() > time.Second {
-		mountinfo, _ := os.ReadFile("/proc/self/mountinfo") // only Linux has it
-		mounts.table, mounts.read = parseMountTable(string(mountinfo)), time.Now()
 	}
 	// A directory subPath loses its files, so the directory is asked too.
 	paths := []string{filepath.Join(s.dir.path, dataLink)}
@@ -76,7 +106,7 @@ func (s *Snapshot) BindWarnings() []string {
 	}
 	var warnings []string
 	for _, path := range paths {
-		if w := mounts.table.warning(path); w != "" && (len(warnings) == 0 || warnings[len(warnings)-1] != w) {
+		if w := s.mounts.warning(path); w != "" && (len(warnings) == 0 || warnings[len(warnings)-1] != w) {
 			warnings = append(warnings, w)
 		}
 	}

@@ -23,20 +23,33 @@ type resolved struct {
 	metadata metadata
 	// generation is the target of the ..data link that was passed on the way.
 	generation string
+	// gate is that of the last file system on the way that can hang.
+	gate *watch.Gate
 }
 
 // A resolver follows paths a step at a time, and notes each entry whose change
 // would lead elsewhere. It follows a ..data link only once, so all that it
 // finds there is of one generation.
 type resolver struct {
+	task   *watch.Task // may be nil
+	mounts *mountTable
 	// targets leaves out frozen, the entries within a generation, which kubelet
 	// replaces as a whole and does not edit.
 	targets, frozen []watch.Target
 	generations     map[string]resolved // by the link's path
 }
 
+func newResolver(task *watch.Task) resolver { return resolver{task: task, mounts: currentMounts()} }
+
+func (r *resolver) lstat(at *resolved) error {
+	return r.task.Call(at.gate, func() (err error) {
+		at.metadata, err = lstat(at.path)
+		return err
+	})
+}
+
 func (r *resolver) note(dir resolved, name string) {
-	p := watch.Target{Dir: dir.path, ID: dir.metadata.id, Name: name}
+	p := watch.Target{Dir: dir.path, ID: dir.metadata.id, Gate: dir.gate, Name: name}
 	if dir.generation != "" {
 		r.frozen = append(r.frozen, p)
 	} else {
@@ -55,9 +68,7 @@ func (r *resolver) walk(at resolved, path string, links *int) (resolved, error) 
 	if filepath.IsAbs(path) {
 		volume := filepath.VolumeName(path)
 		at, path = resolved{path: volume + string(filepath.Separator)}, path[len(volume):]
-		if at.metadata, err = lstat(at.path); err != nil {
-			return at, err
-		}
+		at.metadata.kind, at.gate = fs.ModeDir, r.mounts.gateAt(at.path, &otherGate)
 	}
 	for name := range strings.SplitSeq(filepath.ToSlash(path), "/") {
 		if name == "" || name == "." {
@@ -67,7 +78,10 @@ func (r *resolver) walk(at resolved, path string, links *int) (resolved, error) 
 			return at, err
 		}
 	}
-	return at, nil
+	if at.metadata == (metadata{kind: fs.ModeDir}) { // the root, which is not looked at on the way
+		err = r.lstat(&at)
+	}
+	return at, err
 }
 
 func (r *resolver) step(dir resolved, name string, links *int) (resolved, error) {
@@ -75,14 +89,14 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 		return dir, syscall.ENOTDIR
 	}
 	next := resolved{path: filepath.Join(dir.path, name)}
+	next.gate = r.mounts.gateAt(next.path, dir.gate)
 	if known, ok := r.generations[next.path]; ok {
 		return known, nil
 	}
 	if strings.HasPrefix(next.path, dir.generation) {
 		next.generation = dir.generation
 	}
-	var err error
-	next.metadata, err = lstat(next.path)
+	err := r.lstat(&next)
 	if !next.metadata.kind.IsDir() { // a directory's own watch tells when it goes
 		r.note(dir, name)
 	}
@@ -93,7 +107,11 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 	if *links++; *links > maxLinks {
 		return next, errors.New("too many levels of symbolic links")
 	}
-	target, err := os.Readlink(next.path)
+	var target string
+	err = r.task.Call(next.gate, func() (err error) {
+		target, err = os.Readlink(next.path)
+		return err
+	})
 	if err != nil {
 		return next, err
 	}

@@ -2,13 +2,10 @@
 package snapshot
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -52,18 +49,19 @@ type file struct {
 
 // Take calls pick, which reads what it wants of the directory at path, until
 // the result is stable. Files that will not hold still come back as unstable.
-func Take(path string, pick func(*Snapshot)) *Snapshot {
+// The task, which may be nil, is the one that is running.
+func Take(task *watch.Task, path string, pick func(*Snapshot)) *Snapshot {
 	for attempt := 1; ; attempt++ {
-		s := &Snapshot{path: path}
+		s := &Snapshot{resolver: newResolver(task), path: path}
 		s.dir, s.dirErr = s.resolve(resolved{}, path)
 		pick(s)
-		if s.Atomic() && !s.doubtful || !s.records.Changed() {
+		if s.Atomic() && !s.doubtful || !s.records.Changed(task) {
 			return s
 		}
 		if attempt == attempts {
 			s.loose = true
 			for i, f := range s.files {
-				if f.record.changed() {
+				if f.record.changed(task) {
 					s.files[i].unsettle()
 				}
 			}
@@ -89,8 +87,28 @@ func (s *Snapshot) Atomic() bool {
 	return generation != "" && !s.loose
 }
 
-// Records returns the metadata for a poll to compare.
-func (s *Snapshot) Records() Records { return slices.Clone(s.records) }
+// Records returns the metadata for a poll to compare. If events are watching the
+// links to a generation, which kubelet never edits, one stat of that will do.
+func (s *Snapshot) Records(watched bool) Records {
+	if watched && s.Atomic() && !s.doubtful {
+		generation := s.files[0].resolved.generation
+		if s.dir.generation == generation {
+			return Records{{s.path, s.dir.metadata, s.dir.gate}}
+		}
+		if own := s.generations[filepath.Join(s.dir.path, dataLink)]; own.generation == generation {
+			return Records{{filepath.Join(s.path, dataLink), own.metadata, own.gate}}
+		}
+	}
+	return slices.Clone(s.records)
+}
+
+// Size returns the bytes that were read.
+func (s *Snapshot) Size() (size int) {
+	for _, f := range s.files {
+		size += len(f.Data)
+	}
+	return size
+}
 
 // Targets returns what to watch for the next change. A mount with a fault wants
 // all of them: kubelet sets a generation's owner after publishing it.
@@ -160,12 +178,12 @@ func (s *Snapshot) find(name string) (at resolved, m record, err error) {
 		m.path = name
 		at, err = s.resolve(s.dir, name)
 	case s.dirErr != nil:
-		m.path, err = filepath.Join(s.path, name), s.dirErr
+		m.path, at, err = filepath.Join(s.path, name), s.dir, s.dirErr
 	default:
 		m.path = s.path + string(filepath.Separator) + name
 		at, err = s.resolve(s.dir, name)
 	}
-	if err == nil {
+	if m.gate = at.gate; err == nil {
 		m.metadata = at.metadata
 	} else {
 		at, s.doubtful = resolved{}, true
@@ -182,7 +200,7 @@ func (s *Snapshot) Read(name string, limit int64) {
 	f := file{File: certfile.File{Name: name}}
 	var err error
 	if f.resolved, f.record, err = s.find(name); err == nil {
-		f.Data, err = readRegular(f.resolved, limit)
+		f.Data, err = s.readRegular(f.resolved, limit)
 	}
 	switch {
 	case errors.Is(err, errTooLarge):
@@ -200,29 +218,21 @@ var (
 	errNotRegular = errors.New("not a regular file")
 )
 
-func readRegular(at resolved, limit int64) ([]byte, error) {
+func (s *Snapshot) readRegular(at resolved, limit int64) (data []byte, err error) {
 	if !at.metadata.kind.IsRegular() {
 		return nil, errNotRegular
 	}
 	if at.metadata.size > limit {
 		return nil, errTooLarge
 	}
-	f, err := os.OpenFile(at.path, openFlags, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	if info, err := f.Stat(); err != nil || !info.Mode().IsRegular() {
-		return nil, errNotRegular
-	}
-	buf := bytes.NewBuffer(make([]byte, 0, at.metadata.size+bytes.MinRead))
-	if _, err := buf.ReadFrom(io.LimitReader(f, limit+1)); err != nil {
-		return nil, err
-	}
-	if int64(buf.Len()) > limit {
+	err = s.task.Call(at.gate, func() (err error) {
+		data, err = readFile(at.path, limit)
+		return err
+	})
+	if int64(len(data)) > limit {
 		return nil, errTooLarge
 	}
-	return buf.Bytes(), nil
+	return data, err
 }
 
 // withoutPath drops a path that names a generation, which would make the same
@@ -240,6 +250,9 @@ func readFault(name string, err error) *fault.Fault {
 		return fault.New(fault.Missing, name, "does not exist").Fix("wait for the issuer, or check the path")
 	}
 	f := fault.New(fault.Unreadable, name, "cannot be read: %v", err)
+	if errors.Is(err, watch.ErrHung) {
+		return f.Fix("check the file system")
+	}
 	if errors.Is(err, fs.ErrPermission) {
 		return f.Fix("let Caddy's user read it; in a pod, see fsGroup and defaultMode")
 	}

@@ -22,7 +22,7 @@ func TestSwapInMidReadMixesNoGenerations(t *testing.T) {
 			}
 			generation("old").Publish(dir)
 			swap, tidy := generation("new").Stage(dir)
-			s := Take(filepath.Join(dir, sub), func(s *Snapshot) {
+			s := Take(nil, filepath.Join(dir, sub), func(s *Snapshot) {
 				s.Read("a", 99)
 				if swap != nil {
 					if swap(); deleted {
@@ -43,7 +43,7 @@ func TestWriteInMidRead(t *testing.T) {
 	for writes, want := range map[int]string{1: "xx", attempts: ""} {
 		dir, content := t.TempDir(), "x"
 		pki.Files{"a": []byte(content)}.Write(dir)
-		s := Take(dir, func(s *Snapshot) {
+		s := Take(nil, dir, func(s *Snapshot) {
 			if s.Read("a", 99); len(content) <= writes {
 				content += "x"
 				pki.Files{"a": []byte(content)}.Write(dir)
@@ -67,7 +67,7 @@ func TestOnlyRegularFilesWithinTheLimitAreRead(t *testing.T) {
 		"fits": "", "huge": fault.TooLarge, "dangling": fault.Missing,
 		"directory": fault.Unreadable, "pipe": fault.Unreadable, "device": fault.Unreadable, "loop": fault.Unreadable,
 	} {
-		f := Take(dir, func(s *Snapshot) { s.Read(name, 1<<20) }).File(name)
+		f := Take(nil, dir, func(s *Snapshot) { s.Read(name, 1<<20) }).File(name)
 		if want == "" && len(f.Data) != 1<<20 || want != "" && (f.Fault == nil || f.Fault.Reason != want) {
 			t.Errorf("%s: got %+v, want %q", name, f.Fault, want)
 		}
@@ -82,7 +82,7 @@ func TestMountsThatNeverUpdate(t *testing.T) {
 5 1 0:2 /..2026_01_02_03_04_05.123456789/tenant /etc/my\040dir ro - tmpfs tmpfs rw
 6 1 8:1 /srv/cert.pem /etc/single/cert.pem ro - ext4 /dev/sda1 rw
 7 1 8:1 /srv/certs /etc/bound ro - ext4 /dev/sda1 rw
-`)
+`, nil)
 	for path, want := range map[string]string{
 		"/etc/sub/tls.crt":     "/etc/sub/tls.crt is a subPath",
 		"/etc/sub/tls.key":     "/etc/sub/tls.key is a subPath",
@@ -95,5 +95,24 @@ func TestMountsThatNeverUpdate(t *testing.T) {
 		if got := table.warning(path); !strings.HasPrefix(got, want) || (got == "") != (want == "") {
 			t.Errorf("%s: got %q, want %q", path, got, want)
 		}
+	}
+}
+
+func TestOneStatShowsANewGeneration(t *testing.T) {
+	for name, sub := range map[string]string{"own ..data": "", "ancestor's ..data": "tenant/"} {
+		t.Run(name, func(t *testing.T) {
+			dir, files := t.TempDir(), pki.Files{sub + "a": []byte("a"), sub + "b": []byte("b")}
+			files.Publish(dir)
+			records := Take(nil, filepath.Join(dir, sub), func(s *Snapshot) {
+				s.Read("a", 99)
+				s.Read("b", 99)
+			}).Records(true)
+			if len(records) != 1 || records.Changed(nil) {
+				t.Fatalf("got %d records, changed: %t", len(records), records.Changed(nil))
+			}
+			if files.Publish(dir); !records.Changed(nil) {
+				t.Fatal("the new generation does not show")
+			}
+		})
 	}
 }

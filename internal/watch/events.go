@@ -3,13 +3,10 @@ package watch
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
+	"io/fs"
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
-
-	"github.com/fsnotify/fsnotify"
 )
 
 // A Target is a directory entry whose change matters.
@@ -17,35 +14,35 @@ type Target struct {
 	Dir string // with no symbolic link in it
 	// ID tells a directory from its successor at the same path, and finds it
 	// again under another. It is zero where the system has none.
-	ID DirID
+	ID FileID
+	// Gate is that of the directory's file system.
+	Gate *Gate
 	// Name is the entry, or "" for all entries but kubelet's own.
 	Name string
 }
 
-// A DirID is a device and an inode.
-type DirID struct{ Device, Inode uint64 }
+// A FileID is a device and an inode.
+type FileID struct{ Device, Inode uint64 }
 
-// events shares one fsnotify watcher, with one watch for each directory.
+// events shares one backend, with one watch for each directory.
 type events struct {
 	warn func(error)
 
 	mu      sync.Mutex
-	watcher *fsnotify.Watcher
-	byPath  map[string]*directory
-	byID    map[DirID]*directory
+	backend *backend
+	byWatch map[int]*directory
+	byID    map[FileID]*directory
 	warned  bool
+	// adding counts the watches that are being added, outside the lock. Any of them
+	// may turn out to be of an unused directory, so those stay until it is zero.
+	adding int
+	unused []*directory
 }
 
 type directory struct {
-	path  string
-	id    DirID
-	names map[string]audience // nil once the directory is no longer watched
-}
-
-// An audience nearly always has one member, and then needs no map.
-type audience struct {
-	first *Task
-	rest  map[*Task]struct{}
+	watch int
+	id    FileID
+	followers
 }
 
 type interest struct {
@@ -53,13 +50,15 @@ type interest struct {
 	name string
 }
 
+var errOverflow = errors.New("the kernel's queue of events overflowed")
+
 func (e *events) follow(t *Task, targets []Target) (added bool, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	wanted := make([]interest, 0, len(targets))
-	for _, p := range targets {
-		dir, dirErr := e.directory(p)
-		if errors.Is(dirErr, syscall.ENOENT) {
+	for _, target := range targets {
+		dir, dirErr := e.directory(t, target)
+		if errors.Is(dirErr, fs.ErrNotExist) {
 			added = true // it went while the job was reading
 			continue
 		}
@@ -67,166 +66,118 @@ func (e *events) follow(t *Task, targets []Target) (added bool, err error) {
 			err = dirErr
 			continue
 		}
-		in := interest{dir, p.Name}
-		if slices.Contains(wanted, in) {
-			continue
-		}
-		wanted = append(wanted, in)
-		if !slices.Contains(t.followed, in) {
-			dir.join(p.Name, t)
-			added = true
+		if in := (interest{dir, target.Name}); !slices.Contains(wanted, in) {
+			if wanted = append(wanted, in); !slices.Contains(t.followed, in) {
+				dir.join(target.Name, t)
+				added = true
+			}
 		}
 	}
 	for _, in := range t.followed {
 		if !slices.Contains(wanted, in) && in.dir.leave(in.name, t) {
-			e.forget(in.dir)
+			e.unused = append(e.unused, in.dir)
 		}
 	}
-	t.followed = wanted
+	t.followed = slices.Clone(wanted) // without spare capacity, since it is kept
+	e.removeUnused(len(targets) == 0)
 
 	if err != nil && !e.warned {
 		e.warned = true
-		e.warn(err)
-	}
-	if len(targets) == 0 && len(e.byPath) == 0 && e.watcher != nil {
-		go e.watcher.Close() // it waits for the kernel, and nothing depends on it
-		e.watcher, e.warned = nil, false
+		go e.warn(err)
 	}
 	return added, err
 }
 
-func (e *events) directory(p Target) (*directory, error) {
-	if dir := e.byPath[p.Dir]; dir != nil {
-		if dir.id == p.ID {
-			return dir, nil
-		}
-		e.lose(dir)
-	}
-	// inotify has one watch for an inode, whichever bind mount it is seen through.
-	if dir := e.byID[p.ID]; dir != nil && p.ID != (DirID{}) {
+// directory releases the lock while it adds a watch.
+func (e *events) directory(t *Task, target Target) (*directory, error) {
+	if dir := e.byID[target.ID]; dir != nil && target.ID != (FileID{}) {
 		return dir, nil
 	}
-	if e.watcher == nil {
-		watcher, err := fsnotify.NewWatcher()
+	if e.backend == nil {
+		b, err := newBackend(e)
 		if err != nil {
 			return nil, fmt.Errorf("starting the file watcher: %w", err)
 		}
-		e.watcher, e.byPath, e.byID = watcher, make(map[string]*directory), make(map[DirID]*directory)
-		go e.dispatch(watcher)
-		go e.drainErrors(watcher)
+		e.backend, e.byWatch, e.byID = b, make(map[int]*directory), make(map[FileID]*directory)
 	}
-	if err := e.watcher.Add(p.Dir); err != nil {
-		if errors.Is(err, syscall.ENOSPC) {
-			err = errors.New("the limit fs.inotify.max_user_watches is reached")
-		}
-		return nil, fmt.Errorf("watching %s: %w", p.Dir, err)
+
+	b, watch := e.backend, 0
+	e.adding++
+	e.mu.Unlock()
+	err := t.Call(target.Gate, func() (err error) {
+		watch, err = b.add(target.Dir)
+		return err
+	})
+	e.mu.Lock()
+	if e.adding--; err != nil {
+		return nil, fmt.Errorf("watching %s: %w", target.Dir, err)
 	}
-	dir := &directory{path: p.Dir, id: p.ID, names: make(map[string]audience)}
-	e.byPath[p.Dir], e.byID[p.ID] = dir, dir
+
+	dir := e.byWatch[watch]
+	if dir == nil {
+		dir = &directory{watch: watch}
+		e.byWatch[watch] = dir
+	}
+	e.unindex(dir)
+	dir.id, e.byID[target.ID] = target.ID, dir
 	return dir, nil
 }
 
+func (e *events) unindex(dir *directory) {
+	if e.byID[dir.id] == dir {
+		delete(e.byID, dir.id)
+	}
+}
+
+func (e *events) removeUnused(mayClose bool) {
+	if e.adding > 0 {
+		return
+	}
+	for _, dir := range e.unused {
+		if dir.isEmpty() {
+			e.forget(dir)
+		}
+	}
+	if e.unused = nil; mayClose && len(e.byWatch) == 0 && e.backend != nil {
+		go e.backend.close() // it waits for the kernel, and nothing depends on it
+		e.backend, e.warned = nil, false
+	}
+}
+
 func (e *events) forget(dir *directory) {
-	_ = e.watcher.Remove(dir.path) // the kernel has dropped it if the directory went
-	delete(e.byPath, dir.path)
-	delete(e.byID, dir.id)
-	dir.names = nil
-}
-
-// lose gives up a watch that may be dead. Its followers run again, and so
-// watch whatever is there now.
-func (e *events) lose(dir *directory) {
-	names := dir.names
-	e.forget(dir)
-	for _, a := range names {
-		a.notify("")
+	if e.byWatch[dir.watch] == dir {
+		e.backend.remove(dir.watch)
+		delete(e.byWatch, dir.watch)
+		e.unindex(dir)
 	}
 }
 
-func (e *events) dispatch(watcher *fsnotify.Watcher) {
-	for event := range watcher.Events {
-		path := filepath.Clean(event.Name)
-		e.mu.Lock()
-		if dir := e.byPath[path]; dir != nil {
-			if event.Has(fsnotify.Create | fsnotify.Remove | fsnotify.Rename) {
-				e.lose(dir)
-			}
-			for _, a := range dir.names {
-				a.notify("")
-			}
-		}
-		if dir := e.byPath[filepath.Dir(path)]; dir != nil {
-			name := filepath.Base(path)
-			dir.names[name].notify("")
-			if !strings.HasPrefix(name, "..") {
-				dir.names[""].notify(name)
-			}
-		}
-		e.mu.Unlock()
-	}
-}
-
-// drainErrors never waits for e.mu: fsnotify may send while it holds the lock
-// that Add, under e.mu, is waiting for.
-func (e *events) drainErrors(watcher *fsnotify.Watcher) {
-	for err := range watcher.Errors {
-		if errors.Is(err, fsnotify.ErrEventOverflow) {
-			go e.overflowed(err)
-		}
-	}
-}
-
-// overflowed starts afresh, since a lost event may have been a watch's end.
-func (e *events) overflowed(err error) {
+// dispatch takes an event of an entry, or with "" of the directory itself. If the
+// watch is lost, its followers run and so watch whatever is there now.
+func (e *events) dispatch(from *backend, watch int, name string, lost bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.warn(err)
-	for _, dir := range e.byPath {
-		e.lose(dir)
-	}
-}
-
-func (d *directory) join(name string, t *Task) {
-	a := d.names[name]
-	switch {
-	case a.first == nil:
-		a.first = t
-	case a.rest == nil:
-		a.rest = map[*Task]struct{}{t: {}}
+	switch dir := e.byWatch[watch]; {
+	case dir == nil || from != e.backend:
+	case name == "":
+		if dir.notifyAll(); lost {
+			e.forget(dir)
+		}
 	default:
-		a.rest[t] = struct{}{}
-	}
-	d.names[name] = a
-}
-
-// leave reports whether t was the directory's last follower.
-func (d *directory) leave(name string, t *Task) bool {
-	a, ok := d.names[name]
-	if !ok {
-		return false
-	}
-	if a.first == t {
-		a.first = nil
-	}
-	delete(a.rest, t)
-	if d.names[name] = a; a.first == nil && len(a.rest) == 0 {
-		delete(d.names, name)
-	}
-	return len(d.names) == 0
-}
-
-func (a audience) notify(name string) {
-	if a.first != nil {
-		a.first.notify(name)
-	}
-	for t := range a.rest {
-		t.notify(name)
+		if dir.notify(name, ""); !strings.HasPrefix(name, "..") {
+			dir.notify("", name)
+		}
 	}
 }
 
-func (t *Task) notify(name string) {
-	if t.onEvent != nil {
-		t.onEvent(name)
+// overflowed has every follower run and add its watches again, since a lost event
+// may have been the end of one.
+func (e *events) overflowed() {
+	e.mu.Lock()
+	clear(e.byID)
+	for _, dir := range e.byWatch {
+		dir.notifyAll()
 	}
-	t.pool.submit(t, Notified, true, nil)
+	e.mu.Unlock()
+	e.warn(errOverflow)
 }

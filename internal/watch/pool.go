@@ -10,6 +10,9 @@ const (
 	Timeout = 10 * time.Second
 	// slowAfter is how long a run may keep other tasks waiting for its worker.
 	slowAfter = 25 * time.Millisecond
+	// maxAwaiting bounds the runs that wait for their turn at something. Beyond it,
+	// only urgent tasks start.
+	maxAwaiting = 1024
 )
 
 // A Pool runs the tasks of one configured path, so that a burst on one path
@@ -23,6 +26,7 @@ type Pool struct {
 	mu              sync.Mutex
 	urgent, routine []*Task
 	workers, slow   int
+	awaiting        int
 }
 
 // NewPool returns a pool with up to size workers while no run is slow.
@@ -34,6 +38,7 @@ type schedule struct {
 	urgent, running, stalled, closed bool
 	// The next run answers waiting, and the present one answering.
 	waiting, answering []*waiter
+	worker             *worker // while it runs
 	alarm              *time.Timer
 	alarmAt            time.Time
 }
@@ -114,6 +119,9 @@ func (p *Pool) spawn(n int) {
 
 func (p *Pool) next() *Task {
 	for _, queue := range []*[]*Task{&p.urgent, &p.routine} {
+		if queue == &p.routine && p.awaiting >= maxAwaiting {
+			break
+		}
 		for len(*queue) > 0 {
 			t := (*queue)[0]
 			*queue = (*queue)[1:]
@@ -132,6 +140,7 @@ type worker struct {
 	task     *Task
 	since    time.Time
 	slow     bool
+	awaiting bool
 	watchdog *time.Timer
 }
 
@@ -156,7 +165,7 @@ func (w *worker) run(t *Task) {
 	p, cause, closed := w.pool, t.cause, t.closed
 	t.cause, t.urgent, t.running = 0, false, true
 	t.waiting, t.answering = nil, append(t.answering, t.waiting...)
-	w.since = time.Now()
+	t.worker, w.since = w, time.Now()
 	w.watchdog.Reset(slowAfter)
 
 	p.mu.Unlock()
@@ -178,10 +187,34 @@ func (w *worker) run(t *Task) {
 	if t.stalled {
 		t.cause |= Polled // Stalled may have come after the run's own result
 	}
-	w.slow, t.running, t.stalled = false, false, false
+	w.slow, t.running, t.stalled, t.worker = false, false, false, nil
 	if t.cause != 0 {
 		p.enqueue(t)
 	}
+}
+
+// Await is for a run that must wait for other tasks, by calling wait. That time
+// never makes it count as stalled. The task may be nil.
+func (t *Task) Await(wait func()) {
+	if t == nil {
+		wait()
+		return
+	}
+	p := t.pool
+	p.mu.Lock()
+	w := t.worker
+	w.awaiting = true
+	p.awaiting++
+	p.mu.Unlock()
+
+	wait()
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if w.awaiting = false; w.slow {
+		w.since = time.Now()
+	}
+	p.awaiting--
 }
 
 // overdue marks the present run as slow, and later as stalled.
@@ -191,13 +224,19 @@ func (w *worker) overdue() {
 	defer p.mu.Unlock()
 	t, elapsed := w.task, time.Since(w.since)
 	switch {
-	case t == nil || elapsed < slowAfter:
+	case t == nil:
+	case !w.slow && elapsed < slowAfter:
+		w.watchdog.Reset(slowAfter - elapsed)
 	case !w.slow:
 		w.slow = true
 		p.slow++
 		p.spawn(len(p.urgent) + len(p.routine))
 		w.watchdog.Reset(Timeout - elapsed)
-	case elapsed >= Timeout && !t.stalled:
+	case w.awaiting:
+		w.watchdog.Reset(Timeout)
+	case elapsed < Timeout:
+		w.watchdog.Reset(Timeout - elapsed)
+	case !t.stalled:
 		t.stalled = true
 		p.mu.Unlock()
 		t.job.Stalled()

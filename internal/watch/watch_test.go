@@ -10,7 +10,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/fsnotify/fsnotify"
 	"go.uber.org/goleak"
 )
 
@@ -100,7 +99,7 @@ func TestOverflowWakesEveryFollower(t *testing.T) {
 	hub := NewHub(func(err error) { warnings <- err })
 	var task *Task
 	task = hub.NewTask(NewPool(1), jobFunc(func(cause Cause) {
-		if err := task.Follow([]Target{{Dir: dir, Name: "file"}}); err != nil {
+		if err := task.Follow([]Target{{Dir: dir, Gate: new(Gate), Name: "file"}}); err != nil {
 			t.Error(err)
 		}
 		runs <- cause
@@ -122,8 +121,8 @@ func TestOverflowWakesEveryFollower(t *testing.T) {
 	task.Wake()
 	await(Polled) // which follows a new watch
 
-	hub.events.overflowed(fsnotify.ErrEventOverflow)
-	if err := <-warnings; !errors.Is(err, fsnotify.ErrEventOverflow) {
+	hub.events.overflowed()
+	if err := <-warnings; !errors.Is(err, errOverflow) {
 		t.Errorf("got the warning %v", err)
 	}
 	await(Notified)
@@ -141,3 +140,69 @@ func (f jobFunc) Run(cause Cause) bool {
 }
 
 func (jobFunc) Stalled() {}
+
+// caller is a job that makes one call through a gate.
+type caller struct {
+	job
+	err atomic.Pointer[error]
+}
+
+func startCallers(t *testing.T, hub *Hub, pool *Pool, gate *Gate, count int, call func()) (callers []*caller) {
+	for range count {
+		c := new(caller)
+		task := hub.NewTask(pool, c, time.Hour, nil)
+		c.run = func() {
+			c.err.Store(new(task.Call(gate, func() error {
+				call()
+				return nil
+			})))
+		}
+		t.Cleanup(task.Close)
+		task.Poll()
+		callers = append(callers, c)
+	}
+	return callers
+}
+
+func TestHungFileSystemHoldsFewThreadsAndNoOtherTask(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		hub, pool, release := NewHub(nil), NewPool(2), make(chan struct{})
+		defer close(release)
+		var calls atomic.Int32
+		hung := startCallers(t, hub, pool, new(Gate), 3*maxAwaiting, func() {
+			calls.Add(1)
+			<-release
+		})
+		time.Sleep(time.Second)
+		healthy := new(job)
+		task := hub.NewTask(pool, healthy, time.Hour, nil)
+		defer task.Close()
+		task.Wake()
+		if time.Sleep(slowAfter); healthy.runs.Load() != 1 {
+			t.Fatal("an event for a healthy task is still waiting")
+		}
+
+		time.Sleep(2 * Timeout)
+		if calls.Load() != maxCalls {
+			t.Fatalf("%d calls hang, want %d", calls.Load(), maxCalls)
+		}
+		for i, c := range hung {
+			if err := c.err.Load(); (err != nil && errors.Is(*err, ErrHung)) == (c.stalls.Load() == 1) {
+				t.Fatalf("task %d must either stall or get ErrHung: %v, %d stalls", i, err, c.stalls.Load())
+			}
+		}
+	})
+}
+
+func TestWaitingBehindOthersIsNoStall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const rounds = 8
+		callers := startCallers(t, NewHub(nil), NewPool(2), new(Gate), rounds*maxCalls, func() { time.Sleep(Timeout / 3) })
+		time.Sleep(rounds * Timeout)
+		for i, c := range callers {
+			if err := c.err.Load(); err == nil || *err != nil || c.stalls.Load() > 0 {
+				t.Fatalf("task %d of a slow file system got %v and %d stalls", i, err, c.stalls.Load())
+			}
+		}
+	})
+}

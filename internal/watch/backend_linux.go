@@ -1,0 +1,64 @@
+package watch
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// A backend is an inotify instance. It does not go through fsnotify, which holds
+// one lock both to add a watch and to deliver events: a volume that hangs while
+// it is being added would stop the events of all others.
+type backend struct {
+	fd   int
+	file *os.File
+}
+
+func newBackend(e *events) (*backend, error) {
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if err != nil {
+		return nil, err
+	}
+	b := &backend{fd, os.NewFile(uintptr(fd), "inotify")}
+	go b.read(e)
+	return b, nil
+}
+
+// add gives the same id for the same directory, under whatever path. It may hang.
+func (b *backend) add(dir string) (id int, err error) {
+	const mask = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_DELETE_SELF | unix.IN_MOVE_SELF
+	id, err = unix.InotifyAddWatch(b.fd, dir, mask)
+	if errors.Is(err, unix.ENOSPC) {
+		err = errors.New("the limit fs.inotify.max_user_watches is reached")
+	}
+	return id, err
+}
+
+func (b *backend) remove(id int) {
+	_, _ = unix.InotifyRmWatch(b.fd, uint32(id)) // the kernel has dropped it if the directory went
+}
+
+func (b *backend) close() { _ = b.file.Close() } // nothing was written
+
+func (b *backend) read(e *events) {
+	buffer := make([]byte, 64<<10)
+	for {
+		n, err := b.file.Read(buffer)
+		if err != nil {
+			return // it was closed
+		}
+		for rest := buffer[:n]; len(rest) > 0; {
+			id, mask := int(int32(binary.NativeEndian.Uint32(rest))), binary.NativeEndian.Uint32(rest[4:])
+			end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(rest[12:])
+			if mask&unix.IN_Q_OVERFLOW != 0 {
+				e.overflowed()
+			} else {
+				e.dispatch(b, id, string(bytes.TrimRight(rest[unix.SizeofInotifyEvent:end], "\x00")), mask&unix.IN_IGNORED != 0)
+			}
+			rest = rest[end:]
+		}
+	}
+}

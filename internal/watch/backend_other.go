@@ -1,0 +1,73 @@
+//go:build !linux
+
+package watch
+
+import (
+	"errors"
+	"path/filepath"
+	"sync"
+
+	"github.com/fsnotify/fsnotify"
+)
+
+// A backend numbers the directories of an fsnotify watcher.
+type backend struct {
+	watcher *fsnotify.Watcher
+
+	mu     sync.Mutex
+	ids    map[string]int
+	paths  map[int]string
+	lastID int
+}
+
+func newBackend(e *events) (*backend, error) {
+	watcher, err := fsnotify.NewWatcher()
+	if err != nil {
+		return nil, err
+	}
+	b := &backend{watcher: watcher, ids: make(map[string]int), paths: make(map[int]string)}
+	go b.read(e)
+	go func() {
+		for err := range watcher.Errors {
+			if errors.Is(err, fsnotify.ErrEventOverflow) {
+				go e.overflowed() // fsnotify may be holding a lock that it needs
+			}
+		}
+	}()
+	return b, nil
+}
+
+func (b *backend) add(dir string) (id int, err error) {
+	if err := b.watcher.Add(dir); err != nil {
+		return 0, err
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.ids[dir] == 0 {
+		b.lastID++
+		b.ids[dir], b.paths[b.lastID] = b.lastID, dir
+	}
+	return b.ids[dir], nil
+}
+
+func (b *backend) remove(id int) {
+	b.mu.Lock()
+	dir := b.paths[id]
+	delete(b.paths, id)
+	delete(b.ids, dir)
+	b.mu.Unlock()
+	_ = b.watcher.Remove(dir) // it has been dropped if the directory went
+}
+
+func (b *backend) close() { _ = b.watcher.Close() } // nothing was written
+
+func (b *backend) read(e *events) {
+	for event := range b.watcher.Events {
+		path := filepath.Clean(event.Name)
+		b.mu.Lock()
+		self, parent := b.ids[path], b.ids[filepath.Dir(path)]
+		b.mu.Unlock()
+		e.dispatch(b, self, "", event.Has(fsnotify.Create|fsnotify.Remove|fsnotify.Rename))
+		e.dispatch(b, parent, filepath.Base(path), false)
+	}
+}

@@ -1,0 +1,71 @@
+package watch
+
+import "slices"
+
+// maxFew is the most followers that are kept in a slice. That is much smaller than
+// a map, and enough for the directory of one tenant.
+const maxFew = 8
+
+// followers are the tasks that follow the entries of one directory.
+type followers struct {
+	few  []follower
+	many map[string]map[*Task]struct{} // by name
+}
+
+type follower struct {
+	name string
+	task *Task
+}
+
+func (f *followers) join(name string, t *Task) {
+	if len(f.few) < maxFew {
+		f.few = append(f.few, follower{name, t})
+		return
+	}
+	if f.many == nil {
+		f.many = make(map[string]map[*Task]struct{})
+	}
+	if f.many[name] == nil {
+		f.many[name] = make(map[*Task]struct{})
+	}
+	f.many[name][t] = struct{}{}
+}
+
+// leave reports whether that was the last follower.
+func (f *followers) leave(name string, t *Task) bool {
+	f.few = slices.DeleteFunc(f.few, func(other follower) bool { return other == follower{name, t} })
+	if delete(f.many[name], t); len(f.many[name]) == 0 {
+		delete(f.many, name)
+	}
+	return f.isEmpty()
+}
+
+func (f *followers) isEmpty() bool { return len(f.few)+len(f.many) == 0 }
+
+// notify runs those that follow a name, and tells them which entry it was.
+func (f *followers) notify(name, entry string) {
+	for _, follower := range f.few {
+		if follower.name == name {
+			follower.task.notify(entry)
+		}
+	}
+	for t := range f.many[name] {
+		t.notify(entry)
+	}
+}
+
+func (f *followers) notifyAll() {
+	for _, follower := range f.few {
+		follower.task.notify("")
+	}
+	for name := range f.many {
+		f.notify(name, "")
+	}
+}
+
+func (t *Task) notify(entry string) {
+	if t.onEvent != nil {
+		t.onEvent(entry)
+	}
+	t.pool.submit(t, Notified, true, nil)
+}
