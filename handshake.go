@@ -19,7 +19,7 @@ import (
 )
 
 // A site is the mounts of a route, in order. It may have none.
-type site struct{ mounts []*Mount }
+type site struct{ mounts []*source }
 
 // serverSites finds a server's site by server name, as Caddy does by a request's
 // host. It does not change once the server runs.
@@ -46,7 +46,7 @@ func (s *serverSites) index(routes caddyhttp.RouteList) {
 	}
 }
 
-func mountsOf(route caddyhttp.Route) (mounts []*Mount) {
+func mountsOf(route caddyhttp.Route) (mounts []*source) {
 	for _, handler := range route.Handlers {
 		switch handler := handler.(type) {
 		case *siteHandler:
@@ -128,7 +128,7 @@ func (s *serverSites) wrap(p *caddytls.ConnectionPolicy, askCaddy getCertificate
 		own := sites[0]
 		served := choose(own.covering(name), hello)
 		// A policy with a selection belongs to a site that has `tls <cert> <key>` too.
-		if served == nil && !slices.ContainsFunc(own.mounts, (*Mount).isGlob) && p.CertSelection == nil {
+		if served == nil && !slices.ContainsFunc(own.mounts, (*source).isGlob) && p.CertSelection == nil {
 			served = choose(own.fixed(), hello)
 		}
 		if served != nil && !s.announce {
@@ -155,7 +155,7 @@ func (s *serverSites) wrap(p *caddytls.ConnectionPolicy, askCaddy getCertificate
 func (s *site) covering(name string) (list []*mount.Served) {
 	for _, name := range []string{name, policy.Wildcard(name)} {
 		for _, m := range s.mounts {
-			list = m.source.Offering(list, name)
+			list = m.Offering(list, name)
 		}
 	}
 	return list
@@ -164,7 +164,7 @@ func (s *site) covering(name string) (list []*mount.Served) {
 // fixed lists what the site serves outside its globs.
 func (s *site) fixed() (list []*mount.Served) {
 	for _, m := range s.mounts {
-		if pair, ok := m.source.(*mount.Pair); ok {
+		if pair, ok := m.pairs.(*mount.Pair); ok {
 			list = append(list, pair.Current())
 		}
 	}

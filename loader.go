@@ -1,24 +1,16 @@
 package certmount
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"runtime"
 	"sync/atomic"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
-	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/certmount/caddy-certmount/internal/discover"
-	"github.com/certmount/caddy-certmount/internal/fault"
-	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/store"
 )
 
 // Loader serves the certificates of mounted directories, and swaps them in
@@ -53,18 +45,7 @@ type Mount struct {
 	// that Caddy can start while the mount is broken. Needs `names`.
 	Persist bool `json:"persist,omitempty"`
 
-	resolved    mount.PairOptions
-	source      pairSource
-	handle      interface{ Close() }
-	entries     *cacheEntries
-	unsubscribe func()
-}
-
-// A pairSource is one mount, or a glob of them.
-type pairSource interface {
-	Subscribe(mount.Subscriber) (cancel func(), first *fault.Fault)
-	Offering(list []*mount.Served, name string) []*mount.Served
-	Probe() []status.Status
+	sources []*source
 }
 
 // CaddyModule returns the Caddy module information.
@@ -111,22 +92,26 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	}
 
 	// Where two certificates fit a handshake, the first in the config is served.
-	for i := range l {
-		m := &l[i]
-		blank.Tags = m.Tags
-		m.entries = &cacheEntries{cache: cache, blank: blank, slots: make(map[*mount.Pair]slot)}
-		var f *fault.Fault
-		if m.unsubscribe, f = m.source.Subscribe(m.entries.put); f != nil {
-			return errors.New(f.Message(m.Path))
+	sources := l.sources()
+	for _, source := range sources {
+		if err := source.feed(cache, blank); err != nil {
+			return err
 		}
 	}
-	s.sites = newSiteIndex(l, cache)
+	s.sites = newSiteIndex(sources, cache)
 	s.afterCommit(func(context.Context) { s.logAllSiteWarnings() })
 	s.afterCommit(cache.guard.watch)
 	s.afterCommit(func(running context.Context) {
-		l.keepStapled(running, ctx.Storage(), s.logger, app.DisableOCSPStapling)
+		keepStapled(running, sources, ctx.Storage(), s.logger, app.DisableOCSPStapling)
 	})
 	return nil
+}
+
+func (l Loader) sources() (sources []*source) {
+	for _, m := range l {
+		sources = append(sources, m.sources...)
+	}
+	return sources
 }
 
 // open opens the mounts in parallel, and gives up after a few errors.
@@ -157,21 +142,10 @@ func (Loader) LoadCertificates() ([]caddytls.Certificate, error) { return nil, n
 
 // Cleanup takes the certificates out of the cache.
 func (l Loader) Cleanup() error {
-	for _, m := range l {
-		if m.entries != nil {
-			m.unsubscribe()
-			m.entries.close()
-		}
-		if m.handle != nil {
-			m.handle.Close()
-		}
+	for _, source := range l.sources() {
+		source.close()
 	}
 	return nil
-}
-
-func (m *Mount) isGlob() bool {
-	_, isGlob := m.source.(*discover.Glob)
-	return isGlob
 }
 
 // validate checks the options against each other, given the expanded path.
@@ -186,39 +160,6 @@ func (m Mount) validate(path string) error {
 		return errors.New("remove_after must be positive")
 	}
 	return discover.Validate(path)
-}
-
-func (m *Mount) open(ctx caddy.Context, s *scope, report func(status.Change)) error {
-	o, err := m.resolve(status.RoleServer)
-	if err != nil {
-		return err
-	}
-	if err := m.validate(o.Path); err != nil {
-		return fmt.Errorf("%s: %w", o.Path, err)
-	}
-	o.Hosts = resolveHosts(m.Hosts)
-	if m.resolved = o; discover.IsGlob(o.Path) {
-		o.RemoveAfter, o.ExclusiveNames = cmp.Or(time.Duration(m.RemoveAfter), defaultRemoveAfter), m.ExclusiveNames
-		glob, err := s.OpenGlob(o, report)
-		if err == nil {
-			m.handle, m.source = glob, glob.Source
-		}
-		return err
-	}
-
-	if m.RemoveAfter != 0 || m.ExclusiveNames {
-		s.warn("remove_after and exclusive_names have no effect outside a glob", zap.String("path", o.Path))
-	}
-	o.Bootstrap, o.Persist = m.Bootstrap, m.Persist
-	stores := store.New(ctx.Storage(), o, func(err error) { s.warn("storage", zap.String("path", o.Path), zap.Error(err)) })
-	pair, err := s.OpenPair(ctx, o, stores, report)
-	if err != nil {
-		return err
-	}
-	if m.handle, m.source = pair, pair.Source; o.Bootstrap || o.Persist {
-		s.afterCommit(func(running context.Context) { stores.Follow(running, pair.Source) })
-	}
-	return nil
 }
 
 // Interface guards

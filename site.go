@@ -23,7 +23,7 @@ type siteHandler struct {
 	// The tags of the site's mounts, in order of preference.
 	Tags []string `json:"tags,omitempty"`
 
-	mounts []*Mount
+	mounts []*source
 }
 
 // CaddyModule returns the Caddy module information.

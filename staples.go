@@ -29,7 +29,7 @@ type followedPair struct {
 }
 
 // keepStapled returns when ctx has ended and no call to storage is under way.
-func (l Loader) keepStapled(ctx context.Context, storage certmagic.Storage, logger *zap.Logger, off bool) {
+func keepStapled(ctx context.Context, sources []*source, storage certmagic.Storage, logger *zap.Logger, off bool) {
 	s := &stapler{followed: make(map[*mount.Pair]followedPair)}
 	if !off {
 		s.fetcher = staple.NewFetcher(ctx, storage, func(cert *x509.Certificate, err error) {
@@ -37,8 +37,8 @@ func (l Loader) keepStapled(ctx context.Context, storage certmagic.Storage, logg
 		})
 		defer s.fetcher.Wait()
 	}
-	for _, m := range l {
-		cancel, _ := m.source.Subscribe(s.follow)
+	for _, source := range sources {
+		cancel, _ := source.Subscribe(s.follow)
 		defer cancel()
 	}
 	<-ctx.Done()

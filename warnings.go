@@ -13,6 +13,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
@@ -20,25 +21,24 @@ import (
 // that no mount can give by itself, since they depend on the other mounts.
 type siteIndex struct {
 	cache         *cache
-	byTag, byHost map[string][]*Mount
-	byRow         map[status.Row][]*Mount // a glob is under its pattern
+	byTag, byHost map[string][]*source
+	byRow         map[status.Row][]*source // a glob is under its pattern
 	servers       map[*caddyhttp.Server]*serverSites
 }
 
-func newSiteIndex(l Loader, cache *cache) *siteIndex {
+func newSiteIndex(sources []*source, cache *cache) *siteIndex {
 	x := &siteIndex{
-		cache: cache, byTag: make(map[string][]*Mount), byHost: make(map[string][]*Mount),
-		byRow: make(map[status.Row][]*Mount), servers: make(map[*caddyhttp.Server]*serverSites),
+		cache: cache, byTag: make(map[string][]*source), byHost: make(map[string][]*source),
+		byRow: make(map[status.Row][]*source), servers: make(map[*caddyhttp.Server]*serverSites),
 	}
-	for i := range l {
-		m := &l[i]
-		for _, tag := range m.Tags {
+	for _, m := range sources {
+		for _, tag := range m.tags {
 			x.byTag[tag] = append(x.byTag[tag], m)
 		}
-		for _, host := range m.resolved.Hosts {
+		for _, host := range m.options.Hosts {
 			x.byHost[host] = append(x.byHost[host], m)
 		}
-		row := m.resolved.MountKey().Status().Row()
+		row := m.options.MountKey().Status().Row()
 		x.byRow[row] = append(x.byRow[row], m)
 	}
 	return x
@@ -64,8 +64,8 @@ func (s *scope) logSiteWarnings(of status.Status) {
 // logAllSiteWarnings leaves out globs, so that a reload does no work for each tenant.
 func (s *scope) logAllSiteWarnings() {
 	for _, mounts := range s.sites.byRow {
-		if m := mounts[0]; !m.isGlob() {
-			s.logSiteWarnings(m.source.Probe()[0])
+		if pair, ok := mounts[0].pairs.(*mount.Pair); ok {
+			s.logSiteWarnings(pair.Statuses()[0])
 		}
 	}
 }
@@ -82,14 +82,21 @@ func (x *siteIndex) warnings(s status.Status) (warnings []string) {
 	if s.Served == nil || s.Role != status.RoleServer {
 		return nil
 	}
-	for _, m := range x.byRow[row] {
+	mounts := x.byRow[row]
+	if len(mounts) == 0 { // the file was picked by its names, and is no option
+		mounts = x.byRow[status.Row{Path: row.Path, Role: row.Role}]
+	}
+	for _, m := range mounts {
+		if pair, ok := m.pairs.(*mount.Pair); ok && pair.Current().Pair.Leaf().SerialNumber.Text(16) != s.Served.Serial {
+			continue
+		}
 		names := s.Served.Names
-		if !m.isGlob() && len(m.resolved.Hosts) > 0 {
+		if !m.isGlob() && len(m.options.Hosts) > 0 {
 			names = nil
-			for _, host := range m.resolved.Hosts {
-				if len((&site{[]*Mount{m}}).covering(host)) > 0 {
+			for _, host := range m.options.Hosts {
+				if len((&site{[]*source{m}}).covering(host)) > 0 {
 					names = append(names, host)
-				} else if all := x.byHost[host]; !slices.ContainsFunc(all, (*Mount).isGlob) && len((&site{all}).covering(host)) == 0 {
+				} else if all := x.byHost[host]; !slices.ContainsFunc(all, (*source).isGlob) && len((&site{all}).covering(host)) == 0 {
 					warnings = append(warnings, uncoveredWarning(host))
 				}
 			}
@@ -107,9 +114,9 @@ func (x *siteIndex) warnings(s status.Status) (warnings []string) {
 
 // rival returns the certificate that is served for a name in place of a mount's
 // own, to the clients that support its type of key. It returns nil if none is.
-func (x *siteIndex) rival(m *Mount, name string, own *status.Summary) (rival *x509.Certificate) {
+func (x *siteIndex) rival(m *source, name string, own *status.Summary) (rival *x509.Certificate) {
 	var choices [][]*x509.Certificate
-	if len(m.Tags) == 0 { // with tags, only the connection policies know
+	if len(m.tags) == 0 { // with tags, only the connection policies know
 		choices = append(choices, x.cache.leaves(name))
 	}
 	for _, server := range x.servers {

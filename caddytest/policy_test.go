@@ -89,3 +89,25 @@ func TestSitesShareAGlobAndItIsAlwaysHTTPS(t *testing.T) {
 		t.Fatal(config)
 	}
 }
+
+func TestSitesPickTheirOwnPairsFromOneDirectory(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	issue := func(name string) *pki.Cert {
+		cert := Issuer.Leaf(pki.Names(name))
+		pki.Files{name + ".crt": cert.ChainPEM(), name + ".key": cert.KeyPEM()}.Write(dir)
+		return cert
+	}
+	a := issue("a.test")
+	c := Start(t, site("a.test", mount(dir)))
+	b, both := issue("b.test"), site("a.test", mount(dir))+site("b.test", mount(dir))
+	c.Load(both)
+	c.WantServed(a, b)
+	b = issue("b.test")
+	c.AwaitServed(a, b)
+	if statuses := c.Recheck(); len(statuses) != 2 || len(statuses[0].Warnings)+len(statuses[1].Warnings) > 0 {
+		t.Errorf("got %+v", statuses)
+	}
+	c.Kill()
+	c.Start(both).WantServed(a, b)
+}

@@ -99,7 +99,7 @@ func openWithTrust[S Source](s *Scope, o mount.PairOptions, report func(status.C
 func open[S Source](s *Scope, o options, report func(status.Change), start func(env mount.Env, old S) (S, error)) (*Handle[S], error) {
 	r, key := s.registry, o.MountKey()
 	r.mu.Lock()
-	old, _ := r.activeSource(key).(S)
+	old, _ := r.activeSource(key, o).(S)
 	i := slices.IndexFunc(r.entries[key], func(e *entry) bool { return reflect.DeepEqual(e.options, o) })
 	isNew := i < 0
 	if isNew {
@@ -162,7 +162,7 @@ func (h *Handle[S]) Current() (S, error) {
 	r := h.scope.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	successor, ok := r.activeSource(h.entry.key).(S)
+	successor, ok := r.activeSource(h.entry.key, h.entry.options).(S)
 	if !ok {
 		return successor, ErrNotFollowed
 	}

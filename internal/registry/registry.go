@@ -117,15 +117,21 @@ func (r *Registry) Commit(s *Scope) {
 	}
 }
 
-// activeSource returns a source of the active scope that has a key, or nil.
-// The caller holds the lock.
-func (r *Registry) activeSource(key mount.Key) Source {
+// activeSource returns a source of the active scope that has a key, or nil. Of
+// several it prefers one for the same hosts, since those may pick the pair. The
+// caller holds the lock.
+func (r *Registry) activeSource(key mount.Key, o options) (source Source) {
 	for _, e := range r.entries[key] {
-		if e.source != nil && e.referenceOf(r.active) != nil {
-			return e.source
+		if e.source != nil && e.referenceOf(r.active) != nil && (source == nil || slices.Equal(hostsOf(e.options), hostsOf(o))) {
+			source = e.source
 		}
 	}
-	return nil
+	return source
+}
+
+func hostsOf(o options) []string {
+	pair, _ := o.(mount.PairOptions)
+	return pair.Hosts
 }
 
 // Sources returns those of the active scope.

@@ -1,0 +1,123 @@
+package certmount
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/certmagic"
+	"go.uber.org/zap"
+
+	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/registry"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/store"
+)
+
+// A source is a server mount or a glob that a config has opened.
+type source struct {
+	pairs
+	options mount.PairOptions
+	tags    []string
+
+	handle      interface{ Close() }
+	entries     *cacheEntries
+	unsubscribe func()
+}
+
+// pairs is what a mount and a glob have in common.
+type pairs interface {
+	Subscribe(mount.Subscriber) (cancel func(), first *fault.Fault)
+	Offering(list []*mount.Served, name string) []*mount.Served
+}
+
+func (s *source) isGlob() bool {
+	_, isGlob := s.pairs.(*discover.Glob)
+	return isGlob
+}
+
+// feed keeps the source's certificates in the cache.
+func (s *source) feed(cache *cache, blank certmagic.Certificate) error {
+	blank.Tags = s.tags
+	s.entries = &cacheEntries{cache: cache, blank: blank, slots: make(map[*mount.Pair]slot)}
+	var f *fault.Fault
+	if s.unsubscribe, f = s.Subscribe(s.entries.put); f != nil {
+		return errors.New(f.Message(s.options.Path))
+	}
+	return nil
+}
+
+func (s *source) close() {
+	if s.entries != nil {
+		s.unsubscribe()
+		s.entries.close()
+	}
+	s.handle.Close()
+}
+
+// open sets m.sources.
+func (m *Mount) open(ctx caddy.Context, s *scope, report func(status.Change)) error {
+	o, err := m.resolve(status.RoleServer)
+	if err != nil {
+		return err
+	}
+	if err := m.validate(o.Path); err != nil {
+		return fmt.Errorf("%s: %w", o.Path, err)
+	}
+	if o.Hosts = resolveHosts(m.Hosts); discover.IsGlob(o.Path) {
+		o.RemoveAfter, o.ExclusiveNames = cmp.Or(time.Duration(m.RemoveAfter), defaultRemoveAfter), m.ExclusiveNames
+		glob, err := s.OpenGlob(o, report)
+		if err == nil {
+			m.sources = []*source{{pairs: glob.Source, options: o, tags: m.Tags, handle: glob}}
+		}
+		return err
+	}
+
+	if m.RemoveAfter != 0 || m.ExclusiveNames {
+		s.warn("remove_after and exclusive_names have no effect outside a glob", zap.String("path", o.Path))
+	}
+	o.Bootstrap, o.Persist = m.Bootstrap, m.Persist
+	stores := store.New(ctx.Storage(), o, func(err error) { s.warn("storage", zap.String("path", o.Path), zap.Error(err)) })
+	pair, err := s.OpenPair(ctx, o, stores, report)
+	if len(o.Hosts) > 1 && len(o.Names) == 0 && isAmbiguous(pair, err) && m.openEachHost(ctx, s, o, report) {
+		pair.Close()
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	if m.sources = []*source{{pairs: pair.Source, options: o, tags: m.Tags, handle: pair}}; o.Bootstrap || o.Persist {
+		s.afterCommit(func(running context.Context) { stores.Follow(running, pair.Source) })
+	}
+	return nil
+}
+
+func isAmbiguous(pair *registry.Handle[*mount.Pair], err error) bool {
+	if failed, ok := errors.AsType[*mount.StartError](err); ok {
+		return failed.Fault.Reason == fault.Ambiguous
+	}
+	return err == nil && pair.Source.HasRivals()
+}
+
+// openEachHost is for sites that share a directory in which each has a pair of its
+// own, as lego writes them. It opens nothing unless each host finds its pair.
+func (m *Mount) openEachHost(ctx caddy.Context, s *scope, o mount.PairOptions, report func(status.Change)) bool {
+	for _, host := range o.Hosts {
+		o.Hosts = []string{host}
+		pair, err := s.OpenPair(ctx, o, store.Stores{}, report)
+		if err != nil {
+			for _, opened := range m.sources {
+				opened.close()
+			}
+			m.sources = nil
+			return false
+		}
+		m.sources = append(m.sources, &source{pairs: pair.Source, options: o, tags: m.Tags, handle: pair})
+	}
+	return true
+}
