@@ -82,32 +82,34 @@ func openCache(app *caddytls.TLS, loading bool) (*cache, error) {
 	return c, nil
 }
 
-// newBlank returns the template of one config's entries. They all give its hash,
-// by which Caddy knows them as loaded and keeps automatic HTTPS away from their
-// names. No entry is filed under that hash.
-func newBlank(app *caddytls.TLS) (blank certmagic.Certificate, err error) {
-	hash := "certmount:" + rand.Text()
-	return blank, errors.Join(setHash(&blank, hash), markLoaded(app, hash))
+// newBlank returns an entry with a hash that is its own.
+func newBlank() (blank certmagic.Certificate) {
+	_ = setHash(&blank, "certmount:"+rand.Text()) // selfTest has checked the field
+	return blank
 }
 
 // selfTest proves through public functions that the private fields still mean
 // what this file takes them for. A field can keep its type and change its meaning.
-func (c *cache) selfTest(app *caddytls.TLS, entry certmagic.Certificate) error {
+func (c *cache) selfTest(app *caddytls.TLS) error {
 	if c.tested {
 		return nil
 	}
 	const name = "self-test.certmount.invalid"
+	var entry certmagic.Certificate
+	if err := errors.Join(setHash(&entry, name), markLoaded(app, name)); err != nil {
+		return err
+	}
 	found := func() bool {
 		return slices.ContainsFunc(c.AllMatchingCertificates(name), func(cert certmagic.Certificate) bool { return cert.Leaf == entry.Leaf })
 	}
 	// The leaf counts as expired, so maintenance passes over it.
 	entry.Names, entry.Leaf = []string{name}, &x509.Certificate{SerialNumber: new(big.Int)}
-	test := slot{entry.Hash() + ":" + name, entry.Names}
-	if !c.swap(slot{}, test, entry) {
+	test := slot{"certmount:" + name, entry.Names}
+	if !c.swap(slot{}, test, &entry) {
 		return errors.New(errCacheLocked.Message("load_mounts"))
 	}
 	added := found() && app.HasCertificateForSubject(name)
-	if c.swap(test, slot{}, entry); !added {
+	if c.swap(test, slot{}, nil); !added {
 		return errUnsupported("it does not find a certificate that was put in its cache")
 	}
 	if found() {
@@ -192,7 +194,7 @@ type slot struct {
 
 // swap replaces one entry by another. For each name, a handshake sees either the
 // old or the new one. It changes nothing and returns false if it cannot begin.
-func (c *cache) swap(old, next slot, entry certmagic.Certificate) bool {
+func (c *cache) swap(old, next slot, entry *certmagic.Certificate) bool {
 	total := len(next.names) + len(old.names)
 	for from := 0; from < total; from += namesPerStep {
 		begun := from > 0 || next.key == ""
@@ -204,10 +206,10 @@ func (c *cache) swap(old, next slot, entry certmagic.Certificate) bool {
 }
 
 // swapStep handles a range of the new entry's names followed by the old one's.
-func (c *cache) swapStep(old, next slot, entry certmagic.Certificate, from, to int) {
+func (c *cache) swapStep(old, next slot, entry *certmagic.Certificate, from, to int) {
 	entries, index := *c.entries, *c.index
 	if from == 0 && next.key != "" {
-		entries[next.key] = entry
+		entries[next.key] = *entry
 	}
 	for i := from; i < to; i++ {
 		if i >= len(next.names) {

@@ -80,23 +80,16 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	blank, err := newBlank(app)
-	if err != nil {
-		return err
-	}
-	if err := cache.selfTest(app, blank); err != nil {
+	if err := cache.selfTest(app); err != nil {
 		return err
 	}
 	if err := l.open(ctx, s); err != nil {
 		return err
 	}
 
-	// Where two certificates fit a handshake, the first in the config is served.
 	sources := l.sources()
-	for _, source := range sources {
-		if err := source.feed(cache, blank); err != nil {
-			return err
-		}
+	if err := feed(sources, cache, app); err != nil {
+		return err
 	}
 	s.sites = newSiteIndex(sources, cache)
 	s.afterCommit(func(context.Context) { s.logAllSiteWarnings() })

@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
 	"go.uber.org/zap"
 )
@@ -103,7 +104,13 @@ func TestCacheWhoseFieldsMeanSomethingElseIsRefused(t *testing.T) {
 		t.Fatal(err)
 	}
 	c.index = &map[string][]string{} // of the right type, and not what CertMagic looks in
-	if err := c.selfTest(nil, certmagic.Certificate{}); err == nil || !strings.Contains(err.Error(), "not supported: it does not find") {
+	app := new(caddytls.TLS)
+	var loaded *map[string]string
+	if err := bind(&loaded, app, "loaded"); err != nil {
+		t.Fatal(err)
+	}
+	*loaded = make(map[string]string)
+	if err := c.selfTest(app); err == nil || !strings.Contains(err.Error(), "not supported: it does not find") {
 		t.Fatalf("got %v", err)
 	}
 }

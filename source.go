@@ -5,10 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/certmagic"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/discover"
@@ -25,9 +26,8 @@ type source struct {
 	options mount.PairOptions
 	tags    []string
 
-	handle      interface{ Close() }
-	entries     *cacheEntries
-	unsubscribe func()
+	handle  interface{ Close() }
+	entries *cacheEntries
 }
 
 // pairs is what a mount and a glob have in common.
@@ -41,21 +41,38 @@ func (s *source) isGlob() bool {
 	return isGlob
 }
 
-// feed keeps the source's certificates in the cache.
-func (s *source) feed(cache *cache, blank certmagic.Certificate) error {
-	blank.Tags = s.tags
-	s.entries = &cacheEntries{cache: cache, blank: blank, slots: make(map[*mount.Pair]slot)}
-	var f *fault.Fault
-	if s.unsubscribe, f = s.Subscribe(s.entries.put); f != nil {
-		return errors.New(f.Message(s.options.Path))
+// feed keeps the certificates of the sources in the cache, and has automatic HTTPS
+// leave their names alone.
+//
+// Where two certificates fit a handshake, the first in the cache is served. So
+// the entries of the active config are taken over only up to the first difference,
+// and the rest are added anew in the order of this config.
+func feed(sources []*source, cache *cache, app *caddytls.TLS) error {
+	var active []*source
+	if s := activeScope(); s != nil && s.sites != nil && s.sites.cache == cache {
+		active = s.sites.sources
+	}
+	for i, s := range sources {
+		if i < len(active) && active[i].pairs == s.pairs && slices.Equal(active[i].tags, s.tags) {
+			s.entries = active[i].entries
+			s.entries.users.Add(1)
+		} else {
+			var f *fault.Fault
+			active = nil
+			if s.entries, f = newEntries(cache, s.pairs, s.tags); f != nil {
+				return errors.New(f.Message(s.options.Path))
+			}
+		}
+		if err := markLoaded(app, s.entries.blank.Hash()); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
 func (s *source) close() {
 	if s.entries != nil {
-		s.unsubscribe()
-		s.entries.close()
+		s.entries.release()
 	}
 	s.handle.Close()
 }

@@ -21,6 +21,7 @@ import (
 // that no mount can give by itself, since they depend on the other mounts.
 type siteIndex struct {
 	cache         *cache
+	sources       []*source
 	byTag, byHost map[string][]*source
 	byRow         map[status.Row][]*source // a glob is under its pattern
 	servers       map[*caddyhttp.Server]*serverSites
@@ -28,7 +29,7 @@ type siteIndex struct {
 
 func newSiteIndex(sources []*source, cache *cache) *siteIndex {
 	x := &siteIndex{
-		cache: cache, byTag: make(map[string][]*source), byHost: make(map[string][]*source),
+		cache: cache, sources: sources, byTag: make(map[string][]*source), byHost: make(map[string][]*source),
 		byRow: make(map[status.Row][]*source), servers: make(map[*caddyhttp.Server]*serverSites),
 	}
 	for _, m := range sources {

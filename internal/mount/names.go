@@ -61,7 +61,7 @@ func serverNames(s *Served) policy.Coverage {
 	if s == nil {
 		return nil
 	}
-	return slices.DeleteFunc(certfile.Names(s.Pair.Leaf()), func(name string) bool { return strings.ContainsAny(name, " @/") })
+	return slices.DeleteFunc(slices.Clone(s.Names()), func(name string) bool { return strings.ContainsAny(name, " @/") })
 }
 
 // nameChanges returns how the index must change. Outside a group there is none.

@@ -31,8 +31,19 @@ func (s *Served) pair() *certfile.Pair {
 	return s.Pair
 }
 
+// Names returns the names by which CertMagic finds the pair. Nobody may change them.
+func (s *Served) Names() []string {
+	if name := s.Pair.Leaf().Subject.CommonName; name == "" || s.Coverage.Has(name) {
+		return s.Coverage
+	}
+	return certfile.Names(s.Pair.Leaf())
+}
+
 // Certificate returns the pair with its staple.
 func (s *Served) Certificate() *tls.Certificate {
+	if s.OCSP.Staple == nil {
+		return &s.Pair.TLS
+	}
 	cert := s.Pair.TLS
 	cert.OCSPStaple = s.OCSP.Staple
 	return &cert

@@ -9,11 +9,14 @@ import (
 )
 
 // Coverage is a certificate's subject alternative names, sorted. Unlike
-// VerifyHostname, a lookup does not go through all of them.
+// VerifyHostname, a lookup does not go through all of them. Nobody may change it.
 type Coverage []string
 
 // CoverageOf leaves out the common name, which clients ignore.
 func CoverageOf(leaf *x509.Certificate) Coverage {
+	if len(leaf.DNSNames) == 1 && len(leaf.IPAddresses)+len(leaf.URIs)+len(leaf.EmailAddresses) == 0 && leaf.DNSNames[0] == strings.ToLower(leaf.DNSNames[0]) {
+		return leaf.DNSNames // the usual case needs no copy
+	}
 	withoutCommonName := *leaf
 	withoutCommonName.Subject.CommonName = ""
 	return certfile.Names(&withoutCommonName)
@@ -37,7 +40,7 @@ func Wildcard(name string) string {
 }
 
 func droppedNames(old, leaf *x509.Certificate) []string {
-	return slices.DeleteFunc(CoverageOf(old), CoverageOf(leaf).Covers)
+	return slices.DeleteFunc(slices.Clone(CoverageOf(old)), CoverageOf(leaf).Covers)
 }
 
 // lostHosts returns the hosts that old covers and leaf does not.

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/fault"
@@ -92,10 +93,14 @@ func (s *Snapshot) Atomic() bool {
 func (s *Snapshot) Records(watched bool) Records {
 	if watched && s.Atomic() && !s.doubtful {
 		generation := s.files[0].resolved.generation
-		if s.dir.generation == generation {
+		own := s.generations[filepath.Join(s.dir.path, dataLink)]
+		// The directory is the cheapest to stat, and its time changes with any swap,
+		// unless that falls in the same tick of the file system's clock as the last.
+		settled := time.Since(time.Unix(0, s.dir.metadata.changed)) > 2*time.Second
+		if s.dir.generation == generation || own.generation == generation && settled {
 			return Records{{s.path, s.dir.metadata, s.dir.gate}}
 		}
-		if own := s.generations[filepath.Join(s.dir.path, dataLink)]; own.generation == generation {
+		if own.generation == generation {
 			return Records{{filepath.Join(s.path, dataLink), own.metadata, own.gate}}
 		}
 	}

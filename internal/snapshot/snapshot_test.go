@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -114,5 +115,25 @@ func TestOneStatShowsANewGeneration(t *testing.T) {
 				t.Fatal("the new generation does not show")
 			}
 		})
+	}
+}
+
+func TestStatOfASettledDirectoryShowsASwap(t *testing.T) {
+	dir, files := t.TempDir(), pki.Files{"a": []byte("a")}
+	files.Publish(dir)
+	s := Take(nil, dir, func(s *Snapshot) { s.Read("a", 99) })
+	now := s.dir.metadata
+	s.dir.metadata.changed -= int64(time.Minute)
+	records := s.Records(true)
+	if len(records) != 1 || records[0].path != dir {
+		t.Fatalf("got %+v, want the directory alone", records)
+	}
+	if records[0].metadata = now; records.Changed(nil) {
+		t.Fatal("it shows a change where there is none")
+	}
+	pki.Check(os.Chtimes(dir, time.Time{}, time.Now().Add(-time.Minute)))
+	records[0].metadata = pki.Must(stat(dir))
+	if files.Publish(dir); !records.Changed(nil) {
+		t.Fatal("the swap does not show")
 	}
 }

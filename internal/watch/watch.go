@@ -4,6 +4,7 @@ package watch
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -46,7 +47,9 @@ func NewHub(warn func(error)) *Hub {
 // for all of them.
 type poll struct {
 	timer *time.Timer
-	tasks map[*Task]struct{}
+	// tasks are roughly in the order of their directories, which the kernel then
+	// finds in adjacent memory.
+	tasks []*Task
 }
 
 // A Task connects a job to its events, its poll and its worker pool.
@@ -57,6 +60,7 @@ type Task struct {
 	interval time.Duration
 	onEvent  func(name string)
 
+	position int        // in its poll, or -1 once closed; guarded by the hub's lock
 	followed []interest // guarded by the events' lock
 	schedule            // guarded by the pool's lock
 }
@@ -70,18 +74,18 @@ func (h *Hub) NewTask(pool *Pool, job Job, interval time.Duration, onEvent func(
 	defer h.mu.Unlock()
 	p := h.polls[interval]
 	if p == nil {
-		p = &poll{tasks: make(map[*Task]struct{})}
+		p = new(poll)
 		p.timer = time.AfterFunc(interval, func() { h.tick(p, interval) })
 		h.polls[interval] = p
 	}
-	p.tasks[t] = struct{}{}
+	t.position, p.tasks = len(p.tasks), append(p.tasks, t)
 	return t
 }
 
 func (h *Hub) tick(p *poll, interval time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for t := range p.tasks {
+	for _, t := range p.tasks {
 		t.Poll()
 	}
 	if len(p.tasks) > 0 {
@@ -147,8 +151,11 @@ func (t *Task) Follow(targets []Target) error {
 func (t *Task) Close() {
 	h := t.hub
 	h.mu.Lock()
-	if p := h.polls[t.interval]; p != nil {
-		if delete(p.tasks, t); len(p.tasks) == 0 {
+	if p := h.polls[t.interval]; t.position >= 0 {
+		last := len(p.tasks) - 1
+		moved := p.tasks[last]
+		p.tasks[t.position], moved.position = moved, t.position
+		if t.position, p.tasks = -1, slices.Delete(p.tasks, last, last+1); last == 0 {
 			p.timer.Stop()
 			delete(h.polls, t.interval)
 		}
