@@ -16,14 +16,8 @@
 //
 // # Lock order
 //
-// A goroutine that holds one of these locks takes only later ones:
-//
-//  1. A glob's, in package discover.
-//  2. A mount's. It is held while the mount decides, publishes and reports.
-//  3. A subscriber's, such as that of the cache entries, and then CertMagic's.
-//  4. A group's, a name index's or the registry's, but never two of them.
-//  5. Those of package watch.
-//
-// None is held while a file is read or parsed, a line is logged or an event
-// is emitted.
+// A mount's lock is held while it decides, publishes and queues its report, and
+// never while it reads or parses. It comes after a glob's lock. It comes before
+// those of subscribers, of its group, of the registry and of package watch, so
+// none of those may call the mount while holding its own.
 package mount
