@@ -1,9 +1,7 @@
 package certmount
 
 import (
-	"crypto/sha256"
 	"crypto/x509"
-	"encoding/hex"
 	"fmt"
 	"slices"
 	"strings"
@@ -88,7 +86,7 @@ func (x *siteIndex) warnings(s status.Status) (warnings []string) {
 		mounts = x.byRow[status.Row{Path: row.Path, Role: row.Role}]
 	}
 	for _, m := range mounts {
-		if pair, ok := m.pairs.(*mount.Pair); ok && pair.Current().Pair.Leaf().SerialNumber.Text(16) != s.Served.Serial {
+		if pair, ok := m.pairs.(*mount.Pair); ok && !isSummarized(pair.Current().Pair.Leaf(), s.Served) {
 			continue
 		}
 		names := s.Served.Names
@@ -142,10 +140,16 @@ func (x *siteIndex) rival(m *source, name string, own *status.Summary) (rival *x
 		if i < 0 {
 			continue
 		}
-		if sum := sha256.Sum256(leaves[i].Raw); hex.EncodeToString(sum[:]) == own.SHA256 {
+		if isSummarized(leaves[i], own) {
 			return nil
 		}
 		rival = leaves[i]
 	}
 	return rival
+}
+
+// isSummarized compares no fingerprint, which would cost a hash of the whole
+// certificate for each of its names.
+func isSummarized(leaf *x509.Certificate, s *status.Summary) bool {
+	return leaf.SerialNumber.Text(16) == s.Serial && leaf.NotAfter.Equal(s.NotAfter)
 }

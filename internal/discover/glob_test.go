@@ -1,6 +1,7 @@
 package discover
 
 import (
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -195,6 +196,32 @@ func TestTwinsAreWarnedOf(t *testing.T) {
 		f.wantServed("a", "b")
 		if warning := r.WantReported(status.Warned, status.Following)[0].Warning; !strings.Contains(warning, "/a also offers shop.test") {
 			r.Fatal(warning)
+		}
+	})
+}
+
+func TestProbeDoesNoWorkForHealthyTenants(t *testing.T) {
+	onFakeClock(t, func(r *rig) {
+		pki.Files{"broken/tls.crt": []byte("junk")}.Write(r.Dir)
+		r.tenant("a")
+		f := r.fleet(nil)
+		allocations := func() float64 { return testing.AllocsPerRun(5, func() { f.Probe() }) }
+		before := allocations()
+		for i := range 100 {
+			r.tenant(fmt.Sprint("t", i))
+		}
+		r.Pass(testrig.Poll + time.Second)
+		if after := allocations(); after > before+10 {
+			r.Errorf("100 more tenants took the allocations from %v to %v", before, after)
+		}
+		if rows := f.Probe(); len(rows) != 2 || rows[0].State != status.Failed || !rows[1].IsGlob() {
+			r.Errorf("got %+v, want the broken tenant and the glob", rows)
+		}
+
+		pki.Check(os.RemoveAll(r.Dir + "/broken"))
+		r.Pass(2 * time.Minute)
+		if rows := f.Probe(); len(rows) != 1 {
+			r.Errorf("a tenant that was dropped is still probed: %+v", rows)
 		}
 	})
 }
