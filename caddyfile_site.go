@@ -2,6 +2,7 @@ package certmount
 
 import (
 	"encoding/json"
+	"fmt"
 	"slices"
 	"strconv"
 
@@ -44,13 +45,16 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 		values  []httpcaddyfile.ConfigValue
 		handler siteHandler
 	)
-	addresses := addressesOf(h, block)
+	addresses, several := addressesOf(h, block), directoriesOf(h)
 	for _, segment := range segments {
 		var m Mount
 		if err := m.parse(caddyfile.NewDispenser(segment)); err != nil {
 			return nil, err
 		}
 		options, _ := json.Marshal(m) // plain data always encodes
+		if loaders[string(options)] != nil && several.picksByHost(m) {
+			options = fmt.Append(options, addresses.hosts)
+		}
 		loader := loaders[string(options)]
 		if loader == nil {
 			m.Tags = append(m.Tags, siteTagPrefix+strconv.Itoa(len(loaders)))

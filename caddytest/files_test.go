@@ -1,10 +1,14 @@
 package caddytest
 
 import (
+	"bytes"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -142,12 +146,18 @@ func TestDirectoryOfSeveralPairs(t *testing.T) {
 	sites := site("a.test", mount(dir)) + site("old-shop.test", mount(dir))
 	c.Load(sites)
 	c.WantServed(a, b)
+	wantAllCurrent(t, c, 2)
 	c.Stop()
 	c.Start(sites).WantServed(a, b)
 	a, b = leafOf("a.test"), leafOf("old-shop.test")
 	flatPair(a).Write(dir)
 	flatPair(b).Write(dir)
 	c.AwaitServed(a, b)
+
+	// Each site's last good pair outlives a change of options.
+	pki.Files{"a.test.key": nil, "old-shop.test.key": nil}.Write(dir)
+	c.Load(site("a.test", mount(dir, eventsOnly)) + site("old-shop.test", mount(dir, eventsOnly)))
+	c.WantServed(a, b)
 }
 
 func TestChainFromASideFileRotatesInAnyOrder(t *testing.T) {
@@ -182,26 +192,64 @@ func TestChainFromASideFileRotatesInAnyOrder(t *testing.T) {
 	}
 }
 
+// editPBKDF2 sets the optional parameters of an encrypted PKCS#8 key.
+func editPBKDF2(keyLength int, afterPRF asn1.RawValue) func([]byte) []byte {
+	type kdf struct {
+		ID     asn1.ObjectIdentifier
+		Params struct {
+			Salt       []byte
+			Iterations int
+			KeyLength  int `asn1:"optional"`
+			PRF        pkix.AlgorithmIdentifier
+		}
+	}
+	return func(der []byte) []byte {
+		var key struct {
+			Scheme struct {
+				ID     asn1.ObjectIdentifier
+				Params struct {
+					KDF    kdf
+					Cipher asn1.RawValue
+				}
+			}
+			Encrypted []byte
+		}
+		pki.Must(asn1.Unmarshal(der, &key))
+		params := &key.Scheme.Params.KDF.Params
+		params.KeyLength, params.PRF.Parameters = keyLength, afterPRF
+		return pki.Must(asn1.Marshal(key))
+	}
+}
+
 // TestDeliveredFormats puts each through a running Caddy. A client then sees
 // the leaf and its issuer, or else status names the cause.
 func TestDeliveredFormats(t *testing.T) {
 	t.Parallel()
-	const export = "pkcs12 -export -inkey site.key -in chain -passout pass:secret -out site.p12 "
+	const (
+		export  = "pkcs12 -export -inkey site.key -in chain -passout pass:secret -out site.p12 "
+		encrypt = "pkcs8 -topk8 -in site.key -passout pass:secret -outform DER -out p8.key"
+	)
 	v := newVolume(t, Issuer.Leaf().Secret().With("password", nil))
 	c := Start(t, app(v.dir, "password_file password"))
 	for name, row := range map[string]struct {
 		openssl, password, cause string
 		deliver                  []string
+		edit                     func([]byte) []byte // of the first file
 	}{
-		"PKCS#7":              {openssl: "crl2pkcs7 -nocrl -certfile chain -out site.p7b", deliver: []string{"site.p7b", "site.key"}},
-		"PKCS#7 beside":       {openssl: "crl2pkcs7 -nocrl -certfile ca.crt -outform DER -out site.p7b", deliver: []string{"site.crt", "site.p7b", "site.key"}},
-		"trusted":             {openssl: "x509 -in ca.crt -trustout -addtrust serverAuth -out chain.pem", deliver: []string{"site.crt", "chain.pem", "site.key"}},
-		"blank line":          {openssl: export, password: "secret\n\n", deliver: []string{"site.p12"}},
-		"UTF-16 password":     {openssl: export, password: "\xff\xfes\x00e\x00c\x00r\x00e\x00t\x00\r\x00\n\x00", deliver: []string{"site.p12"}},
-		"an unrelated CA":     {openssl: "version", password: "secret", deliver: []string{"java.p12"}},
-		"no MAC":              {openssl: export + "-nomac", password: "secret", deliver: []string{"site.p12"}, cause: "no MAC"},
-		"RSA-PSS":             {openssl: "genpkey -algorithm RSA-PSS -out site.key", deliver: []string{"site.crt", "site.key"}, cause: "an RSA-PSS key"},
-		"explicit parameters": {openssl: "ec -in site.key -param_enc explicit -out ec.key", deliver: []string{"site.crt", "ec.key"}, cause: "explicit curve"},
+		"PKCS#7":        {openssl: "crl2pkcs7 -nocrl -certfile chain -out site.p7b", deliver: []string{"site.p7b", "site.key"}},
+		"PKCS#7 beside": {openssl: "crl2pkcs7 -nocrl -certfile ca.crt -outform DER -out site.p7b", deliver: []string{"site.crt", "site.p7b", "site.key"}},
+		"PKCS#7 as CERTIFICATE": {openssl: "crl2pkcs7 -nocrl -certfile chain -out site.cer", deliver: []string{"site.cer", "site.key"}, edit: func(text []byte) []byte {
+			return bytes.ReplaceAll(text, []byte(" PKCS7-"), []byte(" CERTIFICATE-"))
+		}},
+		"PBKDF2 with a key length": {openssl: encrypt, password: "secret", deliver: []string{"p8.key", "chain"}, edit: editPBKDF2(32, asn1.NullRawValue)},
+		"PBKDF2 with no NULL":      {openssl: encrypt, password: "secret", deliver: []string{"p8.key", "chain"}, edit: editPBKDF2(0, asn1.RawValue{})},
+		"trusted":                  {openssl: "x509 -in ca.crt -trustout -addtrust serverAuth -out chain.pem", deliver: []string{"site.crt", "chain.pem", "site.key"}},
+		"blank line":               {openssl: export, password: "secret\n\n", deliver: []string{"site.p12"}},
+		"UTF-16 password":          {openssl: export, password: "\xff\xfes\x00e\x00c\x00r\x00e\x00t\x00\r\x00\n\x00", deliver: []string{"site.p12"}},
+		"an unrelated CA":          {openssl: "version", password: "secret", deliver: []string{"java.p12"}},
+		"no MAC":                   {openssl: export + "-nomac", password: "secret", deliver: []string{"site.p12"}, cause: "no MAC"},
+		"RSA-PSS":                  {openssl: "genpkey -algorithm RSA-PSS -out site.key", deliver: []string{"site.crt", "site.key"}, cause: "an RSA-PSS key"},
+		"explicit parameters":      {openssl: "ec -in site.key -param_enc explicit -out ec.key", deliver: []string{"site.crt", "ec.key"}, cause: "explicit curve"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			work, cert := t.TempDir(), Issuer.Leaf()
@@ -214,6 +262,9 @@ func TestDeliveredFormats(t *testing.T) {
 			files := pki.Files{"password": []byte(row.password)}
 			for _, name := range row.deliver {
 				files[name] = pki.Must(os.ReadFile(filepath.Join(work, name)))
+			}
+			if row.edit != nil {
+				files[row.deliver[0]] = row.edit(files[row.deliver[0]])
 			}
 			v.put(pki.Files{"password": nil}) // so that no file stays chosen
 			c.Recheck()
@@ -287,4 +338,43 @@ func TestKeystoreThatNeverOpens(t *testing.T) {
 	a, b = leafOf("a.test"), leafOf("b.test")
 	pki.Files{"a.p12": keystore(a, ""), "b.p12": keystore(b, "")}.Write(dir)
 	c.AwaitServed(a, b)
+}
+
+func TestTrustSettingsOfABundle(t *testing.T) {
+	t.Parallel()
+	work, v, first := t.TempDir(), newVolume(t, Issuer.Leaf().Secret()), pki.NewCA("first")
+	trusted := func(ca *pki.Cert, settings string) []byte {
+		pki.Files{"in": pki.Bundle(ca)}.Write(work)
+		openssl(t, work, "x509 -in in -trustout -out out "+settings)
+		return pki.Must(os.ReadFile(work + "/out"))
+	}
+	cas := newVolume(t, pki.Files{"ca.crt": pki.Join(trusted(first, ""), trusted(Root, "-addtrust clientAuth"))})
+	c := Start(t, site(pki.Name, mount(v.dir), clientAuth(block("verifier mount", cas.dir))))
+	client := first.Leaf()
+	must(t, Request(c.Addr, TLS(pki.Name, client)))
+	must(t, Request(c.Addr, TLS(pki.Name, Root.Leaf())))
+
+	cas.put(pki.Files{"ca.crt": pki.Join(trusted(first, "-addreject clientAuth"), trusted(Root, "-addtrust clientAuth"))})
+	c.Recheck()
+	wantError(t, Request(c.Addr, TLS(pki.Name, client)))
+	must(t, Request(c.Addr, TLS(pki.Name, Root.Leaf())))
+}
+
+// TestRecipes covers those with global options, which the harness cannot start.
+func TestRecipes(t *testing.T) {
+	t.Parallel()
+	recipes := regexp.MustCompile("(?sm)^## ([^\n]*)\n[^#]*?```text\n(.*?)```").FindAllStringSubmatch(read("../docs/recipes.md"), -1)
+	if len(recipes) != 2 {
+		t.Fatalf("found %d recipes, want 2", len(recipes))
+	}
+	for _, recipe := range recipes {
+		t.Run(recipe[1], func(t *testing.T) {
+			c := New(t)
+			_, _, localize := etc(t, c)
+			pki.Files{"Caddyfile": []byte(localize(recipe[2]))}.Write(c.Dir)
+			if out, ok := c.Run("validate"); !ok {
+				t.Error(out)
+			}
+		})
+	}
 }

@@ -45,4 +45,9 @@ func TestKeytool(t *testing.T) {
 	if n := len(state.PeerCertificates); n != 2 {
 		t.Errorf("%d certificates are sent, want the leaf and its issuer", n)
 	}
+
+	keytool.run(strings.Fields("-genkeypair -alias second -keyalg EC -dname CN=second -keystore NEW -storepass changeit")...)
+	if s := c.AwaitState(keytool.dir, "stale", "malformed"); !strings.Contains(s.Error, "more than one key") {
+		t.Errorf("with a second key: %s", s.Error)
+	}
 }

@@ -1,6 +1,7 @@
 package layout
 
 import (
+	"path/filepath"
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
@@ -132,4 +133,28 @@ func improves(found, chosen certfile.Parsed) bool {
 func (p PairPlan) suitsBetter(found, chosen certfile.Parsed) bool {
 	return found.Pair != nil && chosen.Pair != nil &&
 		certfile.CoversAll(found.Leaf, p.Names) && !certfile.CoversAll(chosen.Leaf, p.Names)
+}
+
+// HasSeveralPairs reports whether a directory has no known layout, and several
+// keys, certificates for different names, or too many files to tell. A pair that
+// is half written or half broken counts.
+func HasSeveralPairs(dir string) (several bool) {
+	snapshot.Take(nil, dir, func(s *snapshot.Snapshot) {
+		config := new(PairConfig)
+		if several = false; s.IsFile() || config.knownLayout(s) != (PairFiles{}) {
+			return
+		}
+		found, keys, hosts := config.search(s, true), 0, make(map[string]bool)
+		for _, file := range contents(s, slices.Concat(found.names, found.lookalikes)) {
+			survey := file.Survey()
+			if survey.HasKey || filepath.Ext(file.Name) == ".key" {
+				keys++
+			}
+			if len(survey.DNSNames) > 0 {
+				hosts[survey.DNSNames[0]] = true
+			}
+		}
+		several = keys > 1 || len(hosts) > 1 || found.fault != nil && found.fault.Reason == fault.Ambiguous
+	})
+	return several
 }
