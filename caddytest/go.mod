@@ -9,6 +9,7 @@ require (
 	github.com/certmount/caddy-certmount v0.0.0
 	github.com/coder/websocket v1.8.15
 	github.com/go-logr/logr v1.4.4
+	github.com/hanwen/go-fuse/v2 v2.12.1
 	github.com/pires/go-proxyproto v0.15.0
 	github.com/quic-go/quic-go v0.63.0
 	golang.org/x/crypto v0.57.0
