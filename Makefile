@@ -29,15 +29,18 @@ test: ## Run all tests with the race detector; CADDY_VERSION picks another relea
 	cd caddytest && go test -race -count 1 -parallel 4 -timeout 40m ./...
 else
 # Another release is tried in a copy, where it alone decides the versions of
-# what it shares with the plugin.
+# what it shares with the plugin. The benchmarks' certwatcher is left out, since
+# controller-runtime needs a newer cel-go than older releases compile with.
 test:
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
-	tar -c --exclude=./.git --exclude=./caddy . | tar -x -C "$$copy" && cd "$$copy" && \
+	tar -c --exclude=./.git --exclude=./caddy --exclude=./caddytest/cmd/certwatcher . | tar -x -C "$$copy" && cd "$$copy" && \
 	for dir in . caddytest; do ( \
-		cd $$dir && sed '/\/\/ indirect/d; /caddyserver\//d; /quic-go/d' go.mod > go.mod.new && mv go.mod.new go.mod && \
-		go mod edit -require=github.com/caddyserver/caddy/v2@$(CADDY_VERSION) && go mod tidy && \
-		test "$$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2)" = $(CADDY_VERSION) \
+		export GOWORK=off && cd $$dir && \
+		sed '/\/\/ indirect/d; /caddyserver\//d; /quic-go/d; /controller-runtime/d' go.mod > go.mod.new && mv go.mod.new go.mod && \
+		go mod edit -require=github.com/caddyserver/caddy/v2@$(CADDY_VERSION) && go mod tidy \
 	) || exit; done && \
+	go work use && \
+	test "$$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2)" = $(CADDY_VERSION) && \
 	MAKEFLAGS= CADDY_VERSION= $(MAKE) test
 endif
 
