@@ -67,8 +67,15 @@ func (v *Verifier) hook(config *tls.Config) {
 		return
 	}
 	config.VerifyConnection = func(state tls.ConnectionState) error {
-		if err := v.VerifyClientCertificate(rawChain(nil, state.PeerCertificates), nil); err != nil {
+		if len(state.PeerCertificates) == 0 {
+			return next(state)
+		}
+		verifier, err := v.gate.current()
+		if err != nil {
 			return err
+		}
+		if _, err := verifier.AcceptedUntil(state.PeerCertificates, time.Now()); err != nil {
+			return v.gate.counted(err)
 		}
 		return next(state)
 	}
@@ -84,13 +91,6 @@ func (v *Verifier) VerifyClientCertificate(chain [][]byte, _ [][]*x509.Certifica
 		return err
 	}
 	return v.gate.counted(verifier.VerifyClient(chain, time.Now()))
-}
-
-func rawChain(chain [][]byte, certs []*x509.Certificate) [][]byte {
-	for _, cert := range certs {
-		chain = append(chain, cert.Raw)
-	}
-	return chain
 }
 
 // Cleanup stops following the mount.

@@ -2,6 +2,7 @@ package certmount
 
 import (
 	"context"
+	"crypto/x509"
 	"net/http"
 	"time"
 
@@ -52,10 +53,10 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		w.Header().Set("Connection", "close")
 		return caddyhttp.Error(http.StatusForbidden, err)
 	}
-	chain := make([][]byte, 0, 4)
+	var chain []*x509.Certificate
 	// Early data of HTTP/3 comes before the client has proven its key.
 	if r.TLS != nil && r.TLS.HandshakeComplete {
-		chain = rawChain(chain, r.TLS.PeerCertificates)
+		chain = r.TLS.PeerCertificates
 	}
 	until, err := verifier.AcceptedUntil(chain, time.Now())
 	if err != nil {
@@ -65,7 +66,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		return next.ServeHTTP(w, r)
 	}
 
-	stream := &streams.Stream{Chain: rawChain(nil, r.TLS.PeerCertificates), Verifier: verifier, Until: until}
+	stream := &streams.Stream{Chain: chain, Verifier: verifier, Until: until}
 	return h.serveUntilRefused(stream, w, r, next)
 }
 

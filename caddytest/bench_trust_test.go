@@ -11,7 +11,7 @@ import (
 // BenchmarkClientHandshake has all sites in one process. A returning client is
 // remembered, so first visits are measured apart: each is a new certificate.
 func BenchmarkClientHandshake(b *testing.B) {
-	const batch, rounds = 50, 100
+	const batch, rounds = 50, 60
 	dir := b.TempDir()
 	Issuer.Leaf(pki.Names("stock.test", "mount.test")).Secret().
 		With("ca.crt", pki.Bundle(Root)).With("ca.crl", Issuer.List(1, pki.Padded(100_000))).Publish(dir)

@@ -4,6 +4,7 @@ package streams
 
 import (
 	"container/list"
+	"crypto/x509"
 	"sync"
 	"time"
 
@@ -26,7 +27,7 @@ type Set struct {
 
 // A Stream is a request whose client a Verifier has accepted until some time.
 type Stream struct {
-	Chain    [][]byte
+	Chain    []*x509.Certificate
 	Verifier *trust.Verifier
 	Until    time.Time
 	// End is called at most once, and not after Remove has returned. It must not block.
@@ -72,16 +73,32 @@ func (s *Set) sweep() {
 		now := time.Now()
 		var due []*Stream
 		due, more = s.due(verifier, now)
+		// Verifying thousands of clients takes seconds, so the doubtful ones go first.
+		var others []*Stream
 		for _, stream := range due {
-			refusal := err
-			if err == nil {
-				stream.Verifier = verifier
-				stream.Until, refusal = verifier.AcceptedUntil(stream.Chain, now)
-			}
-			if refusal != nil {
-				s.remove(stream, refusal)
+			switch {
+			case err != nil:
+				s.remove(stream, err)
+			case !now.Before(stream.Until) || verifier.Trust().Doubts(stream.Chain):
+				s.verify(stream, verifier, now)
+			default:
+				others = append(others, stream)
 			}
 		}
+		began := time.Now()
+		for _, stream := range others {
+			if time.Since(began) > interval {
+				break // they stay due, behind any that turn doubtful meanwhile
+			}
+			s.verify(stream, verifier, now)
+		}
+	}
+}
+
+func (s *Set) verify(stream *Stream, verifier *trust.Verifier, now time.Time) {
+	until, refusal := verifier.AcceptedUntil(stream.Chain, now)
+	if stream.Verifier, stream.Until = verifier, until; refusal != nil {
+		s.remove(stream, refusal)
 	}
 }
 

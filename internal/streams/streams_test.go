@@ -1,6 +1,7 @@
 package streams
 
 import (
+	"crypto/x509"
 	"errors"
 	"sync/atomic"
 	"testing"
@@ -33,7 +34,7 @@ func TestStreamsEndWithinASecond(t *testing.T) {
 		})
 		ended := make(chan string, 9)
 		open := func(name string, client *pki.Cert) *Stream {
-			stream := &Stream{Chain: client.Chain(), Verifier: verifier.Load(), End: func(error) { ended <- name }}
+			stream := &Stream{Chain: []*x509.Certificate{client.Certificate}, Verifier: verifier.Load(), End: func(error) { ended <- name }}
 			stream.Until = pki.Must(stream.Verifier.AcceptedUntil(stream.Chain, time.Now()))
 			set.Add(stream)
 			return stream

@@ -23,7 +23,7 @@ type path struct {
 // checkRevocation accepts a peer if one of its verified chains has no revoked
 // certificate and, where that is required, no certificate without a list.
 func (t *Trust) checkRevocation(chains [][]*x509.Certificate, presented []*x509.Certificate, requireCRL bool, now time.Time) error {
-	if len(t.lists) == 0 && !requireCRL && len(chains) > 0 {
+	if len(chains) == 1 && !requireCRL && (len(t.lists) == 0 || !slices.ContainsFunc(t.extend(chains[0]), t.listed)) {
 		return nil
 	}
 	// A certificate that is revoked on one chain is revoked on all.
@@ -48,6 +48,23 @@ func (t *Trust) checkRevocation(chains [][]*x509.Certificate, presented []*x509.
 		err = refuse(NoCRL, "no valid revocation list of %q covers the certificate with serial %x", below[j].Issuer, below[j].SerialNumber)
 	}
 	return err
+}
+
+// listed reports whether any list names a certificate, replaced or not.
+func (t *Trust) listed(cert *x509.Certificate) bool {
+	issuer := t.nameOf(cert.RawIssuer)
+	id := idOf(issuer, cert.SerialNumber)
+	return slices.ContainsFunc(t.byIssuer[issuer], func(list edition) bool { return list.revoked.has(id) })
+}
+
+// Doubts guesses, with no check of a signature, whether a chain that used to be
+// accepted is now revoked or has lost its CA.
+func (t *Trust) Doubts(presented []*x509.Certificate) bool {
+	return slices.ContainsFunc(presented, t.listed) || !slices.ContainsFunc(presented, func(cert *x509.Certificate) bool {
+		return slices.ContainsFunc(t.bySubject[t.nameOf(cert.RawIssuer)], func(ca *x509.Certificate) bool {
+			return certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId)
+		})
+	})
 }
 
 // revoked returns the certificates of the path that are revoked. The top one

@@ -237,3 +237,21 @@ func TestPeerCannotVouchForAList(t *testing.T) {
 		t.Errorf("refused for %q, want %q", got, Revoked)
 	}
 }
+
+func TestDoubts(t *testing.T) {
+	presented := []*x509.Certificate{leaf.Certificate, issuer.Certificate, upper.Certificate}
+	for name, c := range map[string]struct {
+		files pki.Files
+		want  bool
+	}{
+		"another is revoked":  {secret(cas(root), issuer.CRL(1, issuer.Leaf())), false},
+		"its CA is revoked":   {secret(cas(root), upper.CRL(1, issuer)), true},
+		"its root is rekeyed": {secret(cas(pki.NewCA("root"))), true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if got := newRig().deliver(c.files).Serve.Doubts(presented); got != c.want {
+				t.Errorf("got %t", got)
+			}
+		})
+	}
+}

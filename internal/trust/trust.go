@@ -21,6 +21,7 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"crypto/x509"
+	"maps"
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
@@ -35,6 +36,7 @@ type Trust struct {
 	files     bundles
 	pool      *x509.CertPool
 	bySubject map[name][]*x509.Certificate
+	names     map[string]name // of the CAs and the lists, by their DER
 
 	lists    []edition
 	byIssuer map[name][]edition // by the issuers of the certificates that a list speaks for
@@ -43,12 +45,12 @@ type Trust struct {
 
 // newTrust returns the trust of these CAs, with no lists. With no CAs it trusts no one.
 func newTrust(files bundles) *Trust {
-	t := &Trust{CAs: files.union(), files: files, pool: x509.NewCertPool(), bySubject: make(map[name][]*x509.Certificate)}
+	t := &Trust{CAs: files.union(), files: files, pool: x509.NewCertPool(), bySubject: make(map[name][]*x509.Certificate), names: make(map[string]name)}
 	t.Issuers = issuersOf(t.CAs)
 	t.AddTo(t.pool)
 	for _, ca := range t.CAs {
 		subject := nameOf(ca.RawSubject)
-		t.bySubject[subject] = append(t.bySubject[subject], ca)
+		t.bySubject[subject], t.names[string(ca.RawSubject)] = append(t.bySubject[subject], ca), subject
 	}
 	return t
 }
@@ -60,13 +62,22 @@ func (t *Trust) withLists(lists []edition) *Trust {
 	}
 	next := *t
 	next.lists, next.byIssuer, next.signers = lists, make(map[name][]edition), make(map[name]bool)
+	next.names = maps.Clone(t.names)
 	for _, list := range lists {
-		next.signers[list.issuer] = true
+		next.signers[list.issuer], next.names[string(list.rawIssuer)] = true, list.issuer
 		for issuer := range list.speaksFor {
 			next.byIssuer[issuer] = append(next.byIssuer[issuer], list)
 		}
 	}
 	return &next
+}
+
+// nameOf spares a handshake the work for the names that it is likely to meet.
+func (t *Trust) nameOf(der []byte) name {
+	if known, ok := t.names[string(der)]; ok {
+		return known
+	}
+	return nameOf(der)
 }
 
 // AddTo adds the CAs to a pool.

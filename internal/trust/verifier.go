@@ -56,32 +56,42 @@ func (v *Verifier) Trust() *Trust { return v.trust }
 // Roots returns the trusted CAs, which the caller must not change.
 func (v *Verifier) Roots() *x509.CertPool { return v.roots }
 
-// VerifyClient checks the chain that a client sent, leaf first: its path,
-// dates, usage, revocation and names.
+// VerifyClient is AcceptedUntil for a chain in DER.
 func (v *Verifier) VerifyClient(chain [][]byte, now time.Time) error {
-	_, err := v.AcceptedUntil(chain, now)
-	return err
-}
-
-// AcceptedUntil is VerifyClient, and also says when to ask again.
-func (v *Verifier) AcceptedUntil(chain [][]byte, now time.Time) (time.Time, error) {
-	if len(chain) == 0 {
-		return time.Time{}, refuse(Untrusted, "no client certificate")
+	if _, ok := v.remembered(digestOf(chain), now); ok {
+		return nil
 	}
-	digest := digestOf(chain)
-	v.mu.RLock()
-	known := v.accepted[digest]
-	v.mu.RUnlock()
-	if known.from <= now.Unix() && now.Unix() < known.until {
-		return time.Unix(known.until, 0), nil
-	}
-
 	certs := make([]*x509.Certificate, len(chain))
 	for i, der := range chain {
 		var err error
 		if certs[i], err = x509.ParseCertificate(der); err != nil {
-			return time.Time{}, err
+			return err
 		}
+	}
+	_, err := v.AcceptedUntil(certs, now)
+	return err
+}
+
+func (v *Verifier) remembered(digest [sha256.Size]byte, now time.Time) (until time.Time, ok bool) {
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	known := v.accepted[digest]
+	return time.Unix(known.until, 0), known.from <= now.Unix() && now.Unix() < known.until
+}
+
+// AcceptedUntil checks the chain that a client sent, leaf first: its path,
+// dates, usage, revocation and names. It also says when to ask again.
+func (v *Verifier) AcceptedUntil(certs []*x509.Certificate, now time.Time) (time.Time, error) {
+	if len(certs) == 0 {
+		return time.Time{}, refuse(Untrusted, "no client certificate")
+	}
+	chain := make([][]byte, 0, 4)
+	for _, cert := range certs {
+		chain = append(chain, cert.Raw)
+	}
+	digest := digestOf(chain)
+	if until, ok := v.remembered(digest, now); ok {
+		return until, nil
 	}
 	usages := []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}
 	if v.rules.AllowServerUsage {
