@@ -45,7 +45,7 @@ type Mount struct {
 	// that Caddy can start while the mount is broken. Needs `names`.
 	Persist bool `json:"persist,omitempty"`
 
-	sources []*source
+	source *source
 }
 
 // CaddyModule returns the Caddy module information.
@@ -100,9 +100,12 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	return nil
 }
 
+// sources returns those that were opened.
 func (l Loader) sources() (sources []*source) {
 	for _, m := range l {
-		sources = append(sources, m.sources...)
+		if m.source != nil {
+			sources = append(sources, m.source)
+		}
 	}
 	return sources
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/registry"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/store"
 )
@@ -77,7 +76,6 @@ func (s *source) close() {
 	s.handle.Close()
 }
 
-// open sets m.sources.
 func (m *Mount) open(ctx caddy.Context, s *scope, report func(status.Change)) error {
 	o, err := m.resolve(status.RoleServer)
 	if err != nil {
@@ -90,7 +88,7 @@ func (m *Mount) open(ctx caddy.Context, s *scope, report func(status.Change)) er
 		o.RemoveAfter, o.ExclusiveNames = cmp.Or(time.Duration(m.RemoveAfter), defaultRemoveAfter), m.ExclusiveNames
 		glob, err := s.OpenGlob(o, report)
 		if err == nil {
-			m.sources = []*source{{pairs: glob.Source, options: o, tags: m.Tags, handle: glob}}
+			m.source = &source{pairs: glob.Source, options: o, tags: m.Tags, handle: glob}
 		}
 		return err
 	}
@@ -101,40 +99,12 @@ func (m *Mount) open(ctx caddy.Context, s *scope, report func(status.Change)) er
 	o.Bootstrap, o.Persist = m.Bootstrap, m.Persist
 	stores := store.New(ctx.Storage(), o, func(err error) { s.warn("storage", zap.String("path", o.Path), zap.Error(err)) })
 	pair, err := s.OpenPair(ctx, o, stores, report)
-	if len(o.Hosts) > 1 && len(o.Names) == 0 && isAmbiguous(pair, err) && m.openEachHost(ctx, s, o, report) {
-		pair.Close()
-		return nil
-	}
 	if err != nil {
 		return err
 	}
-	if m.sources = []*source{{pairs: pair.Source, options: o, tags: m.Tags, handle: pair}}; o.Bootstrap || o.Persist {
+	m.source = &source{pairs: pair.Source, options: o, tags: m.Tags, handle: pair}
+	if o.Bootstrap || o.Persist {
 		s.afterCommit(func(running context.Context) { stores.Follow(running, pair.Source) })
 	}
 	return nil
-}
-
-func isAmbiguous(pair *registry.Handle[*mount.Pair], err error) bool {
-	if failed, ok := errors.AsType[*mount.StartError](err); ok {
-		return failed.Fault.Reason == fault.Ambiguous
-	}
-	return err == nil && pair.Source.HasRivals()
-}
-
-// openEachHost is for sites that share a directory in which each has a pair of its
-// own, as lego writes them. It opens nothing unless each host finds its pair.
-func (m *Mount) openEachHost(ctx caddy.Context, s *scope, o mount.PairOptions, report func(status.Change)) bool {
-	for _, host := range o.Hosts {
-		o.Hosts = []string{host}
-		pair, err := s.OpenPair(ctx, o, store.Stores{}, report)
-		if err != nil {
-			for _, opened := range m.sources {
-				opened.close()
-			}
-			m.sources = nil
-			return false
-		}
-		m.sources = append(m.sources, &source{pairs: pair.Source, options: o, tags: m.Tags, handle: pair})
-	}
-	return true
 }

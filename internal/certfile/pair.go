@@ -39,8 +39,6 @@ type Parsed struct {
 	NoLeaf bool
 	// Picked is set if its names told the pair from others in its directory.
 	Picked bool
-	// Ambiguous is set if a search from scratch would not settle on this pair.
-	Ambiguous bool
 }
 
 // ParsePair reads a chain and a key, which may be the same file. The password

@@ -103,7 +103,6 @@ func (p PairPlan) review(s *snapshot.Snapshot, chosen certfile.Parsed, found *se
 	}
 	chosen.Picked = now.Picked
 	if !found.moot && chosen.Pair != nil && now.Fault != nil && now.Fault.Reason == fault.Ambiguous {
-		chosen.Ambiguous = true
 		chosen.Repairs = append(chosen.Repairs, "a restart would find the directory ambiguous: "+now.Fault.Cause+"; "+now.Fault.Remedy)
 	}
 	return chosen

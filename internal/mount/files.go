@@ -54,11 +54,3 @@ func (m *Pair) stallFault() *fault.Fault {
 	}
 	return errHanging
 }
-
-// HasRivals reports whether the directory has several pairs, of which the names
-// pick none.
-func (m *Pair) HasRivals() bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.candidate.Ambiguous || m.candidate.Fault != nil && m.candidate.Fault.Reason == fault.Ambiguous
-}

@@ -22,7 +22,7 @@ const maxRecent = 2048
 
 type delivery struct {
 	change status.Change
-	from   *entry // nil for a flush
+	from   uint64 // the entry's id, or 0 for a flush
 	report func(status.Change)
 }
 
@@ -35,7 +35,7 @@ func (r *Registry) route(e *entry, change status.Change) {
 	if ref == nil {
 		ref = e.references[0]
 	}
-	d := delivery{change, e, ref.report}
+	d := delivery{change, e.id, ref.report}
 	if s := ref.scope; s.eager || s.IsCommitted() {
 		r.enqueue(d)
 	} else {
@@ -62,7 +62,7 @@ func (r *Registry) drain() {
 			return
 		}
 		for _, d := range batch {
-			if d.from == nil || !q.isRepeat(d) {
+			if d.from == 0 || !q.isRepeat(d) {
 				d.report(d.change)
 			}
 		}
@@ -103,7 +103,7 @@ type reported struct {
 type line struct {
 	kind    status.Kind
 	warning string
-	from    uint64 // an id, which keeps no closed source in memory
+	from    uint64
 }
 
 // isRepeat reports whether another source has reported the same change. Two
@@ -124,17 +124,16 @@ func (q *queue) isRepeat(d delivery) bool {
 
 	for _, l := range last.lines {
 		if l.kind == d.change.Kind && l.warning == d.change.Warning {
-			return l.from != d.from.id
+			return l.from != d.from
 		}
 	}
-	last.lines = append(last.lines, line{d.change.Kind, d.change.Warning, d.from.id})
+	last.lines = append(last.lines, line{d.change.Kind, d.change.Warning, d.from})
 	return false
 }
 
 // withoutSuperseded keeps the changes that belong to each row's last situation.
-// The others, and those of closed sources, were never in force.
+// The others passed while the config was loading, and were never in force.
 func withoutSuperseded(held []delivery) []delivery {
-	held = slices.DeleteFunc(held, func(d delivery) bool { return d.from.closed.Load() })
 	last := make(map[status.Row]situation)
 	for _, d := range held {
 		last[d.change.Status.Row()] = situationOf(d.change)
