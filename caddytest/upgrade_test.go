@@ -27,7 +27,7 @@ func TestStoredFormat1(t *testing.T) {
 	t.Parallel()
 	const absent = "/mnt/certmount-v1" // the path is part of the key
 	leaf := Issuer.Leaf(pki.Names(pki.Name, "b.test"))
-	selfSigned := (*pki.Cert)(nil).Leaf(pki.Valid(-5*time.Minute, 24*time.Hour-5*time.Minute), pki.Usage(x509.ExtKeyUsageServerAuth),
+	bootstrap := selfSigned(pki.Valid(-5*time.Minute, 24*time.Hour-5*time.Minute), pki.Usage(x509.ExtKeyUsageServerAuth),
 		func(c *pki.Cert) { c.Subject = pkix.Name{Organization: []string{"certmount bootstrap"}} })
 	for name, test := range map[string]struct {
 		mount, key, state string
@@ -43,7 +43,7 @@ func TestStoredFormat1(t *testing.T) {
 		},
 		"bootstrap": {
 			mount(absent+"/c", "names app.test", "bootstrap"),
-			"certmount/v1/bootstrap/b6d95d9d891747f157b1e751ce3bd33c60dfb9d138aecf03a49ef7b6f4f7b53f.pem", "bootstrap", []*pki.Cert{selfSigned},
+			"certmount/v1/bootstrap/b6d95d9d891747f157b1e751ce3bd33c60dfb9d138aecf03a49ef7b6f4f7b53f.pem", "bootstrap", []*pki.Cert{bootstrap},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -152,9 +152,10 @@ func (c *cluster) awaitStatus(path, what string, condition func(caddytest.Status
 	}
 }
 
-func (c *cluster) awaitState(path, state, reason string) {
+// awaitState waits for the mount of the example.
+func (c *cluster) awaitState(state, reason string) {
 	c.Helper()
-	c.awaitStatus(path, "is "+state, func(s caddytest.Status) bool { return s.State == state && s.Reason == reason })
+	c.awaitStatus("/etc/tls", "is "+state, func(s caddytest.Status) bool { return s.State == state && s.Reason == reason })
 }
 
 // field lists a field of both pods' containers.

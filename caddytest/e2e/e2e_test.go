@@ -30,7 +30,7 @@ func (c *cluster) wantField(name, want string) {
 func TestExample(t *testing.T) {
 	c := newCluster(t)
 	c.deploy()
-	c.awaitState("/etc/tls", "bootstrap", "missing")
+	c.awaitState("bootstrap", "missing")
 	standIn, err := c.pods[0].request(caddytest.Unverified(host))
 	if err != nil {
 		t.Fatal(err)
@@ -56,7 +56,7 @@ func TestExample(t *testing.T) {
 
 	c.issue("app-tls", "other.example.com")
 	c.nudge()
-	c.awaitState("/etc/tls", "stale", "missing_name")
+	c.awaitState("stale", "missing_name")
 	c.awaitServed(cert)
 	for _, p := range c.pods {
 		metrics := c.kubectl(nil, "get", "--raw", "/api/v1/namespaces/"+c.namespace+"/pods/"+strings.TrimPrefix(p.name, "pod/")+":8080/proxy/metrics")
@@ -71,7 +71,7 @@ func TestExample(t *testing.T) {
 
 	c.setSecret("app-tls", pki.Files{"tls.crt": []byte("junk"), "tls.key": []byte("junk")})
 	c.nudge()
-	c.awaitState("/etc/tls", "stale", "malformed")
+	c.awaitState("stale", "malformed")
 	c.awaitServed(cert)
 	c.kubectl(nil, "exec", c.pods[0].name, "--", "caddy", "certmount", "status", "--probe")
 	c.wantField("restartCount", "0 0")
@@ -81,7 +81,7 @@ func TestExample(t *testing.T) {
 	c.await("the container restarts", func() bool { return c.field("restartCount") == "1 0" })
 	c.forward(c.pods[0])
 	c.awaitServed(cert)
-	c.awaitState("/etc/tls", "stale", "malformed")
+	c.awaitState("stale", "malformed")
 	c.await("both are ready", func() bool { return c.field("ready") == "true true" })
 	t.Logf("restarted on the junk Secret, it serves serial %x", cert.SerialNumber)
 }
@@ -101,7 +101,7 @@ func TestTenantsClientCAsAndSubPath(t *testing.T) {
 
 	c.issue("app-tls", "other.example.com")
 	c.nudge()
-	c.awaitState("/etc/tls", "stale", "lost_name") // so the verifying clients below still connect
+	c.awaitState("stale", "lost_name") // so the verifying clients below still connect
 
 	c.awaitServed(a)
 	load := c.load("a.example.com", nil)
