@@ -258,8 +258,10 @@ func newRival(t *testing.T, stock bool) *rival {
 
 func (r *rival) try(config randomConfig, probes []probe, client *pki.Cert) (outcomes []outcome, err error) {
 	r.ports = append(r.ports[1:], r.ports[0])
-	if r.Globals = ""; config.defaultSNI != "" {
-		r.Globals = "default_sni " + config.defaultSNI
+	// The race detector takes stock Caddy's start of cleaning for a race with a QUIC handshake.
+	r.Globals = "storage_clean_interval off\n"
+	if config.defaultSNI != "" {
+		r.Globals += "default_sni " + config.defaultSNI
 	}
 	if err := r.TryLoad(config.caddyfile(r.ports[0], r.stock)); err != nil {
 		return nil, err
