@@ -66,9 +66,12 @@ func TestSlowKeystoresDelayNoOtherTenant(t *testing.T) {
 	}
 	c := Start(t, site("", mount(dir+"/*", eventsOnly, "password_file password")))
 
-	// The count applies to the MAC, the certificates and the key.
+	iterations := 1_600_000 // for each of the MAC, the certificates and the key: near the limit
+	if race {
+		iterations /= 8 // the detector makes up for the rest
+	}
 	cert := Issuer.Leaf(pki.Names("slow.test"))
-	store := pki.Must(pkcs12.Modern2023.WithIterations(1_600_000).Encode(cert.Key, cert.Certificate, []*x509.Certificate{Issuer.Certificate}, password))
+	store := pki.Must(pkcs12.Modern2023.WithIterations(iterations).Encode(cert.Key, cert.Certificate, []*x509.Certificate{Issuer.Certificate}, password))
 	for i := range slow {
 		pki.Files{"keystore.p12": store, "password": []byte(password)}.Publish(dir + "/" + tenantName(i+1))
 	}
