@@ -53,7 +53,7 @@ type spare struct {
 }
 
 // nameCAs is given a policy of the server, or nil if the verifier is in none.
-func nameCAs(ctx caddy.Context, g *gate, server *caddyhttp.Server, policy *caddytls.ConnectionPolicy) error {
+func nameCAs(ctx caddy.Context, c *peerCheck, server *caddyhttp.Server, policy *caddytls.ConnectionPolicy) error {
 	s, err := scopeOf(ctx)
 	if err != nil {
 		return err
@@ -66,17 +66,17 @@ func nameCAs(ctx caddy.Context, g *gate, server *caddyhttp.Server, policy *caddy
 			at > 0 && server.TLSConnPolicies[at-1].ClientAuthentication == policy.ClientAuthentication {
 			return nil
 		}
-		n := &caNames{mount: g.mount}
+		n := &caNames{mount: c.mount}
 		spares, err := n.makeSpares(policy)
 		if err != nil {
 			return err
 		}
 		// Caddy is ranging over the old slice, and so does not provision the spares.
 		server.TLSConnPolicies = slices.Concat(server.TLSConnPolicies[:at], spares, server.TLSConnPolicies[at:])
-		g.subscribe(func(*trust.Trust) { n.follow() })
+		c.subscribe(func(*trust.Trust) { n.follow() })
 		warning = func() string { return n.current.Load().warning }
 	}
-	g.cancels = append(g.cancels, g.mount.handle.Source.AddWarning(func() string {
+	c.cancels = append(c.cancels, c.mount.handle.Source.AddWarning(func() string {
 		if !s.IsCommitted() || s.running.Err() != nil {
 			return ""
 		}

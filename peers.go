@@ -51,8 +51,8 @@ func (r PeerRules) rules() (rules trust.Rules, err error) {
 	return rules, nil
 }
 
-// A gate applies one module's rules to the trust of each moment.
-type gate struct {
+// A peerCheck applies one module's rules to the trust of each moment.
+type peerCheck struct {
 	mount    *TrustMount
 	rules    trust.Rules
 	verifier atomic.Pointer[trust.Verifier]
@@ -60,8 +60,8 @@ type gate struct {
 	cancels  []func()
 }
 
-// openGate opens the mount. With extra roots, that may have no bundle yet.
-func openGate(ctx caddy.Context, m *TrustMount, r PeerRules, extraRoots *x509.CertPool) (*gate, error) {
+// openPeerCheck opens the mount. With extra roots, that may have no bundle yet.
+func openPeerCheck(ctx caddy.Context, m *TrustMount, r PeerRules, extraRoots *x509.CertPool) (*peerCheck, error) {
 	rules, err := r.rules()
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", m.Path, err)
@@ -70,46 +70,46 @@ func openGate(ctx caddy.Context, m *TrustMount, r PeerRules, extraRoots *x509.Ce
 	if err := m.open(ctx, extraRoots != nil); err != nil {
 		return nil, err
 	}
-	g := &gate{mount: m, rules: rules, refusals: countRefusals(m.row)}
+	c := &peerCheck{mount: m, rules: rules, refusals: countRefusals(m.row)}
 	// An idle module must not keep lists alive that were replaced.
-	g.subscribe(func(*trust.Trust) { g.verifier.Store(nil) })
-	return g, nil
+	c.subscribe(func(*trust.Trust) { c.verifier.Store(nil) })
+	return c, nil
 }
 
-func (g *gate) subscribe(f func(*trust.Trust)) {
-	g.cancels = append(g.cancels, g.mount.handle.Source.Subscribe(f))
+func (c *peerCheck) subscribe(f func(*trust.Trust)) {
+	c.cancels = append(c.cancels, c.mount.handle.Source.Subscribe(f))
 }
 
 // current fails if no config follows the mount any more.
-func (g *gate) current() (*trust.Verifier, error) {
-	t, err := g.mount.current()
+func (c *peerCheck) current() (*trust.Verifier, error) {
+	t, err := c.mount.current()
 	if err != nil {
 		return nil, err
 	}
-	v := g.verifier.Load()
+	v := c.verifier.Load()
 	if v == nil || v.Trust() != t {
-		v = trust.NewVerifier(t, g.rules)
-		g.verifier.Store(v)
+		v = trust.NewVerifier(t, c.rules)
+		c.verifier.Store(v)
 	}
 	return v, nil
 }
 
 // counted counts a verifier's error, if there is one, and returns it.
-func (g *gate) counted(err error) error {
+func (c *peerCheck) counted(err error) error {
 	if err != nil {
-		g.refusals.add(trust.ReasonOf(err))
+		c.refusals.add(trust.ReasonOf(err))
 	}
 	return err
 }
 
-// close does nothing for a gate that is nil.
-func (g *gate) close() {
-	if g == nil {
+// close does nothing for a check that is nil.
+func (c *peerCheck) close() {
+	if c == nil {
 		return
 	}
-	for _, cancel := range g.cancels {
+	for _, cancel := range c.cancels {
 		cancel()
 	}
-	g.refusals.release()
-	g.mount.handle.Close()
+	c.refusals.release()
+	c.mount.handle.Close()
 }

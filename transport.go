@@ -36,7 +36,7 @@ type Transport struct {
 	Identity *PairMount `json:"identity,omitempty"`
 
 	pools       *upstream.Switch
-	gate        *gate
+	check       *peerCheck
 	identity    *registry.Handle[*mount.Pair]
 	unsubscribe []func()
 	replaced    <-chan struct{}
@@ -117,8 +117,8 @@ func (t *Transport) followTrust(ctx caddy.Context) (err error) {
 			return fmt.Errorf("loading the system's CAs: %w", err)
 		}
 	}
-	if t.gate, err = openGate(ctx, &t.Trust.TrustMount, t.Trust.PeerRules, system); err == nil {
-		t.gate.subscribe(t.pools.SetTrust)
+	if t.check, err = openPeerCheck(ctx, &t.Trust.TrustMount, t.Trust.PeerRules, system); err == nil {
+		t.check.subscribe(t.pools.SetTrust)
 	}
 	return err
 }
@@ -176,7 +176,7 @@ func (t *Transport) newPool(ctx caddy.Context, credentials upstream.Credentials)
 			c.Certificates = []tls.Certificate{pair.TLS}
 		}
 		if credentials.Trust != nil {
-			t.verifyWith(c, trust.NewVerifier(credentials.Trust, t.gate.rules))
+			t.verifyWith(c, trust.NewVerifier(credentials.Trust, t.check.rules))
 		}
 	}
 	return connectionPool{&clone}, nil
@@ -185,9 +185,9 @@ func (t *Transport) newPool(ctx caddy.Context, credentials upstream.Credentials)
 // verifyWith leaves the chain and the host name to crypto/tls, unless peers
 // stands in for the host name. Then the verifier checks the chain.
 func (t *Transport) verifyWith(c *tls.Config, verifier *trust.Verifier) {
-	c.RootCAs, c.InsecureSkipVerify = verifier.Roots(), len(t.gate.rules.Peers) > 0
+	c.RootCAs, c.InsecureSkipVerify = verifier.Roots(), len(t.check.rules.Peers) > 0
 	c.VerifyConnection = func(state tls.ConnectionState) error {
-		return t.gate.counted(verifier.VerifyServer(state.PeerCertificates, state.VerifiedChains, time.Now()))
+		return t.check.counted(verifier.VerifyServer(state.PeerCertificates, state.VerifiedChains, time.Now()))
 	}
 }
 
@@ -209,8 +209,8 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	default:
 	}
 	resp, err := t.pools.RoundTrip(req)
-	if refusal, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && t.gate != nil {
-		_ = t.gate.counted(refusal) // crypto/tls refused before the verifier was asked
+	if refusal, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && t.check != nil {
+		_ = t.check.counted(refusal) // crypto/tls refused before the verifier was asked
 	}
 	return resp, err
 }
@@ -240,7 +240,7 @@ func (t *Transport) Cleanup() error {
 	for _, cancel := range t.unsubscribe {
 		cancel()
 	}
-	t.gate.close()
+	t.check.close()
 	t.identity.Close()
 	if t.pools != nil {
 		t.pools.Close()

@@ -19,7 +19,7 @@ type Verifier struct {
 	TrustMount
 	PeerRules
 
-	gate *gate
+	check *peerCheck
 	// hooked is set if the verifier sees each handshake of its policy by itself.
 	hooked bool
 }
@@ -34,7 +34,7 @@ func (Verifier) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (v *Verifier) Provision(ctx caddy.Context) (err error) {
-	if v.gate, err = openGate(ctx, &v.TrustMount, v.PeerRules, nil); err != nil {
+	if v.check, err = openPeerCheck(ctx, &v.TrustMount, v.PeerRules, nil); err != nil {
 		return err
 	}
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
@@ -42,7 +42,7 @@ func (v *Verifier) Provision(ctx caddy.Context) (err error) {
 	if policy != nil {
 		v.hook(policy.TLSConfig)
 	}
-	return nameCAs(ctx, v.gate, server, policy)
+	return nameCAs(ctx, v.check, server, policy)
 }
 
 // policyInProvisioning returns the policy whose verifiers are being loaded, or
@@ -70,12 +70,12 @@ func (v *Verifier) hook(config *tls.Config) {
 		if len(state.PeerCertificates) == 0 {
 			return next(state)
 		}
-		verifier, err := v.gate.current()
+		verifier, err := v.check.current()
 		if err != nil {
 			return err
 		}
 		if _, err := verifier.AcceptedUntil(state.PeerCertificates, time.Now()); err != nil {
-			return v.gate.counted(err)
+			return v.check.counted(err)
 		}
 		return next(state)
 	}
@@ -86,16 +86,16 @@ func (v *Verifier) VerifyClientCertificate(chain [][]byte, _ [][]*x509.Certifica
 	if len(chain) == 0 && v.hooked {
 		return nil // the mode says whether a client needs a certificate
 	}
-	verifier, err := v.gate.current()
+	verifier, err := v.check.current()
 	if err != nil {
 		return err
 	}
-	return v.gate.counted(verifier.VerifyClient(chain, time.Now()))
+	return v.check.counted(verifier.VerifyClient(chain, time.Now()))
 }
 
 // Cleanup stops following the mount.
 func (v *Verifier) Cleanup() error {
-	v.gate.close()
+	v.check.close()
 	return nil
 }
 

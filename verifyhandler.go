@@ -23,7 +23,7 @@ type Handler struct {
 	// flight, gRPC streams and WebSockets within a second.
 	CloseStreams bool `json:"close_streams,omitempty"`
 
-	gate    *gate
+	check   *peerCheck
 	streams *streams.Set
 }
 
@@ -37,18 +37,18 @@ func (Handler) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (h *Handler) Provision(ctx caddy.Context) (err error) {
-	if h.gate, err = openGate(ctx, &h.TrustMount, h.PeerRules, nil); err != nil {
+	if h.check, err = openPeerCheck(ctx, &h.TrustMount, h.PeerRules, nil); err != nil {
 		return err
 	}
 	if h.CloseStreams {
 		trackConnections(ctx)
-		h.streams = streams.NewSet(h.gate.current)
+		h.streams = streams.NewSet(h.check.current)
 	}
 	return nil
 }
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	verifier, err := h.gate.current()
+	verifier, err := h.check.current()
 	if err != nil {
 		w.Header().Set("Connection", "close")
 		return caddyhttp.Error(http.StatusForbidden, err)
@@ -60,7 +60,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	}
 	until, err := verifier.AcceptedUntil(chain, time.Now())
 	if err != nil {
-		return caddyhttp.Error(http.StatusForbidden, h.gate.counted(err))
+		return caddyhttp.Error(http.StatusForbidden, h.check.counted(err))
 	}
 	if h.streams == nil {
 		return next.ServeHTTP(w, r)
@@ -80,7 +80,7 @@ func (h *Handler) serveUntilRefused(stream *streams.Stream, w http.ResponseWrite
 		w, r = cut, r.WithContext(ctx)
 	}
 	stream.End = func(refusal error) {
-		if _ = h.gate.counted(refusal); cut != nil {
+		if _ = h.check.counted(refusal); cut != nil {
 			cut.interrupt()
 			return
 		}
@@ -98,7 +98,7 @@ func (h *Handler) serveUntilRefused(stream *streams.Stream, w http.ResponseWrite
 
 // Cleanup stops following the mount.
 func (h *Handler) Cleanup() error {
-	h.gate.close()
+	h.check.close()
 	return nil
 }
 

@@ -52,8 +52,8 @@ func TestTenantWithManyNames(t *testing.T) {
 	wantResponsive(t, c, config, dir)
 }
 
+// It is not parallel, since key derivation would starve the other tests.
 func TestSlowKeystoresDelayNoOtherTenant(t *testing.T) {
-	t.Parallel()
 	const slow, password = 8, "secret"
 	dir := t.TempDir()
 	deliver := func(i int) *pki.Cert {

@@ -91,17 +91,35 @@ func Start(t testing.TB, config string) *Caddy {
 	return New(t).Start(config)
 }
 
-var lastPort atomic.Int32
+// ports hands out a block of ports that no other test process uses.
+var ports struct {
+	sync.Mutex
+	next int
+	// claims has a listener on the first port of each block that was taken.
+	claims []net.Listener
+}
 
-// FreePort stays below the ports that the system gives to clients.
+// FreePort stays below the ports that the system gives to clients. Two Caddys can
+// listen on one port, so being free now is not enough beside another test run.
 func FreePort() string {
-	for {
-		port := fmt.Sprint(12000 + (os.Getpid()*997+int(lastPort.Add(1)))%20000)
-		if listener, err := net.Listen("tcp", "127.0.0.1:"+port); err == nil {
+	const first, blockSize = 12000, 200
+	ports.Lock()
+	defer ports.Unlock()
+	for ports.next = max(ports.next, first); ports.next < 32000; ports.next++ {
+		port := fmt.Sprint(ports.next)
+		listener, err := net.Listen("tcp", "127.0.0.1:"+port)
+		switch claims := ports.next%blockSize == 0; {
+		case claims && err != nil:
+			ports.next += blockSize - 1
+		case claims:
+			ports.claims = append(ports.claims, listener)
+		case err == nil:
 			pki.Check(listener.Close())
+			ports.next++
 			return port
 		}
 	}
+	panic("no port is left")
 }
 
 // Command returns the command line of Caddy with these arguments.

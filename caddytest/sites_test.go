@@ -209,8 +209,9 @@ func TestReloadsLoseNoHandshake(t *testing.T) {
 
 // CertMagic stops looking at default_sni and fallback_sni when its cache is
 // nine tenths full, and evicts when it is full. A Caddyfile cannot enlarge it.
+//
+// It is not parallel, since under the race detector it needs both cores.
 func TestTenantsDoNotFillTheCache(t *testing.T) {
-	t.Parallel()
 	dir, key := t.TempDir(), pki.Key(Issuer.Leaf().Key)
 	var certs []*pki.Cert
 	growTo := func(size int) {

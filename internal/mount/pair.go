@@ -270,10 +270,10 @@ func (m *Pair) describe() status.Status {
 		s.Files = status.Printable(m.fileNames())
 	}
 	s.Served = status.SummarizePair(served)
-	switch {
-	case m.candidate.Pair == nil:
+	switch m.candidate.Pair {
+	case nil:
 		s.OnDisk = status.Summarize(m.candidate.Leaf)
-	case m.candidate.Pair == served:
+	case served:
 		s.OnDisk = s.Served
 	default:
 		s.OnDisk = status.SummarizePair(m.candidate.Pair)
