@@ -3,6 +3,7 @@ package certfile
 import (
 	"bytes"
 	"crypto"
+	"crypto/ecdsa"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
@@ -94,6 +95,9 @@ func join(certs, keys *content) Parsed {
 	}
 
 	p.Leaf = leaf
+	if private, ok := key.(*ecdsa.PrivateKey); ok {
+		private.PublicKey = *leaf.PublicKey.(*ecdsa.PublicKey) // it is equal, and one copy in memory is enough
+	}
 	chain, err := orderChain(leaf, certs.certs)
 	if err != nil {
 		p.Fault = Malformed(certs.name, err)

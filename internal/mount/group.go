@@ -54,7 +54,7 @@ type membership struct {
 // NewGroup returns a group with no mounts.
 func NewGroup(env Env, options PairOptions) *Group {
 	g := &Group{names: nameIndex{owners: make(map[string][]*Pair)}, mounts: make(map[string]*Pair), troubled: make(map[*Pair]bool)}
-	g.shared = &shared{env: env, options: options, files: options.pairConfig(true), pool: watch.NewPool(2 * runtime.GOMAXPROCS(0)), group: g}
+	g.shared = &shared{env: env, options: options, files: options.pairConfig(true), pool: watch.NewPool(max(2, runtime.GOMAXPROCS(0))), group: g}
 	g.shared.followTrust(func() { go g.Check(context.Background(), "", watch.Requested) })
 	return g
 }

@@ -61,7 +61,15 @@ func serverNames(s *Served) policy.Coverage {
 	if s == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(s.Names()), func(name string) bool { return strings.ContainsAny(name, " @/") })
+	return without(s.Names(), func(name string) bool { return strings.ContainsAny(name, " @/") })
+}
+
+// without leaves the names as they are, and copies them only if any must go.
+func without(names []string, unwanted func(string) bool) []string {
+	if !slices.ContainsFunc(names, unwanted) {
+		return names
+	}
+	return slices.DeleteFunc(slices.Clone(names), unwanted)
 }
 
 // nameChanges returns how the index must change. Outside a group there is none.
@@ -70,7 +78,7 @@ func (m *Pair) nameChanges(old, next *Served) (added, dropped []string) {
 		return nil, nil
 	}
 	had, wants := serverNames(old), serverNames(next)
-	return slices.DeleteFunc(slices.Clone(wants), had.Has), slices.DeleteFunc(had, wants.Has)
+	return without(wants, had.Has), without(had, wants.Has)
 }
 
 // claim adds names to the index, unless exclusive_names forbids one of them.

@@ -3,7 +3,6 @@ package mount
 import (
 	"cmp"
 	"context"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -250,11 +249,8 @@ func (m *Pair) decide() {
 	m.reader.task.WakeAt(d.Next)
 	m.setTroubled(d.Fault != nil || d.Lapse != "")
 
-	changes := m.record(d.Outcome, transition{replaced: d.Serve != old, renewed: old != nil, arrived: m.arrived}, now)
-	if m.group != nil { // a glob logs one line at start-up, not one for each directory
-		changes = slices.DeleteFunc(changes, func(c status.Change) bool { return c.Kind == status.Loaded })
-	}
-	m.env.reportAll(changes, m.describe)
+	t := transition{replaced: d.Serve != old, renewed: old != nil, inGlob: m.group != nil, arrived: m.arrived}
+	m.env.reportAll(m.record(d.Outcome, t, now), m.describe)
 }
 
 func (m *Pair) key() Key {

@@ -80,7 +80,7 @@ type transition struct {
 	// place of something.
 	replaced, renewed bool
 	// arrived is set for a mount that a glob found after its config had loaded.
-	arrived bool
+	inGlob, arrived bool
 }
 
 // record stores an outcome, and returns the changes to report, with no status yet.
@@ -99,6 +99,7 @@ func (s *state) record(next policy.Outcome, t transition, now time.Time) (change
 
 	switch {
 	case next.State == status.Failed:
+	case old == "" && !t.arrived && t.inGlob: // a glob logs one line at start-up, not one for each directory
 	case old == "" && !t.arrived, t.replaced && next.State == status.Bootstrap:
 		add(status.Loaded, "")
 	case t.replaced:

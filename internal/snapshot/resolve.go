@@ -36,7 +36,23 @@ type resolver struct {
 	// targets leaves out frozen, the entries within a generation, which kubelet
 	// replaces as a whole and does not edit.
 	targets, frozen []watch.Target
-	generations     map[string]resolved // by the link's path
+	generations     []generation
+}
+
+// A generation is where a ..data link led.
+type generation struct {
+	link string
+	resolved
+}
+
+// generationAt returns the zero value for a link that was not passed.
+func (r *resolver) generationAt(link string) resolved {
+	for _, g := range r.generations {
+		if g.link == link {
+			return g.resolved
+		}
+	}
+	return resolved{}
 }
 
 func newResolver(task *watch.Task) resolver { return resolver{task: task, mounts: currentMounts()} }
@@ -84,13 +100,21 @@ func (r *resolver) walk(at resolved, path string, links *int) (resolved, error) 
 	return at, err
 }
 
+// join is filepath.Join for a clean directory and one name, which seldom needs cleaning.
+func join(dir, name string) string {
+	if name == ".." || os.IsPathSeparator(dir[len(dir)-1]) {
+		return filepath.Join(dir, name)
+	}
+	return dir + string(filepath.Separator) + name
+}
+
 func (r *resolver) step(dir resolved, name string, links *int) (resolved, error) {
 	if !dir.metadata.kind.IsDir() {
 		return dir, syscall.ENOTDIR
 	}
-	next := resolved{path: filepath.Join(dir.path, name)}
+	next := resolved{path: join(dir.path, name)}
 	next.gate = r.mounts.gateAt(next.path, dir.gate)
-	if known, ok := r.generations[next.path]; ok {
+	if known := r.generationAt(next.path); known.path != "" {
 		return known, nil
 	}
 	if strings.HasPrefix(next.path, dir.generation) {
@@ -118,10 +142,7 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 	end, err := r.walk(dir, target, links)
 	if err == nil && name == dataLink {
 		end.generation = end.path
-		if r.generations == nil {
-			r.generations = make(map[string]resolved, 1)
-		}
-		r.generations[next.path] = end
+		r.generations = append(r.generations, generation{next.path, end})
 	}
 	return end, err
 }

@@ -54,6 +54,8 @@ type file struct {
 func Take(task *watch.Task, path string, pick func(*Snapshot)) *Snapshot {
 	for attempt := 1; ; attempt++ {
 		s := &Snapshot{resolver: newResolver(task), path: path}
+		// There is room for a pair, so that the slices do not grow step by step.
+		s.lookups, s.files, s.records, s.targets = make([]lookup, 0, 2), make([]file, 0, 2), make(Records, 0, 2), make([]watch.Target, 0, 3)
 		s.dir, s.dirErr = s.resolve(resolved{}, path)
 		pick(s)
 		if s.Atomic() && !s.doubtful || !s.records.Changed(task) {
@@ -93,7 +95,7 @@ func (s *Snapshot) Atomic() bool {
 func (s *Snapshot) Records(watched bool) Records {
 	if watched && s.Atomic() && !s.doubtful {
 		generation := s.files[0].resolved.generation
-		own := s.generations[filepath.Join(s.dir.path, dataLink)]
+		own := s.generationAt(join(s.dir.path, dataLink))
 		// The directory is the cheapest to stat, and its time changes with any swap,
 		// unless that falls in the same tick of the file system's clock as the last.
 		settled := time.Since(time.Unix(0, s.dir.metadata.changed)) > 2*time.Second

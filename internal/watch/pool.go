@@ -10,6 +10,8 @@ const (
 	Timeout = 10 * time.Second
 	// slowAfter is how long a run may keep other tasks waiting for its worker.
 	slowAfter = 25 * time.Millisecond
+	// quickRun is far more than a poll takes on a local file system.
+	quickRun = 200 * time.Microsecond
 	// maxAwaiting bounds the runs that wait for their turn at something. Beyond it,
 	// only urgent tasks start.
 	maxAwaiting = 1024
@@ -105,7 +107,10 @@ func (p *Pool) enqueue(t *Task) {
 	} else {
 		p.routine = append(p.routine, t)
 	}
-	p.spawn(1)
+	// One worker gets through quick polls with the least CPU time.
+	if t.cause != Polled || len(t.waiting) > 0 || p.workers == p.slow {
+		p.spawn(1)
+	}
 }
 
 func (p *Pool) limit() int { return p.size + 2*p.slow }
@@ -183,6 +188,9 @@ func (w *worker) run(t *Task) {
 	}
 	if w.slow {
 		p.slow--
+	}
+	if len(p.routine) > 0 && time.Since(w.since) > quickRun {
+		p.spawn(1)
 	}
 	if t.stalled {
 		t.cause |= Polled // Stalled may have come after the run's own result
