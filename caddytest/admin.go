@@ -145,7 +145,7 @@ func (c *Caddy) AwaitState(path, state, reason string) Status {
 	return c.Await(path, "is "+state+" "+reason, func(s Status) bool { return s.State == state && s.Reason == reason })
 }
 
-// Recheck returns when Caddy has judged the files of all mounts.
+// Recheck returns when Caddy has read and validated the files of all mounts.
 func (c *Caddy) Recheck() []Status {
 	c.T.Helper()
 	_, answer := c.Call(http.MethodPost, "/certmount/reload", "")

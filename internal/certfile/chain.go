@@ -51,8 +51,8 @@ func MayHaveIssued(ca *x509.Certificate, issuer, keyID []byte) bool {
 		(len(keyID) == 0 || len(ca.SubjectKeyId) == 0 || bytes.Equal(keyID, ca.SubjectKeyId))
 }
 
-// signed gives an algorithm that Go cannot check the benefit of the doubt:
-// this orders a chain, and the client is who judges it.
+// signed accepts an algorithm that Go cannot check: this only orders a chain,
+// and the client verifies it.
 func signed(ca, cert *x509.Certificate) bool {
 	err := checkSignature(ca, cert)
 	_, insecure := errors.AsType[x509.InsecureAlgorithmError](err)

@@ -97,7 +97,8 @@ func (m *Pair) Begin() {
 	defer m.mu.Unlock()
 	m.started, m.arrived = true, !m.found
 	if m.decide(); m.faulty() || !m.found {
-		m.reader.task.Poll() // to read it at last, or to watch the more files that a fault calls for
+		// The first read may not have finished, and a faulty mount watches more files.
+		m.reader.task.Poll()
 	}
 }
 

@@ -101,7 +101,7 @@ func TestAnyHistoryServesAWholePairAndSettlesOnTheNewest(t *testing.T) {
 				cancel, _ := m.Subscribe(func(_ *Pair, next *Served) *fault.Fault {
 					pair := next.Pair
 					if n := len(published); n > 0 && certfile.InDate(published[n-1].Leaf(), time.Now()) && !certfile.InDate(pair.Leaf(), time.Now()) {
-						r.Errorf("a pair that is out of date displaced one in date")
+						r.Errorf("a pair outside its validity period displaced a valid one")
 					}
 					published = append(published, pair)
 					return nil

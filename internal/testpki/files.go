@@ -39,7 +39,7 @@ func (f Files) Publish(dir string) {
 }
 
 // Stage writes a new generation. swap is the rename that publishes it, and
-// tidy mends the visible links and deletes the old one.
+// tidy updates the visible links and deletes the old one.
 func (f Files) Stage(dir string) (swap, tidy func()) {
 	Check(os.MkdirAll(dir, 0o755))
 	data, temporary := filepath.Join(dir, "..data"), filepath.Join(dir, "..data_tmp")

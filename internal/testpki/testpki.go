@@ -78,7 +78,7 @@ func (c *Cert) Intermediate(name string, options ...Option) *Cert {
 	}, options)
 }
 
-// Leaf issues a certificate for servers and clients, in date for 90 days.
+// Leaf issues a certificate for servers and clients, valid for 90 days.
 func (c *Cert) Leaf(options ...Option) *Cert {
 	return c.issue(&x509.Certificate{
 		DNSNames: []string{Name}, KeyUsage: x509.KeyUsageDigitalSignature,

@@ -81,7 +81,7 @@ type Decision struct {
 }
 
 // Decide returns what to serve in place of served, which is nil at the start.
-// Each file is judged alone, so that none holds another back.
+// Each file is validated alone, so that none holds another back.
 //
 // A mount that starts also keeps the lists of earlier in force, which is what
 // the previous configuration made of the same bundle.
