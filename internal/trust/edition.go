@@ -12,9 +12,14 @@ type edition struct {
 	file string
 	// signer is the CA that signed the list, if it is or was in the bundle.
 	signer *x509.Certificate
+	// signerChain is the signer and its issuers, as far as any bundle has had them.
+	signerChain []*x509.Certificate
 	// damaged is set if the signature does not fit the CA that the list names.
 	// Such a list still revokes while it is on disk, and lifts nothing.
 	damaged bool
+	// foundLate is set if that showed only when the CA joined the bundle. Good
+	// editions may have been dropped for this one, so it stays until it is replaced.
+	foundLate bool
 	// adopted is set for a list that was read only under earlier options.
 	adopted bool
 	// baseless is set for a delta whose complete list is not in force.

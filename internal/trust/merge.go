@@ -23,6 +23,8 @@ type merge struct {
 	lists []edition
 	// offered has the file of each list that is on disk.
 	offered map[[sha256.Size]byte]string
+	// unusable has the files that are there and cannot be used.
+	unusable []string
 }
 
 // mergeLists keeps every held list that is neither replaced nor retired, so no
@@ -35,6 +37,9 @@ func mergeLists(cas *Trust, held []edition, files []ListFile, now time.Time) *me
 		m.lists = append(m.lists, m.prove(list, held, false))
 	}
 	for _, file := range files {
+		if file.Fault != nil && file.Fault.Reason != fault.Missing {
+			m.unusable = append(m.unusable, file.Name)
+		}
 		for _, list := range file.Lists {
 			if m.offered[list.id] = file.Name; !known[list.id] {
 				known[list.id] = true
@@ -46,6 +51,7 @@ func mergeLists(cas *Trust, held []edition, files []ListFile, now time.Time) *me
 		if m.onDisk(list) {
 			m.lists[i].file, m.lists[i].adopted = m.offered[list.id], false
 		}
+		m.lists[i].signerChain = m.chainOf(list.signer, held)
 		m.lists[i].baseless = list.base != nil && !slices.ContainsFunc(m.lists, func(complete edition) bool {
 			return !complete.damaged && (list.buildsOn(complete) || complete.base == nil && complete.replaces(list))
 		})
@@ -85,19 +91,21 @@ func (m *merge) prove(list edition, held []edition, fresh bool) edition {
 		return list
 	}
 	// Without key IDs, a CA that joins the bundle later may be a mere namesake.
-	list.damaged = list.damaged || slices.ContainsFunc(candidates, func(ca *x509.Certificate) bool {
+	if !list.damaged && slices.ContainsFunc(candidates, func(ca *x509.Certificate) bool {
 		return certfile.MayHaveIssued(ca, list.rawIssuer, list.keyID) &&
 			(fresh || len(list.keyID) > 0 && len(ca.SubjectKeyId) > 0)
-	})
+	}) {
+		list.damaged, list.foundLate = true, !fresh
+	}
 	return list
 }
 
 // needless reports whether a list can leave memory.
 func (m *merge) needless(list edition) bool {
-	if list.damaged {
+	if list.damaged && (m.onDisk(list) || !list.foundLate) {
 		return !m.onDisk(list)
 	}
-	if !m.onDisk(list) && m.retired(list) {
+	if m.standing(list) == retired && m.withdrawn(list) {
 		return true
 	}
 	var later []edition
@@ -116,32 +124,15 @@ func (m *merge) needless(list edition) bool {
 		len(later) >= 2 && slices.ContainsFunc(later, func(other edition) bool { return other.revoked.includes(list.revoked) }))
 }
 
-// retired reports whether a list's signer was in the bundle and is trusted no
-// more, after which nobody need publish the list.
-func (m *merge) retired(list edition) bool {
-	signer := list.signer
-	if signer == nil {
-		return false
-	}
-	expired := func(ca *x509.Certificate) bool { return m.now.After(ca.NotAfter) }
-	for _, ca := range m.cas.bySubject[list.issuer] {
-		if sameKey(ca, signer) && !expired(ca) {
-			return false
-		}
-	}
-	// Peers can still present an intermediate whose own issuer is trusted.
-	return expired(signer) || certfile.SelfIssued(signer) || !slices.ContainsFunc(m.cas.CAs, func(ca *x509.Certificate) bool {
-		return certfile.MayHaveIssued(ca, signer.RawIssuer, signer.AuthorityKeyId)
-	})
-}
-
 // awaited reports whether someone still has to publish editions of a list.
 func (m *merge) awaited(list edition) bool {
-	if !list.latest || m.retired(list) {
+	switch standing := m.standing(list); {
+	case !list.latest, standing == retired:
 		return false
-	}
-	if m.onDisk(list) {
+	case m.onDisk(list):
 		return true
+	case standing == uncertain:
+		return false
 	}
 	inBundle := list.signer != nil && slices.ContainsFunc(m.cas.bySubject[list.issuer], list.signer.Equal)
 	if (!inBundle || list.adopted) && list.overdue(m.now) {
@@ -167,7 +158,7 @@ func (m *merge) due() (due time.Time) {
 // damage returns the fault of each list whose signature does not fit.
 func (m *merge) damage() (faults []*fault.Fault) {
 	for _, list := range m.lists {
-		if list.damaged {
+		if list.damaged && m.onDisk(list) {
 			faults = append(faults, certfile.Malformed(list.file, fmt.Errorf("the list of %q is damaged: its issuer's signature does not fit", list.Issuer)))
 		}
 	}

@@ -16,6 +16,8 @@ type authority struct {
 	// family has the keys that share the CA's name, whose leaves its lists may name.
 	family  []*authority
 	trusted bool
+	// bundled is set for an intermediate that is in the bundle too.
+	bundled bool
 
 	number  int64
 	history [][]byte
@@ -38,6 +40,7 @@ func TestRevocationHasNoGap(t *testing.T) {
 	families := [][]*pki.Cert{
 		{pki.NewCA("rolled"), pki.NewCA("rolled")},
 		{stable.Intermediate("outside"), stable.Intermediate("outside")},
+		{stable.Intermediate("policy").Intermediate("deep")},
 		{pki.NewCA("plain")},
 	}
 	leaves := make(map[*pki.Cert]*pki.Cert)
@@ -66,7 +69,7 @@ func TestRevocationHasNoGap(t *testing.T) {
 		files := func() pki.Files {
 			files := pki.Files{"stable.crt": pki.Bundle(stable)}
 			for i, a := range all {
-				if a.trusted && a.ca.Parent == nil {
+				if a.trusted && a.ca.Parent == nil || a.bundled {
 					files[fmt.Sprint(i, ".crt")] = pki.Bundle(a.ca)
 				}
 				if a.onDisk != nil {
@@ -108,6 +111,13 @@ func TestRevocationHasNoGap(t *testing.T) {
 					t.Skip()
 				}
 				a.trusted, a.onDisk, a.history, a.revoked, a.clean = !a.trusted, nil, nil, nil, true
+			},
+			"an intermediate joins or leaves": func(t *rapid.T) {
+				a := pick(t)
+				if a.ca.Parent == nil {
+					t.Skip()
+				}
+				a.bundled = !a.bundled
 			},
 			"config reload": func(*rapid.T) {
 				// A load that fails leaves the running mount as it is.

@@ -145,20 +145,25 @@ func TestEditionsDoNotPileUp(t *testing.T) {
 }
 
 func TestRetiringACA(t *testing.T) {
-	shortLived := root.Intermediate("short", pki.Valid(-time.Hour, time.Hour))
+	shortLived, otherRoot := root.Intermediate("short", pki.Valid(-time.Hour, time.Hour)), pki.NewCA("other")
 	for name, c := range map[string]struct {
-		old, next *pki.Cert
-		later     time.Duration
-		lists     int
-		fault     fault.Reason
+		old   []*pki.Cert // the first has the list
+		next  *pki.Cert
+		later time.Duration
+		lists int
+		fault fault.Reason
 	}{
-		"a root":                               {pki.NewCA("old"), pki.NewCA("next"), 0, 1, ""},
-		"a root that keeps its name":           {pki.NewCA("root"), root, 0, 1, ""},
-		"an expired intermediate":              {shortLived, root, 2 * time.Hour, 1, ""},
-		"an intermediate that peers can bring": {upper, root, 0, 2, fault.Missing},
+		"a root":                               {cas(pki.NewCA("old")), otherRoot, 0, 1, ""},
+		"a root that keeps its name":           {cas(pki.NewCA("root")), root, 0, 1, ""},
+		"an expired intermediate":              {cas(shortLived), root, 2 * time.Hour, 1, ""},
+		"an intermediate with its root":        {cas(upper, root), otherRoot, 0, 1, ""},
+		"an intermediate, for its sibling":     {cas(issuer), upper.Intermediate("sibling"), 0, 1, ""},
+		"an intermediate that peers can bring": {cas(upper), root, 0, 2, fault.Missing},
+		"two that peers can bring":             {cas(issuer, upper), root, 0, 2, fault.Missing},
+		"one that they may be able to bring":   {cas(issuer), root, 0, 2, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := newRig().deliver(secret(cas(c.old, c.next), c.old.List(9, pki.Revoking(c.old.Leaf())), c.next.List(1)))
+			r := newRig().deliver(secret(append(c.old, c.next), c.old[0].List(9, pki.Revoking(c.old[0].Leaf())), c.next.List(1)))
 			r.wantFault(t, "")
 			r.now = r.now.Add(c.later)
 			r.deliver(secret(cas(c.next), c.next.List(2)))
@@ -166,6 +171,48 @@ func TestRetiringACA(t *testing.T) {
 			r.wantLists(t, c.lists)
 		})
 	}
+}
+
+// Peers can bring a CA that has left the bundle, or a cross-signed copy of it.
+func TestListOutlivesItsCAInTheBundle(t *testing.T) {
+	old := pki.NewCA("old")
+	crossSigned := root.Intermediate("old", pki.Key(old.Key))
+	for name, c := range map[string]struct {
+		ca, client *pki.Cert
+		next       []byte
+	}{
+		"an intermediate's vanishes":       {issuer, leaf, nil},
+		"an intermediate's is cut short":   {issuer, leaf, issuer.List(51)[:90]},
+		"an intermediate's goes back":      {issuer, leaf, issuer.List(49)},
+		"a cross-signed root's is cut":     {old, crossSigned.Leaf(), old.List(51)[:90]},
+		"a cross-signed root's is damaged": {old, crossSigned.Leaf(), pki.Damaged(old.List(51))},
+		"a cross-signed root's goes back":  {old, crossSigned.Leaf(), old.List(49)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			list, files := c.ca.List(50, pki.Revoking(c.client)), secret(cas(root))
+			r := newRig().deliver(secret(cas(root, c.ca), list)).deliver(files.With("ca.crl", list))
+			if c.next != nil {
+				files = files.With("ca.crl", c.next)
+			}
+			r.deliver(files).wantPeer(t, c.client, Revoked)
+			r.deliver(files.With("ca.crl", c.ca.List(52))).wantPeer(t, c.client, accepted)
+		})
+	}
+}
+
+// Outside the bundle, a good edition is dropped once later ones name all that it does.
+func TestIssuerJoinsTheBundleAfterDamagedEditions(t *testing.T) {
+	r := newRig().deliver(secret(cas(root), issuer.List(1, pki.Revoking(leaf))))
+	r.deliver(secret(cas(root), pki.Damaged(issuer.List(2, pki.Revoking(leaf)))))
+	damaged := pki.Damaged(issuer.List(3))
+	r.deliver(secret(cas(root), damaged)).deliver(secret(cas(root, issuer), damaged))
+	r.wantFault(t, fault.Malformed)
+	r.wantPeer(t, leaf, Revoked)
+
+	r.deliver(secret(cas(root, issuer), issuer.List(4)))
+	r.wantFault(t, "")
+	r.wantPeer(t, leaf, accepted)
+	r.wantLists(t, 1)
 }
 
 func TestVanishedListIsAFaultUntilItWasDue(t *testing.T) {
