@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"testing"
 	"time"
-
-	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
 // These benchmarks compare real processes and print tables. Run each once,
@@ -76,14 +74,6 @@ func BenchmarkStartUp(b *testing.B) {
 		newPeer(b, fleetSize).asStock(), newPeer(b, fleetSize).asGlob(), newPeer(b, fleetSize).asList())
 }
 
-func BenchmarkHundredThousand(b *testing.B) {
-	large := newPeer(b, 10*fleetSize).asGlob()
-	starved := &peer{Caddy: New(b), dir: large.dir, size: large.size}
-	starved.asGlob().LimitInotify("max_inotify_watches", 8192)
-	startUps(5, []string{"certmount, 10,000", "certmount, 100,000", "certmount, 100,000 with 8,192 watches"},
-		newPeer(b, fleetSize).asGlob(), large, starved)
-}
-
 func BenchmarkIdle(b *testing.B) {
 	const window = 2 * time.Minute // the runtime collects garbage that often
 	p := newPeer(b, fleetSize).asGlob().running()
@@ -92,33 +82,4 @@ func BenchmarkIdle(b *testing.B) {
 	time.Sleep(window)
 	fmt.Printf("\nIdle with 10,000: %.2f%% of a core, and at most %.2f%% more for reading all files every 10 minutes\n",
 		100*(p.CPU()-before).Seconds()/window.Seconds(), 100*p.rereadCPU().Seconds()/600)
-}
-
-// BenchmarkRequest has all routes in one process, and each kind in every place
-// of the route list: both make more of a difference than what is measured.
-func BenchmarkRequest(b *testing.B) {
-	dir, backend := b.TempDir(), newBackend(b).serve(backendCert(Root), Root)
-	Issuer.Leaf().Secret().With("ca.crt", pki.Bundle(Root)).Publish(dir)
-	stock := fmt.Sprintf("reverse_proxy %s {\ntransport http {\ntls_trust_pool file %[2]s/ca.crt\ntls_client_auth %[2]s/tls.crt %[2]s/tls.key\n}\n}", backend.URL, dir)
-	kinds := []string{stock, block("tls_mount_verify", dir) + "\n" + stock, proxy(backend.URL, block("trust", dir), block("identity", dir)), stock}
-	directives := []string{mount(dir), clientAuth(block("verifier mount", dir))}
-	paths := make([][]string, len(kinds))
-	for i := range len(kinds) * len(kinds) {
-		kind, path := (i+i/len(kinds))%len(kinds), fmt.Sprintf("/%02d", i)
-		paths[kind] = append(paths[kind], path)
-		directives = append(directives, "handle "+path+" {\n"+kinds[kind]+"\n}")
-	}
-	c := Start(b, site(pki.Name, directives...))
-	client := NewClient(c.Addr, TLS(pki.Name, Issuer.Leaf()), true)
-	requests := func(kind int) func(int) float64 {
-		return cpuOf(c, 16, func(i int) error {
-			_, err := client.Fetch(paths[kind][i%len(kinds)])
-			return err
-		})
-	}
-	compare("CPU per proxied request, µs", 1500,
-		&contender{name: "transport http", sample: requests(0)},
-		&contender{name: "with tls_mount_verify", sample: requests(1)},
-		&contender{name: "transport mount", sample: requests(2)},
-		&contender{name: "noise: transport http again", sample: requests(3)})
 }

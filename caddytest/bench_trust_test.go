@@ -31,33 +31,36 @@ func BenchmarkClientHandshake(b *testing.B) {
 		&contender{name: "noise: stock again", sample: handshakes("stock.test", len(clients))})
 }
 
-// BenchmarkPeerRules is laid out as BenchmarkRequest is.
-func BenchmarkPeerRules(b *testing.B) {
-	dir, backend := b.TempDir(), newBackend(b).serve(backendCert(Root))
+// BenchmarkProxiedRequest has all routes in one process, and each kind in every
+// place of the route list: both make more of a difference than what is measured.
+func BenchmarkProxiedRequest(b *testing.B) {
+	dir, backend := b.TempDir(), newBackend(b).serve(backendCert(Root), Root)
 	Issuer.Leaf().Secret().With("ca.crt", pki.Bundle(Root)).Publish(dir)
-	upstream := fmt.Sprintf("\nreverse_proxy %s {\ntransport http {\ntls_trust_pool file %s/ca.crt\n}\n}", backend.URL, dir)
-	plain := block("tls_mount_verify", dir) + upstream
-	kinds := []string{plain, block("tls_mount_verify", dir, "peers spiffe://test/*", "close_streams") + upstream, upstream, plain}
+	stock := fmt.Sprintf("\nreverse_proxy %s {\ntransport http {\ntls_trust_pool file %[2]s/ca.crt\ntls_client_auth %[2]s/tls.crt %[2]s/tls.key\n}\n}", backend.URL, dir)
+	kinds := []struct{ name, route string }{
+		{"transport http", stock},
+		{"with tls_mount_verify", block("tls_mount_verify", dir) + stock},
+		{"with peers and close_streams too", block("tls_mount_verify", dir, "peers spiffe://test/*", "close_streams") + stock},
+		{"transport mount", proxy(backend.URL, block("trust", dir), block("identity", dir))},
+		{"noise: transport http again", stock},
+	}
 	directives := []string{mount(dir), clientAuth(block("verifier mount", dir))}
 	paths := make([][]string, len(kinds))
 	for i := range len(kinds) * len(kinds) {
 		kind, path := (i+i/len(kinds))%len(kinds), fmt.Sprintf("/%02d", i)
 		paths[kind] = append(paths[kind], path)
-		directives = append(directives, "handle "+path+" {\n"+kinds[kind]+"\n}")
+		directives = append(directives, "handle "+path+" {\n"+kinds[kind].route+"\n}")
 	}
 	c := Start(b, site(pki.Name, directives...))
 	client := NewClient(c.Addr, TLS(pki.Name, Issuer.Leaf(pki.Names("spiffe://test/client"))), true)
-	requests := func(kind int) func(int) float64 {
-		return cpuOf(c, 16, func(i int) error {
+	contenders := make([]*contender, len(kinds))
+	for kind := range kinds {
+		contenders[kind] = &contender{name: kinds[kind].name, sample: cpuOf(c, 3*len(kinds), func(i int) error {
 			_, err := client.Fetch(paths[kind][i%len(kinds)])
 			return err
-		})
+		})}
 	}
-	compare("CPU per proxied request, µs", 1500,
-		&contender{name: "tls_mount_verify", sample: requests(0)},
-		&contender{name: "with peers and close_streams", sample: requests(1)},
-		&contender{name: "no tls_mount_verify", sample: requests(2)},
-		&contender{name: "noise: tls_mount_verify again", sample: requests(3)})
+	compare("CPU per proxied request, µs", 3000, contenders...)
 }
 
 // BenchmarkLargeList has an issuer outside the bundle and editions that share
