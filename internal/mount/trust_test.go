@@ -95,7 +95,7 @@ func TestUpdateOfBundleAndListIsOneRotation(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onFakeClock(t, func(r *rig) {
 				files := func(ca *pki.Cert) pki.Files { return pki.Files{"ca.crt": pki.Bundle(ca), "ca.crl": ca.CRL(1)} }
-				write(files(r.CA), r.Dir)
+				write(files(r.CA.Parent), r.Dir)
 				m := pki.Must(r.trust(nil))
 				r.WantReported(status.Loaded)
 				m.Subscribe(func(served *trust.Trust) {
