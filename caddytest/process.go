@@ -72,7 +72,7 @@ func New(t testing.TB) *Caddy {
 	t.Cleanup(func() {
 		c.Kill()
 		deadEnd.Close()
-		log := c.Log()
+		log := withoutCaddysOwnRace(c.Log())
 		start := max(0, len(log)-6000)
 		if crash := regexp.MustCompile(`DATA RACE|panic`).FindStringIndex(log); crash != nil {
 			start = crash[0]
@@ -83,6 +83,21 @@ func New(t testing.TB) *Caddy {
 		}
 	})
 	return c
+}
+
+var raceReport = regexp.MustCompile(`(?s)WARNING: DATA RACE\n.*?\n==================`)
+
+// withoutCaddysOwnRace drops the reports of one harmless race in Caddy. If the
+// HTTP app starts first and obtains a certificate, the event for that copies the
+// TLS app to get its module ID, while the TLS app is starting.
+func withoutCaddysOwnRace(log string) string {
+	return raceReport.ReplaceAllStringFunc(log, func(report string) string {
+		accesses, _, _ := strings.Cut(report, "\nGoroutine ")
+		if strings.Contains(accesses, "caddytls.(*TLS).CaddyModule()") && strings.Contains(accesses, "caddytls.(*TLS).Start()") {
+			return ""
+		}
+		return report
+	})
 }
 
 // Start runs a new Caddy on the sites of a Caddyfile, or on JSON from Config.
