@@ -55,8 +55,16 @@ func (c *Caddy) get(route string) string {
 	return answer
 }
 
-// TryLoad loads a config, also if it has not changed.
-func (c *Caddy) TryLoad(config string) error {
+// TryLoad loads a config, also if it has not changed. When it returns, new
+// connections reach only the config that runs.
+func (c *Caddy) TryLoad(config string) (err error) {
+	c.T.Helper()
+	c.withOldListenersClosed(func() { err = c.post(config) })
+	return err
+}
+
+// post returns as soon as Caddy has answered a load.
+func (c *Caddy) post(config string) error {
 	c.T.Helper()
 	// A warning of the adapter comes first, and makes the code 200 regardless.
 	if code, answer := c.Call(http.MethodPost, "/load", c.complete(config)); code != http.StatusOK || strings.Contains(answer, `{"error":`) {

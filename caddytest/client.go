@@ -45,18 +45,22 @@ func Handshake(addr string, config *tls.Config) (tls.ConnectionState, error) {
 }
 
 // Serves reports whether a fresh, verified handshake shows the certificate.
-func (c *Caddy) Serves(cert *pki.Cert) bool {
+func (c *Caddy) Serves(cert *pki.Cert) bool { return c.shows(cert) == nil }
+
+func (c *Caddy) shows(cert *pki.Cert) error {
 	state, err := Handshake(c.Addr, TLS(cert.DNSNames[0], nil))
-	return err == nil && state.PeerCertificates[0].Equal(cert.Certificate)
+	if err == nil && !state.PeerCertificates[0].Equal(cert.Certificate) {
+		err = fmt.Errorf("got serial %x", state.PeerCertificates[0].SerialNumber)
+	}
+	return err
 }
 
 // WantServed checks at once.
 func (c *Caddy) WantServed(certs ...*pki.Cert) {
 	c.T.Helper()
 	for _, cert := range certs {
-		if !c.Serves(cert) {
-			_, err := Handshake(c.Addr, TLS(cert.DNSNames[0], nil))
-			c.T.Fatalf("serial %x is not served for %s; the handshake's error: %v", cert.SerialNumber, cert.DNSNames[0], err)
+		if err := c.shows(cert); err != nil {
+			c.T.Fatalf("serial %x is not served for %s: %v", cert.SerialNumber, cert.DNSNames[0], err)
 		}
 	}
 }

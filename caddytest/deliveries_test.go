@@ -84,7 +84,7 @@ func TestGreenMeansThatClientsConnect(t *testing.T) {
 			t.Fatalf("delivery %d has the faults %q, and the status %+v", i, d.faults, s)
 		}
 		for _, host := range hosts {
-			state, err := verified(c, host)
+			state, err := Handshake(c.Addr, TLS(host, nil))
 			if err != nil {
 				t.Fatalf("after delivery %d, with the faults %q, a client of %s fails: %v", i, d.faults, host, err)
 			}

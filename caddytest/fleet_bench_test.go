@@ -4,13 +4,15 @@ import (
 	"fmt"
 	"testing"
 	"time"
+
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
 // timeReload loads the running config again.
 func (p *peer) timeReload(int) float64 {
 	time.Sleep(time.Second) // the last load's clean-up and garbage
 	start := time.Now()
-	p.Load(p.config)
+	pki.Check(p.post(p.config))
 	return milliseconds(time.Since(start))
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"crypto/rand"
 	"crypto/rsa"
-	"crypto/tls"
 	"fmt"
 	"net/http"
 	"net/http/httputil"
@@ -32,15 +31,6 @@ func chained(certs ...*pki.Cert) pki.Files {
 func selfSigned(options ...pki.Option) *pki.Cert { return (*pki.Cert)(nil).Leaf(options...) }
 
 func serialOf(cert *pki.Cert) string { return cert.SerialNumber.Text(16) }
-
-// verified makes a handshake that a reload's closing listener does not fail.
-func verified(c *Caddy, host string) (state tls.ConnectionState, err error) {
-	err = retried(func() error {
-		state, err = Handshake(c.Addr, TLS(host, nil))
-		return err
-	})
-	return state, err
-}
 
 // decided returns the status of a pair's mount once Caddy has read its files.
 func decided(c *Caddy, path string) Status {

@@ -45,7 +45,7 @@ func (p *peer) asGlob() *peer { return p.configure("load_mounts", `{"path":"`+p.
 func (p *peer) asList() *peer { return p.configure("load_mounts", `{"path":"DIR"}`) }
 
 func (p *peer) asStock() *peer {
-	p.reload = func() { p.Load(p.config) }
+	p.reload = func() { pki.Check(p.post(p.config)) }
 	return p.configure("load_files", `{"certificate":"DIR/tls.crt","key":"DIR/tls.key"}`)
 }
 

@@ -40,11 +40,11 @@ func TestMountNeverWeakensClientAuth(t *testing.T) {
 				config := site("open.test", pinned) + site(keys, directives...) + site("open2.test", pinned)
 				c.Load(config)
 				for _, host := range hosts {
-					if retried(func() error { return Request(c.Addr, TLS(host, client)) }) != nil || Request(c.Addr, TLS(host, nil)) == nil {
+					if Request(c.Addr, TLS(host, client)) != nil || Request(c.Addr, TLS(host, nil)) == nil {
 						t.Errorf("%s refuses a good client, or admits one with no certificate:\n%s", host, c.complete(config))
 					}
 				}
-				must(t, retried(func() error { return Request(c.Addr, TLS("open.test", nil)) }))
+				must(t, Request(c.Addr, TLS("open.test", nil)))
 			}
 		}
 	}
@@ -65,16 +65,6 @@ func TestGuardedSiteCannotBeReachedThroughAnOpenOne(t *testing.T) {
 			t.Errorf("through %s: %v", front, err)
 		}
 	}
-}
-
-// retried gets past the listener that a load is closing.
-func retried(attempt func() error) (err error) {
-	for range 5 {
-		if err = attempt(); !wasReset(err) {
-			break
-		}
-	}
-	return err
 }
 
 func TestSitesShareAGlobAndItIsAlwaysHTTPS(t *testing.T) {

@@ -32,13 +32,15 @@ func TestRecipeForSystemd(t *testing.T) {
 
 	other, added := issued(t, pki.Names("other.example.com"))
 	c.ConfigFile(sites + site("other.example.com", mount(other.dir)))
-	must(t, c.process.Signal(syscall.SIGUSR1))
-	c.AwaitServed(added)
+	c.withOldListenersClosed(func() {
+		must(t, c.process.Signal(syscall.SIGUSR1))
+		c.AwaitServed(added)
+	})
 	c.AwaitServed(v.rotate(pki.Names("app.example.com")))
 
 	monitor := &Client{Client: http.Client{Timeout: patience}, URL: "http://" + health}
 	Eventually(t, "the added mount has metrics", func() bool {
-		metrics, _ := monitor.Fetch("/metrics") // the old server may still be closing
+		metrics, _ := monitor.Fetch("/metrics") // the HTTPS server may have started first
 		return strings.Contains(metrics, other.dir)
 	})
 	_, err := monitor.Fetch("/ready")

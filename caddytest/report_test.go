@@ -117,7 +117,6 @@ func TestEachReasonAppearsAlikeEverywhere(t *testing.T) {
 			}
 			for _, reload := range []func(string){func(string) {}, c.Load, c.FailLoad} {
 				reload(config)
-				must(t, retried(c.Handshakes(pki.Name)))
 				c.WantServed(good)
 				metrics, s := c.Metrics(), c.Statuses(v.dir)[0]
 				if s.Error != first.Error || !s.Since.Equal(first.Since) || len(metrics) != 6 || metrics[series("stale", v.dir, "server")] != stale ||

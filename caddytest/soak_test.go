@@ -50,7 +50,7 @@ func (s *soak) config() string {
 }
 
 func (s *soak) admits(ca *pki.Cert) bool {
-	return retried(func() error { return Request(s.Addr, TLS(pki.Name, ca.Leaf())) }) == nil
+	return Request(s.Addr, TLS(pki.Name, ca.Leaf())) == nil
 }
 
 func (s *soak) putTrust() {

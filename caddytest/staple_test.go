@@ -38,7 +38,7 @@ func briefResponder(t *testing.T) (option pki.Option, status *atomic.Int32) {
 // stapleOf returns what a verifying client is given.
 func stapleOf(t *testing.T, c *Caddy) string {
 	t.Helper()
-	state, err := verified(c, pki.Name)
+	state, err := Handshake(c.Addr, TLS(pki.Name, nil))
 	must(t, err)
 	return string(state.OCSPResponse)
 }
