@@ -53,8 +53,10 @@ func BenchmarkSwapAll(b *testing.B) {
 	fmt.Printf("  certmount after each 10,000, MiB: resident %v, live heap %v; stock at the end: resident %d\n", resident, heap, stock.Resident()>>20)
 }
 
-// startUps compares time and memory, with one process running at a time.
-func startUps(rounds int, names []string, peers ...*peer) {
+// BenchmarkStartUp compares time and memory, with one process running at a time.
+func BenchmarkStartUp(b *testing.B) {
+	names := []string{"stock, 10,000", "certmount, a glob of 10,000", "certmount, a list of 10,000"}
+	peers := []*peer{newPeer(b, fleetSize).asStock(), newPeer(b, fleetSize).asGlob(), newPeer(b, fleetSize).asList()}
 	times, sizes := make([]*contender, len(peers)), make([]*contender, len(peers))
 	for i, p := range peers {
 		sizes[i] = &contender{name: names[i]}
@@ -65,13 +67,8 @@ func startUps(rounds int, names []string, peers ...*peer) {
 			return milliseconds(took)
 		}}
 	}
-	compare("Start-up, ms", rounds, times...)
+	compare("Start-up, ms", 9, times...)
 	show("Resident memory, MiB", sizes...)
-}
-
-func BenchmarkStartUp(b *testing.B) {
-	startUps(9, []string{"stock, 10,000", "certmount, a glob of 10,000", "certmount, a list of 10,000"},
-		newPeer(b, fleetSize).asStock(), newPeer(b, fleetSize).asGlob(), newPeer(b, fleetSize).asList())
 }
 
 func BenchmarkIdle(b *testing.B) {

@@ -4,15 +4,13 @@ import (
 	"fmt"
 	"testing"
 	"time"
-
-	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
 // timeReload loads the running config again.
 func (p *peer) timeReload(int) float64 {
 	time.Sleep(time.Second) // the last load's clean-up and garbage
 	start := time.Now()
-	pki.Check(p.post(p.config))
+	p.forceReload()
 	return milliseconds(time.Since(start))
 }
 

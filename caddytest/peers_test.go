@@ -44,8 +44,11 @@ func (p *peer) configure(loader, entry string) *peer {
 func (p *peer) asGlob() *peer { return p.configure("load_mounts", `{"path":"`+p.dir+`/*"}`) }
 func (p *peer) asList() *peer { return p.configure("load_mounts", `{"path":"DIR"}`) }
 
+// forceReload does not wait for the old listeners, which would add to the time.
+func (p *peer) forceReload() { pki.Check(p.post(p.config)) }
+
 func (p *peer) asStock() *peer {
-	p.reload = func() { pki.Check(p.post(p.config)) }
+	p.reload = p.forceReload
 	return p.configure("load_files", `{"certificate":"DIR/tls.crt","key":"DIR/tls.key"}`)
 }
 

@@ -57,7 +57,7 @@ func TestRecipeForSessionTickets(t *testing.T) {
 	for replica, wantResumed := range []bool{false, true} {
 		c := New(t)
 		c.Data = storage
-		c.Start(c.Config(`{"certificates":{"load_mounts":[{"path":"` + v.dir + `"}]},` + tickets + `}`))
+		c.Start(c.Config(`{"certificates":{` + loadMounts(v.dir) + `},` + tickets + `}`))
 		if state, err := Handshake(c.Addr, client); err != nil || state.DidResume != wantResumed {
 			t.Fatalf("replica %d: resumed is %v, and the error %v", replica, state.DidResume, err)
 		}
