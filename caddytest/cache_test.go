@@ -160,8 +160,8 @@ func TestAutomaticHTTPSLeavesMountedNamesAlone(t *testing.T) {
 func responder(t *testing.T) (at func(path string) pki.Option, asked *atomic.Int32) {
 	asked = new(atomic.Int32)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		request := pki.Must(ocsp.ParseRequest(pki.Must(io.ReadAll(r.Body))))
-		if asked.Add(1); r.URL.Path == "/hang" {
+		request := pki.Must(pki.OCSPRequest(r))
+		if asked.Add(1); strings.HasPrefix(r.URL.Path, "/hang") {
 			<-t.Context().Done()
 			return
 		}

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"net"
 	"net/http"
@@ -25,12 +26,13 @@ import (
 )
 
 // patience bounds every wait. It is no measure of speed.
-const patience = 2 * time.Minute
+var patience = 2 * time.Minute
 
 var binary string
 
 // Main builds Caddy once, with the race detector if the tests have it, and runs them.
 func Main(m *testing.M) {
+	flag.DurationVar(&patience, "patience", patience, "how long a test waits for a condition before it fails")
 	dir := pki.Must(os.MkdirTemp("", "caddytest"))
 	defer os.RemoveAll(dir)
 	pki.Check(os.Chmod(dir, 0o755)) // one test runs it as another user
@@ -219,6 +221,16 @@ func (c *Caddy) TryStart(config string) error {
 		}
 	})
 	return err
+}
+
+// Ended reports whether the process has ended.
+func (c *Caddy) Ended() bool {
+	select {
+	case <-c.ended:
+		return true
+	default:
+		return false
+	}
 }
 
 // Kill ends the process with SIGKILL.

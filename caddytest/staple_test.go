@@ -1,7 +1,6 @@
 package caddytest
 
 import (
-	"io"
 	"net/http"
 	"net/http/httptest"
 	"sync/atomic"
@@ -20,8 +19,7 @@ const responderDown = -1
 func briefResponder(t *testing.T) (option pki.Option, status *atomic.Int32) {
 	status = new(atomic.Int32)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		body, _ := io.ReadAll(r.Body) // the parser tells
-		request, err := ocsp.ParseRequest(body)
+		request, err := pki.OCSPRequest(r)
 		now, status := time.Now(), int(status.Load())
 		if err != nil || status == responderDown {
 			w.WriteHeader(http.StatusServiceUnavailable)

@@ -1,15 +1,17 @@
 package staple
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/crypto/ocsp"
@@ -60,7 +62,7 @@ func (f *Fetcher) ask(ctx context.Context, cert tls.Certificate) (Result, error)
 	if err != nil {
 		return Result{}, err
 	}
-	answer, err := f.call(ctx, http.MethodPost, cert.Leaf.OCSPServer[0], request)
+	answer, err := f.get(ctx, strings.TrimSuffix(cert.Leaf.OCSPServer[0], "/")+"/"+url.QueryEscape(base64.StdEncoding.EncodeToString(request)))
 	if err != nil {
 		return Result{}, err
 	}
@@ -92,7 +94,7 @@ func (f *Fetcher) issuer(ctx context.Context, cert tls.Certificate) (*x509.Certi
 	if len(cert.Leaf.IssuingCertificateURL) == 0 {
 		return nil, errors.New("the chain lacks the issuer, and the certificate gives no address for it")
 	}
-	der, err := f.call(ctx, http.MethodGet, cert.Leaf.IssuingCertificateURL[0], nil)
+	der, err := f.get(ctx, cert.Leaf.IssuingCertificateURL[0])
 	if err != nil {
 		return nil, fmt.Errorf("fetching the issuer: %w", err)
 	}
@@ -103,13 +105,12 @@ func (f *Fetcher) issuer(ctx context.Context, cert tls.Certificate) (*x509.Certi
 	return issuer, nil
 }
 
-func (f *Fetcher) call(ctx context.Context, method, url string, body []byte) ([]byte, error) {
-	req, err := http.NewRequestWithContext(ctx, method, url, bytes.NewReader(body))
+// get is the only kind of request. A certificate chooses the address, and a POST
+// would let it drive a local service such as Caddy's admin API.
+func (f *Fetcher) get(ctx context.Context, address string) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return nil, err
-	}
-	if body != nil {
-		req.Header.Set("Content-Type", "application/ocsp-request")
 	}
 	resp, err := f.client.Do(req)
 	if err != nil {
@@ -117,7 +118,7 @@ func (f *Fetcher) call(ctx context.Context, method, url string, body []byte) ([]
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("%s answered %s", url, resp.Status)
+		return nil, fmt.Errorf("%s answered %s", req.URL.Host, resp.Status)
 	}
 	return io.ReadAll(io.LimitReader(resp.Body, maxAnswerSize))
 }

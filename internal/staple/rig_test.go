@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
-	"io"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -94,7 +93,7 @@ func (r *rig) RoundTrip(req *http.Request) (*http.Response, error) {
 		<-req.Context().Done()
 		return nil, req.Context().Err()
 	}
-	request := pki.Must(ocsp.ParseRequest(pki.Must(io.ReadAll(req.Body))))
+	request := pki.Must(pki.OCSPRequest(req))
 	resp := ocsp.Response{Status: ocsp.Good, SerialNumber: request.SerialNumber, ThisUpdate: time.Now(), NextUpdate: time.Now().Add(life)}
 	signer := answer(&resp)
 	if signer == nil {

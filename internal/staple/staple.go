@@ -52,10 +52,14 @@ type Fetcher struct {
 func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *x509.Certificate, err error)) *Fetcher {
 	return &Fetcher{
 		ctx: ctx,
-		// Requests are hours apart, so no connection is kept.
-		client: &http.Client{Timeout: requestTimeout, Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}},
-		store:  store{storage: storage},
-		warn:   warn,
+		client: &http.Client{
+			Timeout: requestTimeout,
+			// Requests are hours apart, so no connection is kept.
+			Transport:     &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true},
+			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		},
+		store: store{storage: storage},
+		warn:  warn,
 	}
 }
 

@@ -1,0 +1,44 @@
+package caddytest
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+)
+
+func respondsAt(url string) pki.Option { return func(c *pki.Cert) { c.OCSPServer = []string{url} } }
+
+func TestCertificateCannotMakeCaddyPost(t *testing.T) {
+	t.Parallel()
+	for name, url := range map[string]func(t *testing.T, stop string) string{
+		"the route":              func(_ *testing.T, stop string) string { return stop },
+		"the route with a query": func(_ *testing.T, stop string) string { return stop + "?" },
+		"a redirect to it": func(t *testing.T, stop string) string {
+			server := httptest.NewServer(http.RedirectHandler(stop, http.StatusTemporaryRedirect))
+			t.Cleanup(server.Close)
+			return server.URL
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			at, _ := responder(t)
+			c, dir := New(t), t.TempDir()
+			v, _ := issued(t)
+			c.Start(app(v.dir) + site("https://", mount(dir+"/*")))
+			stop := respondsAt(url(t, "http://"+c.Admin+"/stop"))
+			tenant := Issuer.Leaf(pki.Names("tenant.test"), stop)
+			tenant.Secret().Publish(dir + "/tenant")
+			c.AwaitServed(tenant, v.rotate(stop))
+			for range 3 { // each staple is a request that began after the two above
+				cert := v.rotate(at("/good"))
+				Eventually(t, "the staple comes", func() bool { return stapled(c, cert) || c.Ended() })
+			}
+			if c.Ended() {
+				t.Fatal("Caddy has stopped")
+			}
+			c.WantServed(tenant)
+		})
+	}
+}
