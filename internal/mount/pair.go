@@ -173,11 +173,11 @@ func (m *Pair) selectFiles(s *snapshot.Snapshot) layout.PairSelection {
 func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, result readResult) bool {
 	candidate, plan := m.candidate, m.plan
 	if result.changed {
+		m.parsing.Store(true) // before the lock, so that a long wait is not blamed on the disk
 		if m.group != nil && snap.Size() > largeFiles {
-			m.reader.task.Await(m.group.large.Lock)
+			m.group.large.Lock()
 			defer m.group.large.Unlock()
 		}
-		m.parsing.Store(true)
 		candidate, plan = selection.Parse(snap)
 		m.parsing.Store(false)
 		m.awaitTrust(candidate.Pair)

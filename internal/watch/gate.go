@@ -47,18 +47,24 @@ func (g *Gate) leave() {
 // Call makes a system call through a gate. It returns ErrHung, at once, if the
 // gate has been full for long. The task may be nil.
 func (t *Task) Call(g *Gate, call func() error) error {
-	entered := g.tryEnter()
-	if !entered {
-		t.Await(func() {
-			for pause := time.Millisecond; !entered && time.Since(time.Unix(0, g.enteredAt.Load())) < gateTimeout; pause = min(2*pause, time.Second/4) {
-				time.Sleep(pause)
-				entered = g.tryEnter()
-			}
-		})
-	}
-	if !entered {
-		return ErrHung
+	for pause := time.Millisecond; !g.tryEnter(); pause = min(2*pause, time.Second/4) {
+		if time.Since(time.Unix(0, g.enteredAt.Load())) >= gateTimeout {
+			return ErrHung
+		}
+		time.Sleep(pause)
+		if t != nil {
+			t.gateWaitAt.Store(new(time.Now()))
+		}
 	}
 	defer g.leave()
 	return call()
+}
+
+// sinceGateWait is the time since the task last waited at a gate, or else Timeout.
+// Waiting behind other tasks is no stall.
+func (t *Task) sinceGateWait() time.Duration {
+	if at := t.gateWaitAt.Load(); at != nil {
+		return time.Since(*at)
+	}
+	return Timeout
 }

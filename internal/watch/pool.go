@@ -8,39 +8,37 @@ import (
 const (
 	// Timeout is how long a run may take before it counts as stalled.
 	Timeout = 10 * time.Second
-	// slowAfter is how long a run may keep other tasks waiting for its worker.
+	// slowAfter is how long a run may hold its slot.
 	slowAfter = 25 * time.Millisecond
 	// quickRun is far more than a poll takes on a local file system.
 	quickRun = 200 * time.Microsecond
-	// maxAwaiting bounds the runs that wait for their turn at something. Beyond it,
-	// only urgent tasks start.
-	maxAwaiting = 1024
+	// maxSlow is the number of slow runs at which only urgent tasks start. It
+	// exceeds maxAllCalls, so that calls that never return cannot stop the polls.
+	maxSlow = maxAllCalls + 1024
 )
 
-// A Pool runs the tasks of one configured path, so that a burst on one path
-// delays no other.
+// A Pool is a semaphore for the tasks of one configured path, so that a burst on
+// one path delays no other. A task has no goroutine until it has a slot.
 //
-// A run that is slow makes room for two more workers. So the pool gets past any
-// number of hanging tasks in a logarithmic number of steps.
+// A slow run releases its slot, and adds another until it ends. So the pool gets
+// past any number of hanging tasks in a logarithmic number of steps.
 type Pool struct {
 	size int
 
 	mu              sync.Mutex
-	urgent, routine []*Task
-	workers, slow   int
-	awaiting        int
+	urgent, routine []*Task // waiting for a slot
+	held, slow      int     // runs with a slot, and runs that have released theirs
 }
 
-// NewPool returns a pool with up to size workers while no run is slow.
+// NewPool returns a pool with size slots while no run is slow.
 func NewPool(size int) *Pool { return &Pool{size: size} }
 
-// schedule is a task's standing in its pool.
+// schedule is a task's state in its pool.
 type schedule struct {
 	cause                            Cause // of the next run; zero if none is due
 	urgent, running, stalled, closed bool
 	// The next run answers waiting, and the present one answering.
 	waiting, answering []*waiter
-	worker             *worker // while it runs
 	alarm              *time.Timer
 	alarmAt            time.Time
 }
@@ -107,152 +105,122 @@ func (p *Pool) enqueue(t *Task) {
 	} else {
 		p.routine = append(p.routine, t)
 	}
-	// One worker gets through quick polls with the least CPU time.
-	if t.cause != Polled || len(t.waiting) > 0 || p.workers == p.slow {
-		p.spawn(1)
+	// One goroutine gets through quick polls with the least CPU time.
+	if t.cause != Polled || len(t.waiting) > 0 || p.held == 0 {
+		p.startNext()
 	}
 }
 
-func (p *Pool) limit() int { return p.size + 2*p.slow }
-
-func (p *Pool) spawn(n int) {
-	for range min(n, p.limit()-p.workers) {
-		p.workers++
-		go (&worker{pool: p}).work()
+func (p *Pool) startNext() {
+	if t := p.acquire(); t != nil {
+		go p.run(t)
 	}
 }
 
-func (p *Pool) next() *Task {
-	for _, queue := range []*[]*Task{&p.urgent, &p.routine} {
-		if queue == &p.routine && p.awaiting >= maxAwaiting {
-			break
+// acquire gives a free slot to the next task, or returns nil.
+func (p *Pool) acquire() *Task {
+	for p.held < p.size+p.slow {
+		var t *Task
+		switch {
+		case len(p.urgent) > 0:
+			t, p.urgent = p.urgent[0], p.urgent[1:]
+		case len(p.routine) == 0:
+			p.urgent, p.routine = nil, nil // frees the arrays
+			return nil
+		case p.slow < maxSlow:
+			t, p.routine = p.routine[0], p.routine[1:]
+		default:
+			return nil
 		}
-		for len(*queue) > 0 {
-			t := (*queue)[0]
-			*queue = (*queue)[1:]
-			if t.cause != 0 && !t.running {
-				return t
-			}
+		if t.cause != 0 && !t.running {
+			t.running = true
+			p.held++
+			return t
 		}
-		*queue = nil
 	}
 	return nil
 }
 
-// A worker is a goroutine of a pool. The pool's lock guards its fields.
-type worker struct {
-	pool     *Pool
-	task     *Task
-	since    time.Time
-	slow     bool
-	awaiting bool
-	watchdog *time.Timer
-}
-
-func (w *worker) work() {
-	p := w.pool
+// run runs a task that has a slot, and then the next ones: a new goroutine for
+// each would cost more than an idle poll does.
+func (p *Pool) run(t *Task) {
+	result := make(chan bool, 1)
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	w.watchdog = time.AfterFunc(slowAfter, w.overdue)
-	defer w.watchdog.Stop()
-	for p.workers <= p.limit() {
-		if w.task = p.next(); w.task == nil {
-			break
+	slow := time.AfterFunc(slowAfter, func() { p.finishSlow(t, result) })
+	for {
+		cause, closed := t.cause, t.closed
+		t.cause, t.urgent = 0, false
+		t.waiting, t.answering = nil, append(t.answering, t.waiting...)
+		p.mu.Unlock()
+
+		began, done := time.Now(), true
+		if closed {
+			_ = t.Follow(nil) // following nothing cannot fail
+		} else {
+			done = t.job.Run(cause)
 		}
-		w.run(w.task)
+		if !slow.Stop() {
+			result <- done
+			return
+		}
+
+		p.mu.Lock()
+		p.finish(t, done)
+		if time.Since(began) > quickRun {
+			p.startNext()
+		}
+		p.held--
+		if t = p.acquire(); t == nil {
+			p.mu.Unlock()
+			return
+		}
+		slow.Reset(slowAfter)
 	}
-	w.task = nil
-	p.workers--
 }
 
-// run is called with the pool's lock held, and releases it while the job runs.
-func (w *worker) run(t *Task) {
-	p, cause, closed := w.pool, t.cause, t.closed
-	t.cause, t.urgent, t.running = 0, false, true
-	t.waiting, t.answering = nil, append(t.answering, t.waiting...)
-	t.worker, w.since = w, time.Now()
-	w.watchdog.Reset(slowAfter)
-
-	p.mu.Unlock()
-	done := true
-	if closed {
-		_ = t.Follow(nil) // following nothing cannot fail
-	} else {
-		done = t.job.Run(cause)
-	}
-	p.mu.Lock()
-
+func (p *Pool) finish(t *Task, done bool) {
 	if done {
 		release(t.answering...)
 		t.answering = nil
 	}
-	if w.slow {
-		p.slow--
-	}
-	if len(p.routine) > 0 && time.Since(w.since) > quickRun {
-		p.spawn(1)
-	}
-	if t.stalled {
-		t.cause |= Polled // Stalled may have come after the run's own result
-	}
-	w.slow, t.running, t.stalled, t.worker = false, false, false, nil
+	t.running, t.stalled = false, false
 	if t.cause != 0 {
 		p.enqueue(t)
 	}
 }
 
-// Await is for a run that must wait for other tasks, by calling wait. That time
-// never makes it count as stalled. The task may be nil.
-func (t *Task) Await(wait func()) {
-	if t == nil {
-		wait()
-		return
-	}
-	p := t.pool
+// finishSlow releases the slot of a slow run, and waits for its result.
+func (p *Pool) finishSlow(t *Task, result <-chan bool) {
 	p.mu.Lock()
-	w := t.worker
-	w.awaiting = true
-	p.awaiting++
+	p.held--
+	p.slow++
+	p.startNext() // in the released slot
+	p.startNext() // in the added one
 	p.mu.Unlock()
 
-	wait()
+	done := p.awaitResult(t, result)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if w.awaiting = false; w.slow {
-		w.since = time.Now()
-	}
-	p.awaiting--
+	p.slow--
+	p.finish(t, done)
+	p.startNext() // maxSlow may have held it back
 }
 
-// overdue marks the present run as slow, and later as stalled.
-func (w *worker) overdue() {
-	p := w.pool
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	t, elapsed := w.task, time.Since(w.since)
-	switch {
-	case t == nil:
-	case !w.slow && elapsed < slowAfter:
-		w.watchdog.Reset(slowAfter - elapsed)
-	case !w.slow:
-		w.slow = true
-		p.slow++
-		p.spawn(len(p.urgent) + len(p.routine))
-		w.watchdog.Reset(Timeout - elapsed)
-	case w.awaiting:
-		w.watchdog.Reset(Timeout)
-	case elapsed < Timeout:
-		w.watchdog.Reset(Timeout - elapsed)
-	case !t.stalled:
-		t.stalled = true
-		p.mu.Unlock()
-		t.job.Stalled()
-		p.mu.Lock()
-		if t.stalled {
-			t.releaseAll()
-		} else {
-			go t.Poll() // the run ended meanwhile, and its result must come last
+// awaitResult reports a stall if the result takes too long.
+func (p *Pool) awaitResult(t *Task, result <-chan bool) (done bool) {
+	for left := Timeout - slowAfter; left > 0; left = Timeout - t.sinceGateWait() {
+		select {
+		case done := <-result:
+			return done
+		case <-time.After(left):
 		}
 	}
+	t.job.Stalled()
+	p.mu.Lock()
+	t.stalled = true
+	t.cause |= Polled // Stalled may have come after the run's own result
+	t.releaseAll()
+	p.mu.Unlock()
+	return <-result
 }

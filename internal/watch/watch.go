@@ -52,13 +52,15 @@ type poll struct {
 	tasks []*Task
 }
 
-// A Task connects a job to its events, its poll and its worker pool.
+// A Task connects a job to its events, its poll and its pool.
 type Task struct {
 	hub      *Hub
 	pool     *Pool
 	job      Job
 	interval time.Duration
 	onEvent  func(name string)
+
+	gateWaitAt atomic.Pointer[time.Time]
 
 	position int        // in its poll, or -1 once closed; guarded by the hub's lock
 	followed []interest // guarded by the events' lock

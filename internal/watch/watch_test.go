@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -76,6 +77,56 @@ func TestBurstIsMergedAndBounded(t *testing.T) {
 		// The four that were running must run again, since they may have missed the change.
 		if n := shared.runs.Load(); n != 1004 {
 			t.Errorf("got %d runs, want 1004", n)
+		}
+	})
+}
+
+func TestEventGoesAheadOfABacklogThatHoldsNoGoroutines(t *testing.T) {
+	for name, submit := range map[string]func(*Task){
+		"polls": (*Task).Poll,
+		"check": func(task *Task) { task.pool.submit(task, Requested, false, nil) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				hub, pool, step := NewHub(nil), NewPool(1), make(chan struct{})
+				defer close(step)
+				backlog, last := &job{run: func() { <-step }}, new(job)
+				var task *Task
+				for _, j := range append(slices.Repeat([]*job{backlog}, 10_000), last) {
+					task = hub.NewTask(pool, j, time.Hour, nil)
+					defer task.Close()
+					submit(task)
+				}
+				synctest.Wait()
+				if n := runtime.NumGoroutine(); n > 100 {
+					t.Errorf("the backlog holds %d goroutines", n)
+				}
+				task.notify("")
+				step <- struct{}{}
+				synctest.Wait()
+				if last.runs.Load() != 1 {
+					t.Error("the event did not get the first free slot")
+				}
+			})
+		})
+	}
+}
+
+func TestStallComesAtTheTimeoutAndIsFollowedByAPoll(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		release := make(chan struct{})
+		hanging := &job{run: func() { <-release }}
+		task := NewHub(nil).NewTask(NewPool(1), hanging, time.Hour, nil)
+		defer task.Close()
+		start := time.Now()
+		Check(t.Context(), Requested, task)
+		if took := time.Since(start); took != Timeout {
+			t.Errorf("Check returned after %v, want %v", took, Timeout)
+		}
+		close(release)
+		synctest.Wait()
+		if n := hanging.runs.Load(); n != 2 {
+			t.Errorf("got %d runs, want 2", n)
 		}
 	})
 }
@@ -169,11 +220,14 @@ func TestHungFileSystemHoldsFewThreadsAndNoOtherTask(t *testing.T) {
 		hub, pool, release := NewHub(nil), NewPool(2), make(chan struct{})
 		defer close(release)
 		var calls atomic.Int32
-		hung := startCallers(t, hub, pool, new(Gate), 3*maxAwaiting, func() {
+		hung := startCallers(t, hub, pool, new(Gate), 3*maxSlow, func() {
 			calls.Add(1)
 			<-release
 		})
 		time.Sleep(time.Second)
+		if n := runtime.NumGoroutine(); n > 5*maxSlow {
+			t.Errorf("%d hung tasks hold %d goroutines", len(hung), n)
+		}
 		healthy := new(job)
 		task := hub.NewTask(pool, healthy, time.Hour, nil)
 		defer task.Close()
