@@ -2,13 +2,13 @@ package snapshot
 
 import (
 	"cmp"
-	"os"
 	"path/filepath"
 	"regexp"
 	"strconv"
-	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/prometheus/procfs"
 
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
@@ -35,25 +35,25 @@ type mountPoint struct {
 // otherGate is for paths that no table covers.
 var otherGate watch.Gate
 
-func parseMountTable(mountinfo string, gates map[string]*watch.Gate) *mountTable {
+func newMountTable(mounts []*procfs.MountInfo, gates map[string]*watch.Gate) *mountTable {
 	table := &mountTable{points: make(map[string]mountPoint), gates: make(map[string]*watch.Gate), readAt: time.Now()}
-	for line := range strings.Lines(mountinfo) {
-		fields := strings.Fields(line)
-		if len(fields) < 5 {
-			continue
-		}
-		point := octalEscape.ReplaceAllStringFunc(fields[4], func(code string) string {
-			char, _ := strconv.ParseUint(code[1:], 8, 8) // the pattern admits only a byte
-			return string([]byte{byte(char)})
-		})
-		device, entry := fields[2], mountPoint{subPath: inGeneration.MatchString(fields[3])}
-		if !strings.Contains(line, " - tmpfs ") {
+	for _, m := range mounts {
+		device, entry := m.MajorMinorVer, mountPoint{subPath: inGeneration.MatchString(m.Root)}
+		if m.FSType != "tmpfs" {
 			entry.gate = cmp.Or(table.gates[device], gates[device], new(watch.Gate))
 			table.gates[device] = entry.gate
 		}
-		table.points[point] = entry
+		table.points[unescape(m.MountPoint)] = entry
 	}
 	return table
+}
+
+// unescape decodes the kernel's escapes, such as \040 for a space, which procfs leaves in.
+func unescape(path string) string {
+	return octalEscape.ReplaceAllStringFunc(path, func(code string) string {
+		char, _ := strconv.ParseUint(code[1:], 8, 8) // the pattern admits only a byte
+		return string([]byte{byte(char)})
+	})
 }
 
 // gateAt returns the gate of a path, given that of its directory.
@@ -89,8 +89,8 @@ func currentMounts() *mountTable {
 		return last
 	}
 	defer readingMounts.Store(false)
-	mountinfo, _ := os.ReadFile("/proc/self/mountinfo") // only Linux has it
-	latestMounts.CompareAndSwap(last, parseMountTable(string(mountinfo), cmp.Or(last, new(mountTable)).gates))
+	mounts, _ := procfs.GetMounts() // only Linux has them
+	latestMounts.CompareAndSwap(last, newMountTable(mounts, cmp.Or(last, new(mountTable)).gates))
 	return latestMounts.Load()
 }
 

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"github.com/certmount/caddy-certmount/internal/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
@@ -75,15 +77,23 @@ func TestOnlyRegularFilesWithinTheLimitAreRead(t *testing.T) {
 	}
 }
 
+func mountTableOf(t *testing.T, mountinfo string) *mountTable {
+	t.Helper()
+	dir := t.TempDir()
+	pki.Check(os.Mkdir(filepath.Join(dir, "self"), 0o700))
+	pki.Check(os.WriteFile(filepath.Join(dir, "self", "mountinfo"), []byte(mountinfo), 0o600))
+	return newMountTable(pki.Must(pki.Must(procfs.NewFS(dir)).GetMounts()), nil)
+}
+
 func TestMountsThatNeverUpdate(t *testing.T) {
-	table := parseMountTable(`1 0 0:1 / / rw - overlay overlay rw
+	table := mountTableOf(t, `1 0 0:1 / / rw - overlay overlay rw
 2 1 0:2 / /etc/whole ro - tmpfs tmpfs rw
 3 1 0:2 /..2026_01_02_03_04_05.123456789/tls.crt /etc/sub/tls.crt ro - tmpfs tmpfs rw
 4 1 0:2 /..2026_01_02_03_04_05.123456789/tls.key//deleted /etc/sub/tls.key ro - tmpfs tmpfs rw
 5 1 0:2 /..2026_01_02_03_04_05.123456789/tenant /etc/my\040dir ro - tmpfs tmpfs rw
 6 1 8:1 /srv/cert.pem /etc/single/cert.pem ro - ext4 /dev/sda1 rw
 7 1 8:1 /srv/certs /etc/bound ro - ext4 /dev/sda1 rw
-`, nil)
+`)
 	for path, want := range map[string]string{
 		"/etc/sub/tls.crt":     "/etc/sub/tls.crt is a subPath",
 		"/etc/sub/tls.key":     "/etc/sub/tls.key is a subPath",
