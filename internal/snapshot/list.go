@@ -74,7 +74,8 @@ func (s *Snapshot) ListDir(name string, limit int) (names []string, complete boo
 }
 
 func (s *Snapshot) list(dir resolved, err error, limit int) ([]string, bool, *fault.Fault) {
-	if s.doubtful = true; err != nil {
+	s.doubtful = true
+	if err != nil {
 		return nil, false, readFault("", err)
 	}
 	s.note(dir, "")

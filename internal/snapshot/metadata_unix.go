@@ -39,7 +39,8 @@ func readFile(path string, limit int64) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		if data = data[:len(data)+n]; n == 0 || int64(len(data)) == st.Size {
+		data = data[:len(data)+n]
+		if n == 0 || int64(len(data)) == st.Size {
 			break
 		}
 	}

@@ -128,7 +128,8 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 		return next, err
 	}
 
-	if *links++; *links > maxLinks {
+	*links++
+	if *links > maxLinks {
 		return next, errors.New("too many levels of symbolic links")
 	}
 	var target string

@@ -190,7 +190,8 @@ func (s *Snapshot) find(name string) (at resolved, m record, err error) {
 		m.path = s.path + string(filepath.Separator) + name
 		at, err = s.resolve(s.dir, name)
 	}
-	if m.gate = at.gate; err == nil {
+	m.gate = at.gate
+	if err == nil {
 		m.metadata = at.metadata
 	} else {
 		at, s.doubtful = resolved{}, true
@@ -206,7 +207,8 @@ func (s *Snapshot) Read(name string, limit int64) {
 	}
 	f := file{File: certfile.File{Name: name}}
 	var err error
-	if f.resolved, f.record, err = s.find(name); err == nil {
+	f.resolved, f.record, err = s.find(name)
+	if err == nil {
 		f.Data, err = s.readRegular(f.resolved, limit)
 	}
 	switch {

@@ -28,7 +28,8 @@ func TestSwapInMidReadMixesNoGenerations(t *testing.T) {
 			s := Take(nil, filepath.Join(dir, sub), func(s *Snapshot) {
 				s.Read("a", 99)
 				if swap != nil {
-					if swap(); deleted {
+					swap()
+					if deleted {
 						tidy()
 					}
 					swap = nil
@@ -47,7 +48,8 @@ func TestWriteInMidRead(t *testing.T) {
 		dir, content := t.TempDir(), "x"
 		pki.Files{"a": []byte(content)}.Write(dir)
 		s := Take(nil, dir, func(s *Snapshot) {
-			if s.Read("a", 99); len(content) <= writes {
+			s.Read("a", 99)
+			if len(content) <= writes {
 				content += "x"
 				pki.Files{"a": []byte(content)}.Write(dir)
 			}
@@ -121,7 +123,8 @@ func TestOneStatShowsANewGeneration(t *testing.T) {
 			if len(records) != 1 || records.Changed(nil) {
 				t.Fatalf("got %d records, changed: %t", len(records), records.Changed(nil))
 			}
-			if files.Publish(dir); !records.Changed(nil) {
+			files.Publish(dir)
+			if !records.Changed(nil) {
 				t.Fatal("the new generation does not show")
 			}
 		})
@@ -138,12 +141,14 @@ func TestStatOfASettledDirectoryShowsASwap(t *testing.T) {
 	if len(records) != 1 || records[0].path != dir {
 		t.Fatalf("got %+v, want the directory alone", records)
 	}
-	if records[0].metadata = now; records.Changed(nil) {
+	records[0].metadata = now
+	if records.Changed(nil) {
 		t.Fatal("it shows a change where there is none")
 	}
 	pki.Check(os.Chtimes(dir, time.Time{}, time.Now().Add(-time.Minute)))
 	records[0].metadata = pki.Must(stat(dir))
-	if files.Publish(dir); !records.Changed(nil) {
+	files.Publish(dir)
+	if !records.Changed(nil) {
 		t.Fatal("the swap does not show")
 	}
 }

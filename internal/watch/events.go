@@ -67,7 +67,8 @@ func (e *events) follow(t *Task, targets []Target) (added bool, err error) {
 			continue
 		}
 		if in := (interest{dir, target.Name}); !slices.Contains(wanted, in) {
-			if wanted = append(wanted, in); !slices.Contains(t.followed, in) {
+			wanted = append(wanted, in)
+			if !slices.Contains(t.followed, in) {
 				dir.join(target.Name, t)
 				added = true
 			}
@@ -109,7 +110,8 @@ func (e *events) directory(t *Task, target Target) (*directory, error) {
 		return err
 	})
 	e.mu.Lock()
-	if e.adding--; err != nil {
+	e.adding--
+	if err != nil {
 		return nil, fmt.Errorf("watching %s: %w", target.Dir, err)
 	}
 
@@ -138,7 +140,8 @@ func (e *events) removeUnused(mayClose bool) {
 			e.forget(dir)
 		}
 	}
-	if e.unused = nil; mayClose && len(e.byWatch) == 0 && e.backend != nil {
+	e.unused = nil
+	if mayClose && len(e.byWatch) == 0 && e.backend != nil {
 		go e.backend.close() // it waits for the kernel, and nothing depends on it
 		e.backend, e.warned = nil, false
 	}
@@ -160,11 +163,13 @@ func (e *events) dispatch(from *backend, watch int, name string, lost bool) {
 	switch dir := e.byWatch[watch]; {
 	case dir == nil || from != e.backend:
 	case name == "":
-		if dir.notifyAll(); lost {
+		dir.notifyAll()
+		if lost {
 			e.forget(dir)
 		}
 	default:
-		if dir.notify(name, ""); !strings.HasPrefix(name, "..") {
+		dir.notify(name, "")
+		if !strings.HasPrefix(name, "..") {
 			dir.notify("", name)
 		}
 	}

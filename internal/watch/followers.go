@@ -34,7 +34,8 @@ func (f *followers) join(name string, t *Task) {
 // leave reports whether that was the last follower.
 func (f *followers) leave(name string, t *Task) bool {
 	f.few = slices.DeleteFunc(f.few, func(other follower) bool { return other == follower{name, t} })
-	if delete(f.many[name], t); len(f.many[name]) == 0 {
+	delete(f.many[name], t)
+	if len(f.many[name]) == 0 {
 		delete(f.many, name)
 	}
 	return f.isEmpty()

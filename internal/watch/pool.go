@@ -49,7 +49,8 @@ func (p *Pool) submit(t *Task, cause Cause, urgent bool, w *waiter) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if w != nil {
-		if t.waiting = append(t.waiting, w); t.closed || t.stalled {
+		t.waiting = append(t.waiting, w)
+		if t.closed || t.stalled {
 			t.releaseAll()
 		}
 	}
@@ -94,7 +95,8 @@ func (p *Pool) close(t *Task) {
 	}
 	t.releaseAll()
 	// One last run gives up the task's events, after any run that adds some.
-	if t.closed, t.cause = true, Requested; !t.running {
+	t.closed, t.cause = true, Requested
+	if !t.running {
 		p.enqueue(t)
 	}
 }
@@ -170,7 +172,8 @@ func (p *Pool) run(t *Task) {
 			p.startNext()
 		}
 		p.held--
-		if t = p.acquire(); t == nil {
+		t = p.acquire()
+		if t == nil {
 			p.mu.Unlock()
 			return
 		}

@@ -157,7 +157,9 @@ func (t *Task) Close() {
 		last := len(p.tasks) - 1
 		moved := p.tasks[last]
 		p.tasks[t.position], moved.position = moved, t.position
-		if t.position, p.tasks = -1, slices.Delete(p.tasks, last, last+1); last == 0 {
+		t.position = -1
+		p.tasks = slices.Delete(p.tasks, last, last+1)
+		if last == 0 {
 			p.timer.Stop()
 			delete(h.polls, t.interval)
 		}

@@ -24,7 +24,8 @@ type job struct {
 func (j *job) Stalled() { j.stalls.Add(1) }
 
 func (j *job) Run(Cause) bool {
-	if j.runs.Add(1); j.run != nil {
+	j.runs.Add(1)
+	if j.run != nil {
 		j.run()
 	}
 	return true
@@ -139,7 +140,8 @@ func TestCheckWaitsForARunThatBeganAfterIt(t *testing.T) {
 		task.Wake()
 		synctest.Wait()
 		start := time.Now()
-		if Check(t.Context(), Polled, task); time.Since(start) != 2*time.Second {
+		Check(t.Context(), Polled, task)
+		if time.Since(start) != 2*time.Second {
 			t.Fatalf("it returned after %v, want two runs", time.Since(start))
 		}
 	})
@@ -232,7 +234,8 @@ func TestHungFileSystemHoldsFewThreadsAndNoOtherTask(t *testing.T) {
 		task := hub.NewTask(pool, healthy, time.Hour, nil)
 		defer task.Close()
 		task.Wake()
-		if time.Sleep(slowAfter); healthy.runs.Load() != 1 {
+		time.Sleep(slowAfter)
+		if healthy.runs.Load() != 1 {
 			t.Fatal("an event for a healthy task is still waiting")
 		}
 
