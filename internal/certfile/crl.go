@@ -16,9 +16,13 @@ func SplitCRLs(file File) (lists [][]byte, repairs []string, f *fault.Fault) {
 		return nil, nil, f
 	}
 	for _, b := range doc.blocks {
-		if b.kind == kindCRL {
-			lists = append(lists, b.der)
+		if b.kind != kindCRL {
+			continue
 		}
+		if err := checkFIPSCRL(b.der); err != nil {
+			return nil, nil, Malformed(file.Name, err)
+		}
+		lists = append(lists, b.der)
 	}
 	switch {
 	case len(lists) == 0:

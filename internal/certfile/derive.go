@@ -2,6 +2,7 @@ package certfile
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/asn1"
 	"errors"
 	"math/big"
@@ -72,15 +73,20 @@ func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) *faul
 		derivations <- struct{}{}
 		defer func() { <-derivations }()
 	}
-	return recovering(file, decrypt)
+	return recovering(file, b.kind, decrypt)
 }
 
 // recovering keeps a file from ending the process: the libraries hand lengths
-// from it to crypto/cipher, which panics on wrong ones.
-func recovering(file string, decrypt func() *fault.Fault) (f *fault.Fault) {
+// from it to crypto/cipher, which panics on wrong ones, and they panic on what
+// FIPS 140-only mode forbids.
+func recovering(file string, k kind, decrypt func() *fault.Fault) (f *fault.Fault) {
+	remedy := decryptKey
+	if k == kindKeystore {
+		remedy = convertKeystore
+	}
 	defer func() {
-		if recover() != nil {
-			f = Malformed(file, errors.New("holds encrypted data that is damaged"))
+		if failure := recover(); failure != nil {
+			f = Malformed(file, cmp.Or(forbiddenBy(failure, remedy), errors.New("holds encrypted data that is damaged")))
 		}
 	}()
 	return decrypt()

@@ -43,7 +43,7 @@ func (o *opener) decodeOrAbandon(file string, der []byte) (keyEntry, *fault.Faul
 	done := make(chan *fault.Fault, 1)
 	go func() {
 		defer func() { <-hiddenDerivation }()
-		done <- recovering(file, func() (f *fault.Fault) {
+		done <- recovering(file, kindKeystore, func() (f *fault.Fault) {
 			entry, f = o.decodeKeystore(file, der)
 			return f
 		})

@@ -64,6 +64,9 @@ func explainKey(der []byte) error {
 	if _, err := asn1.Unmarshal(der, &pkcs8); err == nil {
 		const ecPublicKey, rsaPSS = "1.2.840.10045.2.1", "1.2.840.113549.1.1.10"
 		_, err := x509.ParsePKCS8PrivateKey(der)
+		if refusal := forbiddenBy(err, issueForAnother); refusal != nil {
+			return refusal
+		}
 		switch id := pkcs8.Algorithm.Algorithm.String(); {
 		case id == ecPublicKey:
 			return explainCurve(pkcs8.Algorithm.Parameters.FullBytes, err)
@@ -119,7 +122,7 @@ func usableKey(key crypto.PrivateKey) (crypto.Signer, error) {
 	if ok && small.N.BitLen() < minRSABits || anyPeer().SupportsCertificate(&tls.Certificate{PrivateKey: key}) != nil {
 		return nil, unusableKey("a key of the type " + KeyType(&x509.Certificate{PublicKey: signer.Public()}))
 	}
-	return signer, nil
+	return signer, checkFIPSKey(signer)
 }
 
 func samePublicKey(key crypto.Signer, public crypto.PublicKey) bool {

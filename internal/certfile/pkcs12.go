@@ -1,6 +1,7 @@
 package certfile
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/x509"
 	"errors"
@@ -43,7 +44,7 @@ func (o *opener) decodeKeystore(file string, der []byte) (keyEntry, *fault.Fault
 		return keyEntry{}, o.locked(file, kindKeystore)
 	}
 	if err != nil {
-		return keyEntry{}, Malformed(file, explainKeystore(err))
+		return keyEntry{}, Malformed(file, cmp.Or(forbiddenBy(err, issueForAnother), explainKeystore(err)))
 	}
 	key, err := usableKey(private)
 	if err != nil {

@@ -2,6 +2,7 @@ package certfile
 
 import (
 	"bytes"
+	"cmp"
 	"crypto"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -83,7 +84,7 @@ func (o *opener) key(file string, b block) (key crypto.Signer, f *fault.Fault) {
 			return o.locked(file, kindEncryptedKey)
 		}
 		if err != nil {
-			return Malformed(file, errScheme)
+			return Malformed(file, cmp.Or[error](forbiddenBy(err, decryptKey), errScheme))
 		}
 		if key, err = parseKey(der); err != nil {
 			return Malformed(file, err)

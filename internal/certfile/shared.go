@@ -2,6 +2,7 @@ package certfile
 
 import (
 	"bytes"
+	"crypto/fips140"
 	"crypto/sha256"
 	"crypto/x509"
 	"runtime"
@@ -66,15 +67,24 @@ func checkSignature(ca, cert *x509.Certificate) error {
 		entry = findShared(sha256.Sum256(cert.Raw))
 	}
 	if entry == nil {
-		return ca.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature)
+		return checkInAnyMode(ca, cert)
 	}
 	signer := sha256.Sum256(ca.RawSubjectPublicKeyInfo)
 	if known := entry.signer.Load(); known != nil && *known == signer {
 		return nil
 	}
-	err := ca.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature)
+	err := checkInAnyMode(ca, cert)
 	if err == nil {
 		entry.signer.Store(&signer)
 	}
+	return err
+}
+
+// checkInAnyMode also works where FIPS 140-only mode would panic, as on SHA-1.
+// That trusts no one: it finds issuers and damage, and crypto/x509 verifies chains.
+func checkInAnyMode(ca, cert *x509.Certificate) (err error) {
+	fips140.WithoutEnforcement(func() {
+		err = ca.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature)
+	})
 	return err
 }

@@ -25,6 +25,7 @@ const (
 	convertKeystore   = "convert it to unencrypted PEM with `openssl pkcs12 -legacy -nodes -in OLD -out NEW`"
 	convertTrustStore = "convert it with `openssl pkcs12 -legacy -nokeys -in OLD -out NEW`"
 	encryptAgain      = "encrypt the key again with `openssl pkey -provider legacy -provider default -aes256 -in OLD -out NEW`"
+	decryptKey        = "decrypt the key with `openssl pkey -provider legacy -provider default -in OLD -out NEW`"
 	nameTheCurve      = "convert the key with `openssl pkey -ec_param_enc named_curve -in OLD -out NEW`, and have its certificate issued for the result"
 	issueForAnother   = "issue the certificate for another key, such as ECDSA P-256 or RSA 2048"
 )

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto"
 	"crypto/ecdsa"
+	"crypto/fips140"
 	"crypto/rsa"
 	"crypto/x509"
 )
@@ -46,8 +47,14 @@ func newSignature(algorithm x509.SignatureAlgorithm, signed, value []byte) signa
 	return signature{algorithm, digest.Sum(nil), value}
 }
 
-// fits reports whether the certificate's key made the signature.
-func (s signature) fits(signer *x509.Certificate) bool {
+// fits reports whether the certificate's key made the signature. A key that FIPS
+// 140-only mode forbids verifies no chain, but its CRL is not damaged for that.
+func (s signature) fits(signer *x509.Certificate) (ok bool) {
+	fips140.WithoutEnforcement(func() { ok = s.verify(signer) })
+	return ok
+}
+
+func (s signature) verify(signer *x509.Certificate) bool {
 	scheme, ok := schemes[s.algorithm]
 	if !ok {
 		return signer.CheckSignature(s.algorithm, s.signed, s.value) == nil
