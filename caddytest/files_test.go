@@ -326,13 +326,16 @@ func TestCheckOfFiles(t *testing.T) {
 	}
 }
 
-func TestKeystoreThatNeverOpens(t *testing.T) {
+func TestKeystoreThatHidesItsIterationCount(t *testing.T) {
 	t.Parallel()
 	dir, a, b := t.TempDir(), leafOf("a.test"), leafOf("b.test")
 	pki.Files{"a.p12": keystore(a, ""), "b.p12": keystore(b, "")}.Write(dir)
 	c := Start(t, site("", mount(dir+"/*.p12", eventsOnly)))
 	pki.Files{"a.p12": leafOf("a.test").HidingKeystore(1_000_000)}.Write(dir)
-	wantText(t, c.AwaitState(dir+"/a.p12", "stale", "too_large").Error, "hides the iteration count", "abandoned")
+	wantText(t, c.AwaitState(dir+"/a.p12", "stale", "too_large").Error, "hides the iteration count", "openssl pkcs12")
+	if stacks := c.get("/debug/pprof/goroutine?debug=1"); strings.Contains(stacks, "pbkdf2") || strings.Contains(stacks, "go-pkcs12") {
+		t.Errorf("a key is being derived:\n%s", stacks)
+	}
 	c.WantServed(a, b)
 
 	a, b = leafOf("a.test"), leafOf("b.test")

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"math/big"
 	"runtime"
-	"time"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
 )
@@ -29,8 +28,6 @@ type opener struct {
 	password    []byte
 	hasPassword bool
 	spent       int64
-	// hiddenDeadline ends the wait for all keystores that hide their count.
-	hiddenDeadline time.Time
 }
 
 // newOpener takes the content of the password file, if there is one.
@@ -57,36 +54,27 @@ func (o *opener) locked(file string, what kind) *fault.Fault {
 
 // derive charges a block's iterations to the budget, and then runs decrypt,
 // in the pool if it is costly.
-func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) *fault.Fault {
+func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) (f *fault.Fault) {
+	ifCostly, ifForbidden := encryptAgain, decryptKey
+	if b.kind == kindKeystore {
+		ifCostly, ifForbidden = convertKeystore, convertKeystore
+	}
 	var cost int64
 	if b.cipher == "" { // OpenSSL's older encryption has one round
 		cost = iterations(b.der, 0)
 	}
 	if o.spent+cost > MaxIterations {
-		f := fault.New(fault.TooLarge, file, "asks for more than %d iterations of key derivation", MaxIterations)
-		if b.kind == kindKeystore {
-			return f.Fix(convertKeystore)
-		}
-		return f.Fix(encryptAgain)
+		return fault.New(fault.TooLarge, file, "asks for more than %d iterations of key derivation", MaxIterations).Fix(ifCostly)
 	}
 	if o.spent += cost; o.spent > cheapIterations {
 		derivations <- struct{}{}
 		defer func() { <-derivations }()
 	}
-	return recovering(file, b.kind, decrypt)
-}
-
-// recovering keeps a file from ending the process: the libraries hand lengths
-// from it to crypto/cipher, which panics on wrong ones, and they panic on what
-// FIPS 140-only mode forbids.
-func recovering(file string, k kind, decrypt func() *fault.Fault) (f *fault.Fault) {
-	remedy := decryptKey
-	if k == kindKeystore {
-		remedy = convertKeystore
-	}
+	// The libraries panic on what FIPS 140-only mode forbids, and they hand
+	// lengths from the file to crypto/cipher, which panics on wrong ones.
 	defer func() {
 		if failure := recover(); failure != nil {
-			f = Malformed(file, cmp.Or(forbiddenBy(failure, remedy), errors.New("holds encrypted data that is damaged")))
+			f = Malformed(file, cmp.Or(forbiddenBy(failure, ifForbidden), errors.New("holds encrypted data that is damaged")))
 		}
 	}()
 	return decrypt()

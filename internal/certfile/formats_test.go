@@ -339,26 +339,53 @@ func editParts(der []byte, edit func([]typed) []typed) []byte {
 	return pki.Must(asn1.Marshal(store))
 }
 
-func TestHiddenIterationCount(t *testing.T) {
-	hiding := leaf.HidingKeystore(1)
-	if showsAllCounts(hiding, "") {
-		t.Error("the hidden key went unnoticed")
-	}
-	wantChain(t, parseOne(hiding, ""), leaf.Chain())
-
-	// As if one such derivation had been abandoned, and were still running.
-	hiddenDerivation <- struct{}{}
-	for name, encoder := range map[string]*pkcs12.Encoder{"modern": pkcs12.Modern, "RC2": pkcs12.LegacyRC2, "DES": pkcs12.LegacyDES} {
-		t.Run(name+" keystores go on", func(t *testing.T) {
-			wantChain(t, parseOne(keystore(encoder, "secret"), "secret"), leaf.Chain())
-			wantFault(t, parseOne(keystore(encoder, "secret"), "other").Fault, fault.Encrypted, "does not open")
+func TestHiddenIterationCountIsRefused(t *testing.T) {
+	for name, c := range map[string]struct {
+		store   []byte
+		answers string
+	}{
+		"no MAC":        {leaf.HidingKeystore(1), "-nomacver -passin pass:"},
+		"null password": {leaf.NullPasswordKeystore(true), "-passin pass:"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := parseOne(c.store, "").Fault
+			wantFault(t, f, fault.TooLarge, "hides the iteration count")
+			wantChain(t, parseOne(newWorkshop(t).remedy(f, c.store, c.answers), ""), leaf.Chain())
 		})
 	}
-	late := &opener{hiddenDeadline: leaf.NotBefore}
-	_, f := late.decodeOrAbandon("site.p12", hiding)
-	wantFault(t, f, fault.TooLarge, "hides the iteration count")
-	<-hiddenDerivation
-	wantChain(t, parseOne(newWorkshop(t).remedy(f, hiding, "-nomacver -passin pass:"), ""), leaf.Chain())
+}
+
+// The library must accept the probe's MAC, or it would never come to a hidden key.
+func TestProbeOpensWithAnyPassword(t *testing.T) {
+	for _, password := range []string{"secret", "sécret €", strings.Repeat("p", 31), strings.Repeat("long", 20)} {
+		t.Run(password, func(t *testing.T) {
+			parts := pki.Must(partsOf(keystore(pkcs12.Passwordless, "")))
+			probe := pki.Must(behindDecoy(parts[0], encodings(password)[0]))
+			if _, _, _, err := pkcs12.DecodeChain(probe, password); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+}
+
+func TestOrdinaryKeystoresOpen(t *testing.T) {
+	for _, options := range []string{
+		"", "-legacy", "-certpbe NONE", "-keypbe NONE", "-legacy -keypbe NONE", "-legacy -descert", "-nomaciter -noiter", "-macalg sha512",
+	} {
+		for _, password := range []string{"", "sécret"} {
+			t.Run("openssl "+options+" pass:"+password, func(t *testing.T) {
+				store := newWorkshop(t).run("openssl pkcs12 -export -inkey key -in chain -out out -passout pass:" + password + " " + options)
+				wantChain(t, parseOne(store, password), leaf.Chain())
+				wantFault(t, parseOne(store, "other").Fault, fault.Encrypted, "does not open")
+			})
+		}
+	}
+	for _, options := range []string{"-nomac", "-nomac -certpbe AES-256-CBC", "-nomac -legacy -descert"} {
+		t.Run("openssl "+options, func(t *testing.T) {
+			wantChain(t, parseOne(newWorkshop(t).run("openssl pkcs12 -export -inkey key -in chain -out out -passout pass: "+options), ""), leaf.Chain())
+		})
+	}
+	t.Run("null password", func(t *testing.T) { wantChain(t, parseOne(leaf.NullPasswordKeystore(false), ""), leaf.Chain()) })
 }
 
 func TestCheapDerivationsDoNotQueue(t *testing.T) {

@@ -20,25 +20,21 @@ type keyEntry struct {
 }
 
 func (o *opener) keystore(file string, b block) (entry keyEntry, f *fault.Fault) {
-	known := false
 	f = o.derive(file, b, func() (f *fault.Fault) {
-		if known = showsAllCounts(b.der, string(o.password)); known {
-			entry, f = o.decodeKeystore(file, b.der)
-			return f
-		}
-		// This checks the MAC, and never decrypts a key.
-		if _, err := pkcs12.DecodeTrustStore(b.der, string(o.password)); errors.Is(err, pkcs12.ErrIncorrectPassword) {
-			return o.locked(file, kindKeystore)
-		}
-		return nil
+		entry, f = o.decodeKeystore(file, b.der)
+		return f
 	})
-	if f != nil || known {
-		return entry, f
-	}
-	return o.decodeOrAbandon(file, b.der)
+	return entry, f
 }
 
 func (o *opener) decodeKeystore(file string, der []byte) (keyEntry, *fault.Fault) {
+	hidden, err := hidesKey(der, string(o.password))
+	if err != nil {
+		return keyEntry{}, Malformed(file, explainKeystore(err))
+	}
+	if hidden {
+		return keyEntry{}, fault.New(fault.TooLarge, file, "hides the iteration count of its key in its encrypted part").Fix(convertKeystore)
+	}
 	private, first, others, err := pkcs12.DecodeChain(der, string(o.password))
 	if errors.Is(err, pkcs12.ErrIncorrectPassword) || errors.Is(err, pkcs12.ErrDecryption) {
 		return keyEntry{}, o.locked(file, kindKeystore)
@@ -79,7 +75,7 @@ func explainKeystore(err error) error {
 	switch {
 	case says("no MAC"):
 		return &unusableError{is + "with a password and no MAC, which is not supported", convertKeystore}
-	case says("exactly one key bag"):
+	case says(secondKey):
 		return &unusableError{is + "with more than one key", "export only the entry that is to be served"}
 	case says("private key missing"), says("certificate missing"):
 		return &unusableError{is + "that lacks a key or a certificate", "export the key together with its certificate"}
