@@ -62,7 +62,10 @@ type document struct {
 // maxWrappings bounds how often a file may have been base64-encoded.
 const maxWrappings = 3
 
-var errForeign = errors.New("holds no PEM, DER or PKCS#12 data")
+var (
+	errBlank   = errors.New("is empty")
+	errForeign = errors.New("holds no PEM, DER or PKCS#12 data")
+)
 
 // decode splits a file into blocks. With a fault it also returns the whole
 // blocks that came before the damage.
@@ -71,10 +74,10 @@ func decode(f File) (document, *fault.Fault) {
 	if f.Fault != nil {
 		return doc, f.Fault
 	}
-	if isBlank(f.Data) {
-		return doc, fault.New(fault.Empty, f.Name, "is empty").Fix("wait for the issuer, or put the content back")
-	}
-	if err := doc.read(f.Data, maxWrappings); err != nil {
+	switch err := doc.read(f.Data, maxWrappings); {
+	case errors.Is(err, errBlank):
+		return doc, fault.New(fault.Empty, f.Name, "%v", err).Fix("wait for the issuer, or put the content back")
+	case err != nil:
 		return doc, Malformed(f.Name, err)
 	}
 	return doc, nil

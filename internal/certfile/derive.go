@@ -46,6 +46,8 @@ func (o *opener) locked(file string, what kind) *fault.Fault {
 	switch {
 	case len(o.password) == 0:
 		return f.Fix("check password_file, which is empty")
+	case bytes.IndexByte(o.password, 0) >= 0:
+		return f.Fix("save password_file as UTF-8: it looks like UTF-16 with no byte-order mark")
 	case len(bytes.TrimSpace(o.password)) < len(o.password):
 		return f.Fix("check password_file, where the spaces at either end count")
 	}

@@ -196,7 +196,10 @@ func TestPasswordFiles(t *testing.T) {
 }
 
 func TestPasswordHints(t *testing.T) {
-	for password, hint := range map[string]string{"secret \n": "the spaces at either end count", "\n": "which is empty"} {
+	for password, hint := range map[string]string{
+		"secret \n": "the spaces at either end count", "\n": "which is empty",
+		utf16(unicode.LittleEndian, unicode.IgnoreBOM)("secret"): "UTF-16 with no byte-order mark",
+	} {
 		t.Run(hint, func(t *testing.T) {
 			if f := parseOne(keystore(pkcs12.Modern, "secret"), password).Fault; f == nil || !strings.Contains(f.Remedy, hint) {
 				t.Errorf("got %+v", f)
@@ -205,17 +208,37 @@ func TestPasswordHints(t *testing.T) {
 	}
 }
 
-func TestMixedEncodingsLoseNoBlock(t *testing.T) {
+func TestJoinedTextLosesNoBlock(t *testing.T) {
 	little, big := utf16(unicode.LittleEndian, unicode.UseBOM), utf16(unicode.BigEndian, unicode.UseBOM)
 	first, rest := string(pki.Bundle(leaf)), string(pki.Bundle(issuer, upper))
-	for name, text := range map[string]string{
-		"UTF-16, then ASCII": little(first) + rest, "ASCII, then UTF-16": first + little(rest), "UTF-16 twice": little(first) + little(rest),
-		"a final NUL": first + rest + "\x00", "a line end from echo": little(first+rest) + "\n",
+	for name, c := range map[string]struct{ text, cause string }{
+		"UTF-8 marks":          {text: "\ufeff" + first + "\ufeff" + rest},
+		"a later UTF-8 mark":   {text: strings.TrimSpace(first) + "\ufeff" + rest},
+		"marks in base64":      {text: "\ufeff" + toBase64(first) + "\ufeff" + toBase64(rest)},
+		"UTF-16LE twice":       {text: little(first) + little(rest)},
+		"UTF-16BE twice":       {text: big(first) + big(rest)},
+		"a final NUL":          {text: first + rest + "\x00"},
+		"a line end from echo": {text: little(first+rest) + "\n"},
+		"UTF-16, then ASCII":   {little(first) + rest, "joins text of different encodings"},
+		"UTF-16, then base64":  {little(first) + toBase64(rest), "joins text of different encodings"},
+		"two byte orders":      {little(first) + big(rest), "joins text of different encodings"},
+		"one byte between":     {little(first) + "\n" + little(rest), "joins text of different encodings"},
+		"ASCII, then UTF-16":   {first + little(rest), "UTF-16 with no byte-order mark"},
+		"UTF-16LE, no mark":    {little(first + rest)[2:], "UTF-16 with no byte-order mark"},
+		"UTF-16BE, no mark":    {big(first + rest)[2:], "UTF-16 with no byte-order mark"},
+		"base64 with no mark":  {little(toBase64(first + rest))[2:], "UTF-16 with no byte-order mark"},
 	} {
-		t.Run(name, func(t *testing.T) { wantChain(t, parse([]byte(text), leaf.KeyPEM()), leaf.Chain()) })
-	}
-	for name, text := range map[string]string{"two byte orders": little(first) + big(rest), "one byte between": little(first) + "\n" + little(rest)} {
-		t.Run(name, func(t *testing.T) { wantFault(t, parse([]byte(text), leaf.KeyPEM()).Fault, fault.Malformed, "block 2") })
+		t.Run(name, func(t *testing.T) {
+			p := parse([]byte(c.text), leaf.KeyPEM())
+			if c.cause == "" {
+				wantChain(t, p, leaf.Chain())
+				return
+			}
+			wantFault(t, p.Fault, fault.Malformed, c.cause)
+			if !strings.Contains(p.Fault.Remedy, "as UTF-8") {
+				t.Errorf("the remedy is %q", p.Fault.Remedy)
+			}
+		})
 	}
 }
 

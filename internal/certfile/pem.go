@@ -46,10 +46,9 @@ var (
 		`^Proc-Type:4,ENCRYPTEDDEK-Info:(DES[A-Z0-9-]*,[[:xdigit:]]{16}|[A-Z0-9-]+,[[:xdigit:]]{32})`)
 
 	// debris is what is left of a block whose first line was damaged: a piece
-	// of a marker, base64 that opens a DER object or fills a line, or dashes
-	// that were decoded as UTF-16 of the wrong byte order.
+	// of a marker, base64 that opens a DER object or fills a line.
 	debris = regexp.MustCompile(`-----B(E(G(IN?)?)?)?(\s|$|-)|(--|[–—])(BEGIN|END)\b|\b(BEGIN|END) [A-Z0-9 ]+(--|[–—])` +
-		`|\bMI[A-Za-z0-9+/]{40}|LS0tLS1[A-Za-z0-9]|[\x{2d00}\x{2d2d}]{2}`)
+		`|\bMI[A-Za-z0-9+/]{40}|LS0tLS1[A-Za-z0-9]`)
 
 	errCutShort = errors.New("is cut short")
 )
@@ -125,6 +124,7 @@ func (d *document) readBlock(text []byte) ([]byte, error) {
 
 // isDebris tells the remains of a block from a comment between blocks.
 func isDebris(gap []byte) bool {
+	gap = bytes.TrimSuffix(gap, []byte{0}) // a C program may write the end of its string
 	if len(bytes.TrimSpace(gap)) == 0 {
 		return false
 	}

@@ -36,7 +36,7 @@ var manglings = [][]func(string) string{
 	{func(s string) string { return strings.TrimRight(s, " \t\n\u00a0") }},
 	{replace("\n", "\r\n"), replace("\n", "\r"), replace("\n", "\r\r\n"), replace("\n", " "), replace("\n", ""), replace("\n", "\n\n")},
 	{replace("\n", `\n`), replace("\n", `\\n`), func(s string) string { return string(pki.Must(json.Marshal(s))) }, func(s string) string { return "'" + s + "'" }},
-	{func(s string) string { return "\ufeff" + s }, utf16(unicode.LittleEndian, unicode.UseBOM), utf16(unicode.BigEndian, unicode.UseBOM), utf16(unicode.LittleEndian, unicode.IgnoreBOM)},
+	{func(s string) string { return "\ufeff" + s }, utf16(unicode.LittleEndian, unicode.UseBOM), utf16(unicode.BigEndian, unicode.UseBOM)},
 	{toBase64, func(s string) string { return regexp.MustCompile(".{1,76}").ReplaceAllString(toBase64(s), "$0\n") }},
 }
 

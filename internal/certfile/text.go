@@ -12,7 +12,13 @@ import (
 )
 
 var (
-	byteOrderMarks = [][]byte{[]byte("\ufeff"), {0xff, 0xfe}, {0xfe, 0xff}}
+	byteOrderMark = []byte("\ufeff")
+
+	// unmarkedUTF16 matches ASCII in UTF-16, of either byte order, that was not decoded.
+	unmarkedUTF16 = regexp.MustCompile(`([ -~]\x00){16}`)
+	// misreadUTF16 matches what other text becomes when it is decoded as UTF-16:
+	// the dashes of PEM, and "LS0tLS", which is how they begin in base64.
+	misreadUTF16 = regexp.MustCompile(`[\x{2d00}\x{2d2d}]{2}|\x{534c}\x{7430}\x{534c}|\x{4c53}\x{3074}\x{4c53}|\x{3053}\x{4c74}|\x{5330}\x{744c}`)
 
 	// escape matches what JSON, YAML and shells make of white space and of
 	// base64's punctuation, however many times over. PEM has no backslash.
@@ -25,37 +31,33 @@ func (d *document) plainText(data []byte) ([]byte, error) {
 	if bytes.Contains(data, []byte{0, 0, 0, 0}) {
 		return nil, errors.New("holds a run of zero bytes, as an unfinished write leaves")
 	}
-	// From a BEGIN line in single bytes on, there is nothing to decode.
-	if head, _, _ := bytes.Cut(data, []byte(beginMarker)); len(head) > 0 {
-		if text := toText(head); !bytes.Equal(text, head) {
-			data = append(text, data[len(head):]...)
-			d.repaired("dropped a byte-order mark")
-		}
+	text := toText(data)
+	if len(bytes.Trim(text, " \t\r\n\ufeff")) == 0 {
+		return nil, errBlank
 	}
-	// This is also all that UTF-16 without a mark needs, since PEM is ASCII.
-	if bytes.IndexByte(data, 0) >= 0 {
-		data = bytes.ReplaceAll(data, []byte{0}, nil)
-		d.repaired("dropped zero bytes")
+	if bytes.IndexByte(text, 0) >= 0 && unmarkedUTF16.Match(text) {
+		return nil, errUnmarkedUTF16
 	}
 	// cat leaves marks in the middle of a file too.
-	for _, mark := range byteOrderMarks {
-		if bytes.Contains(data, mark) {
-			data = bytes.ReplaceAll(data, mark, nil)
-			d.repaired("dropped a byte-order mark")
+	if !bytes.Equal(text, data) || bytes.Contains(text, byteOrderMark) {
+		text = bytes.ReplaceAll(text, byteOrderMark, nil)
+		d.repaired("dropped a byte-order mark")
+		if misreadUTF16.Match(text) {
+			return nil, errMixedEncodings
 		}
 	}
-	if nbsp := []byte("\u00a0"); bytes.Contains(data, nbsp) {
-		data = bytes.ReplaceAll(data, nbsp, []byte(" "))
+	if nbsp := []byte("\u00a0"); bytes.Contains(text, nbsp) {
+		text = bytes.ReplaceAll(text, nbsp, []byte(" "))
 		d.repaired("replaced no-break spaces")
 	}
-	if bytes.IndexByte(data, '\\') >= 0 {
-		plain := escape.ReplaceAllFunc(data, unescape)
-		if len(plain) != len(data) {
+	if bytes.IndexByte(text, '\\') >= 0 {
+		plain := escape.ReplaceAllFunc(text, unescape)
+		if len(plain) != len(text) {
 			d.repaired(`expanded escapes such as \n`)
 		}
-		data = plain
+		text = plain
 	}
-	return data, nil
+	return text, nil
 }
 
 func unescape(match []byte) []byte {
@@ -74,11 +76,6 @@ func unescape(match []byte) []byte {
 func toText(data []byte) []byte {
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data) // what is invalid becomes U+FFFD
 	return text
-}
-
-func isBlank(data []byte) bool {
-	head, _, found := bytes.Cut(data, []byte(beginMarker))
-	return !found && len(bytes.Trim(toText(head), " \t\r\n\ufeff")) == 0
 }
 
 // unwrapBase64 decodes text that is base64 from end to end, perhaps in

@@ -31,12 +31,14 @@ const (
 )
 
 var (
-	errJavaKeystore  = &unusableError{"is a Java keystore", convertJKS}
-	errSSHKey        = &unusableError{"is an SSH key", "supply the certificate's own key"}
-	errArchive       = &unusableError{"is a compressed archive", "unpack it"}
-	errBERKeystore   = &unusableError{"is a PKCS#12 keystore in BER, where only DER is read", convertKeystore}
-	errExplicitCurve = &unusableError{"holds an EC key with explicit curve parameters, which TLS does not allow", nameTheCurve}
-	errScheme        = &unusableError{
+	errJavaKeystore   = &unusableError{"is a Java keystore", convertJKS}
+	errSSHKey         = &unusableError{"is an SSH key", "supply the certificate's own key"}
+	errUnmarkedUTF16  = &unusableError{"holds UTF-16 with no byte-order mark at the start of the file", "save all of it as UTF-8"}
+	errMixedEncodings = &unusableError{"begins as UTF-16, and joins text of different encodings", "save each part as UTF-8, and join them again"}
+	errArchive        = &unusableError{"is a compressed archive", "unpack it"}
+	errBERKeystore    = &unusableError{"is a PKCS#12 keystore in BER, where only DER is read", convertKeystore}
+	errExplicitCurve  = &unusableError{"holds an EC key with explicit curve parameters, which TLS does not allow", nameTheCurve}
+	errScheme         = &unusableError{
 		"holds a key that is encrypted with a scheme other than PBKDF2 (SHA-1 or SHA-256) and AES or DES in CBC mode", encryptAgain,
 	}
 )
