@@ -8,10 +8,10 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"fmt"
-	"net"
-	"net/url"
 	"strings"
 	"time"
+
+	"go.step.sm/crypto/x509util"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -148,17 +148,7 @@ func selfSigned(names []string) (*certfile.Pair, error) {
 		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
 	}
-	for _, name := range names {
-		if ip := net.ParseIP(name); ip != nil {
-			template.IPAddresses = append(template.IPAddresses, ip)
-		} else if uri, err := url.Parse(name); err == nil && uri.Scheme != "" {
-			template.URIs = append(template.URIs, uri)
-		} else if strings.Contains(name, "@") {
-			template.EmailAddresses = append(template.EmailAddresses, name)
-		} else {
-			template.DNSNames = append(template.DNSNames, name)
-		}
-	}
+	template.DNSNames, template.IPAddresses, template.EmailAddresses, template.URIs = x509util.SplitSANs(names)
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	if err != nil {
 		return nil, fmt.Errorf("making a bootstrap certificate: %w", err)

@@ -33,7 +33,7 @@ func parse(t *testing.T, text []byte) *CRL {
 func TestSignatures(t *testing.T) {
 	rsaKey := pki.Must(rsa.GenerateKey(rand.Reader, 2048))
 	for algorithm, key := range map[x509.SignatureAlgorithm]crypto.Signer{
-		x509.SHA256WithRSA: rsaKey, x509.SHA512WithRSA: rsaKey, x509.SHA384WithRSAPSS: rsaKey,
+		x509.SHA1WithRSA: rsaKey, x509.SHA256WithRSA: rsaKey, x509.SHA512WithRSA: rsaKey, x509.SHA384WithRSAPSS: rsaKey,
 		x509.ECDSAWithSHA384: pki.Must(ecdsa.GenerateKey(elliptic.P384(), rand.Reader)),
 		x509.PureEd25519:     ed25519.NewKeyFromSeed([]byte(rand.Text() + rand.Text())[:ed25519.SeedSize]),
 	} {

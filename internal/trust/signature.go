@@ -9,32 +9,27 @@ import (
 	"crypto/x509"
 )
 
-// A signature can be checked once its signer turns up. It keeps the digest of
-// what was signed, and the whole of it only for algorithms that need it, such as Ed25519.
+// A signature can be checked once its signer turns up. CheckSignature needs the
+// whole of what was signed, which would triple the memory of a CRL. So for the
+// usual algorithms only the digest is kept.
 type signature struct {
 	algorithm     x509.SignatureAlgorithm
 	signed, value []byte
 }
 
-// A scheme is a signature algorithm that signs a digest.
+// A scheme is a signature algorithm that is checked by its digest.
 type scheme struct {
 	key  x509.PublicKeyAlgorithm
 	hash crypto.Hash
-	pss  bool
 }
 
 var schemes = map[x509.SignatureAlgorithm]scheme{
-	x509.SHA1WithRSA:      {x509.RSA, crypto.SHA1, false},
-	x509.SHA256WithRSA:    {x509.RSA, crypto.SHA256, false},
-	x509.SHA384WithRSA:    {x509.RSA, crypto.SHA384, false},
-	x509.SHA512WithRSA:    {x509.RSA, crypto.SHA512, false},
-	x509.SHA256WithRSAPSS: {x509.RSA, crypto.SHA256, true},
-	x509.SHA384WithRSAPSS: {x509.RSA, crypto.SHA384, true},
-	x509.SHA512WithRSAPSS: {x509.RSA, crypto.SHA512, true},
-	x509.ECDSAWithSHA1:    {x509.ECDSA, crypto.SHA1, false},
-	x509.ECDSAWithSHA256:  {x509.ECDSA, crypto.SHA256, false},
-	x509.ECDSAWithSHA384:  {x509.ECDSA, crypto.SHA384, false},
-	x509.ECDSAWithSHA512:  {x509.ECDSA, crypto.SHA512, false},
+	x509.SHA256WithRSA:   {x509.RSA, crypto.SHA256},
+	x509.SHA384WithRSA:   {x509.RSA, crypto.SHA384},
+	x509.SHA512WithRSA:   {x509.RSA, crypto.SHA512},
+	x509.ECDSAWithSHA256: {x509.ECDSA, crypto.SHA256},
+	x509.ECDSAWithSHA384: {x509.ECDSA, crypto.SHA384},
+	x509.ECDSAWithSHA512: {x509.ECDSA, crypto.SHA512},
 }
 
 func newSignature(algorithm x509.SignatureAlgorithm, signed, value []byte) signature {
@@ -59,17 +54,11 @@ func (s signature) verify(signer *x509.Certificate) bool {
 	if !ok {
 		return signer.CheckSignature(s.algorithm, s.signed, s.value) == nil
 	}
-	if signer.PublicKeyAlgorithm != scheme.key {
-		return false
-	}
 	switch key := signer.PublicKey.(type) {
 	case *ecdsa.PublicKey:
-		return ecdsa.VerifyASN1(key, s.signed, s.value)
+		return scheme.key == x509.ECDSA && ecdsa.VerifyASN1(key, s.signed, s.value)
 	case *rsa.PublicKey:
-		if scheme.pss {
-			return rsa.VerifyPSS(key, scheme.hash, s.signed, s.value, &rsa.PSSOptions{SaltLength: rsa.PSSSaltLengthEqualsHash}) == nil
-		}
-		return rsa.VerifyPKCS1v15(key, scheme.hash, s.signed, s.value) == nil
+		return scheme.key == x509.RSA && rsa.VerifyPKCS1v15(key, scheme.hash, s.signed, s.value) == nil
 	}
 	return false
 }
