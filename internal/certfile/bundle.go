@@ -45,7 +45,8 @@ func ParseBundle(file File) (*Bundle, *fault.Fault) {
 			if err != nil {
 				return nil, Malformed(file.Name, err)
 			}
-			if bundle.CAs = append(bundle.CAs, cert); b.rejected != 0 {
+			bundle.CAs = append(bundle.CAs, cert)
+			if b.rejected != 0 {
 				rejected[string(b.der)] |= b.rejected
 			}
 		case kindKeystore:
@@ -70,7 +71,8 @@ func ParseBundle(file File) (*Bundle, *fault.Fault) {
 	for i, ca := range bundle.CAs {
 		bundle.CAs[i] = restrict(ca, rejected[string(ca.Raw)])
 	}
-	if bundle.CAs = slices.DeleteFunc(bundle.CAs, func(ca *x509.Certificate) bool { return ca == nil }); len(bundle.CAs) == 0 {
+	bundle.CAs = slices.DeleteFunc(bundle.CAs, func(ca *x509.Certificate) bool { return ca == nil })
+	if len(bundle.CAs) == 0 {
 		return nil, fault.New(fault.Malformed, file.Name, "its trust settings reject every CA in it for TLS").Fix("supply a CA to trust")
 	}
 	return bundle, nil

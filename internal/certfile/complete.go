@@ -95,7 +95,7 @@ func (c *completion) issuerOf(cert *x509.Certificate, path []*x509.Certificate) 
 	return best, file
 }
 
-// betterIssuer prefers a root's cross-signed twin, which more clients can
+// betterIssuer prefers a root's cross-signed copy, which more clients can
 // follow, and then the later expiry.
 func betterIssuer(ca, other *x509.Certificate) bool {
 	if other == nil {

@@ -59,7 +59,8 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 	}
 
 	if entry.key != nil {
-		if c.keys = append(c.keys, entry.key); len(c.keys) > maxKeys {
+		c.keys = append(c.keys, entry.key)
+		if len(c.keys) > maxKeys {
 			return fault.New(fault.TooLarge, c.name, "holds more than %d private keys", maxKeys).Fix("keep only the one in use")
 		}
 	}
@@ -68,7 +69,8 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 			c.repaired("dropped a repeated certificate")
 			continue
 		}
-		if c.certs = append(c.certs, cert); len(c.certs) > MaxChain {
+		c.certs = append(c.certs, cert)
+		if len(c.certs) > MaxChain {
 			return fault.New(fault.TooLarge, c.name, "holds more than %d certificates", MaxChain).
 				Fix("keep only the leaf and its issuers")
 		}

@@ -68,7 +68,8 @@ func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) (f *f
 	if o.spent+cost > MaxIterations {
 		return fault.New(fault.TooLarge, file, "asks for more than %d iterations of key derivation", MaxIterations).Fix(ifCostly)
 	}
-	if o.spent += cost; o.spent > cheapIterations {
+	o.spent += cost
+	if o.spent > cheapIterations {
 		derivations <- struct{}{}
 		defer func() { <-derivations }()
 	}

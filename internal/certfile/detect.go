@@ -114,14 +114,14 @@ func (s Search) matches(contents []*content) (matches []match, unmatched []*cont
 					best = m
 				}
 			}
-			twin := slices.IndexFunc(matches, func(m match) bool { return samePublicKey(m.key, key.Public()) })
+			duplicate := slices.IndexFunc(matches, func(m match) bool { return samePublicKey(m.key, key.Public()) })
 			switch {
 			case best.leaf == nil:
 				unmatched = append(unmatched, keys)
-			case twin < 0:
+			case duplicate < 0:
 				matches = append(matches, best)
-			case best.beats(matches[twin]):
-				matches[twin] = best
+			case best.beats(matches[duplicate]):
+				matches[duplicate] = best
 			}
 		}
 	}
@@ -167,11 +167,11 @@ func (c *content) length() int {
 // signs that m is merely what is left standing beside it.
 func (m match) standsInFor(contents, unmatched []*content) *Parsed {
 	others := slices.DeleteFunc(slices.Clone(contents), func(c *content) bool { return c == m.certs || c == m.keys })
-	strayLeaf := slices.ContainsFunc(others, func(c *content) bool {
+	otherLeaf := slices.ContainsFunc(others, func(c *content) bool {
 		leaf := c.likelyLeaf()
 		return leaf != nil && !leaf.IsCA && !samePublicKey(m.key, leaf.PublicKey)
 	})
-	if m.leaf.IsCA && (strayLeaf || len(unmatched) > 0) {
+	if m.leaf.IsCA && (otherLeaf || len(unmatched) > 0) {
 		p := Search{}.explain(others)
 		return &p
 	}
@@ -180,7 +180,7 @@ func (m match) standsInFor(contents, unmatched []*content) *Parsed {
 			continue
 		}
 		lostChain := len(m.certs.certs) == 1 && strings.Contains(c.name, "fullchain")
-		if lostChain || !c.fault.Absent() && (m.leaf.IsCA || strayLeaf || len(unmatched) > 0) {
+		if lostChain || !c.fault.Absent() && (m.leaf.IsCA || otherLeaf || len(unmatched) > 0) {
 			return &Parsed{Fault: c.fault}
 		}
 	}

@@ -69,7 +69,8 @@ func blamePassword(p Parsed, password *File) Parsed {
 
 func join(certs, keys *content) Parsed {
 	p := Parsed{Certificate: certs.name, Key: keys.name, Leaf: certs.likelyLeaf()}
-	if p.Fault = fault.Gravest(certs.faultAs(kindCertificate), keys.faultAs(kindKey)); p.Fault != nil {
+	p.Fault = fault.Gravest(certs.faultAs(kindCertificate), keys.faultAs(kindKey))
+	if p.Fault != nil {
 		return p
 	}
 

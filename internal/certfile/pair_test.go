@@ -135,12 +135,12 @@ func TestAbsurdIterationCountIsRefusedUnopened(t *testing.T) {
 	}
 }
 
-func TestCrossSignedTwinIsKept(t *testing.T) {
+func TestCrossSignedCopyIsKept(t *testing.T) {
 	next := pki.NewCA("next")
-	twin := root.Intermediate("next", pki.Key(next.Key))
+	crossSigned := root.Intermediate("next", pki.Key(next.Key))
 	server := next.Leaf()
-	p := parse(pki.Bundle(next, twin, server, twin), server.KeyPEM())
-	if !hasChain(p, [][]byte{server.Raw, next.Raw, twin.Raw}) {
+	p := parse(pki.Bundle(next, crossSigned, server, crossSigned), server.KeyPEM())
+	if !hasChain(p, [][]byte{server.Raw, next.Raw, crossSigned.Raw}) {
 		t.Fatalf("got %+v", p)
 	}
 }

@@ -104,7 +104,8 @@ func (d *document) readBlock(text []byte) ([]byte, error) {
 		}
 	}
 	var err error
-	if b.der, err = base64.RawStdEncoding.AppendDecode(nil, bytes.TrimRight(encoded, "=\r\n")); err != nil {
+	b.der, err = base64.RawStdEncoding.AppendDecode(nil, bytes.TrimRight(encoded, "=\r\n"))
+	if err != nil {
 		return nil, errors.New("holds characters that are not base64")
 	}
 	if !bytes.HasPrefix(bytes.TrimPrefix(body, []byte("\r")), []byte("\n")) || !bytes.HasSuffix(body, []byte("\n")) {

@@ -73,7 +73,10 @@ func (o *opener) key(file string, b block) (key crypto.Signer, f *fault.Fault) {
 	if b.cipher != "" {
 		encrypted.Bytes = bytes.Clone(b.der)
 		encrypted.Headers = map[string]string{"Proc-Type": "4,ENCRYPTED", "DEK-Info": b.cipher}
-	} else if encrypted.Bytes, err = normalizePBES2(b.der); err != nil {
+	} else {
+		encrypted.Bytes, err = normalizePBES2(b.der)
+	}
+	if err != nil {
 		return nil, Malformed(file, err)
 	}
 
