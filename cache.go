@@ -14,6 +14,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
+	"golang.org/x/crypto/ocsp"
 
 	"github.com/certmount/caddy-certmount/internal/fault"
 )
@@ -82,9 +83,13 @@ func openCache(app *caddytls.TLS, loading bool) (*cache, error) {
 	return c, nil
 }
 
+// freshForever keeps CertMagic from asking a responder about our entries. It would
+// post to the certificate's URL, with no timeout, on the goroutine that also renews.
+var freshForever = &ocsp.Response{Status: ocsp.Good, ThisUpdate: time.Now(), NextUpdate: time.Now().AddDate(200, 0, 0)}
+
 // newBlank returns an entry with a hash that is its own.
 func newBlank() (blank certmagic.Certificate) {
-	_ = setHash(&blank, "certmount:"+rand.Text()) // selfTest has checked the field
+	_ = errors.Join(setHash(&blank, "certmount:"+rand.Text()), setOCSP(&blank, freshForever)) // selfTest has checked the fields
 	return blank
 }
 
@@ -96,7 +101,7 @@ func (c *cache) selfTest(app *caddytls.TLS) error {
 	}
 	const name = "self-test.certmount.invalid"
 	var entry certmagic.Certificate
-	if err := errors.Join(setHash(&entry, name), markLoaded(app, name)); err != nil {
+	if err := errors.Join(setHash(&entry, name), setOCSP(&entry, nil), markLoaded(app, name)); err != nil {
 		return err
 	}
 	found := func() bool {

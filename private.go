@@ -13,6 +13,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
 	"github.com/quic-go/quic-go/http3"
+	"golang.org/x/crypto/ocsp"
 )
 
 // This file has every private field of Caddy and CertMagic that is relied on.
@@ -75,6 +76,15 @@ func setHash(cert *certmagic.Certificate, hash string) error {
 	err := bind(&field, cert, "hash")
 	if err == nil {
 		*field = hash
+	}
+	return err
+}
+
+func setOCSP(cert *certmagic.Certificate, response *ocsp.Response) error {
+	var field **ocsp.Response
+	err := bind(&field, cert, "ocsp")
+	if err == nil {
+		*field = response
 	}
 	return err
 }

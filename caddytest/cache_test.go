@@ -213,29 +213,6 @@ func TestOCSPStaplingOff(t *testing.T) {
 	}
 }
 
-// A refused config leaves Caddy's cache calling into its half-built TLS app.
-func TestCacheMaintenanceSurvivesARefusedConfig(t *testing.T) {
-	t.Parallel()
-	at, asked := responder(t)
-	v, _ := issued(t)
-	c := New(t)
-	// Only the maintenance pass asks, since the app's own stapling is off.
-	config := func(path string) string {
-		return c.Config(`{"disable_ocsp_stapling":true,"automation":{"ocsp_interval":"3s"},"certificates":{"load_mounts":[{"path":"` + path + `"}]}}`)
-	}
-	awaitPass := func() {
-		cert := v.rotate(at("/good"))
-		Eventually(t, "the pass staples", func() bool { return stapled(c, cert) })
-	}
-	c.Start(config(v.dir))
-	awaitPass()
-	wantError(t, c.TryLoad(config(v.dir+"/typo")), "(missing)")
-	awaitPass()
-	if asked.Load() != 2 {
-		t.Fatalf("the responder was asked %d times", asked.Load())
-	}
-}
-
 func TestMountsDoNotCountAgainstTheCapacity(t *testing.T) {
 	t.Parallel()
 	dir, c := t.TempDir(), New(t)

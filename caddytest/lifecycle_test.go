@@ -32,21 +32,29 @@ func TestRefusedClientsLeaveNothingInMemory(t *testing.T) {
 }
 
 // passes tells when CertMagic's maintenance has run: each pass asks for the
-// staple of a certificate with its option, and never gets one.
+// staple of a certificate that stock Caddy has loaded, and never gets one.
 type passes struct {
-	option pki.Option
-	asked  atomic.Int32
+	dir   string
+	asked atomic.Int32
 }
 
 func newPasses(t *testing.T) *passes {
-	p := new(passes)
+	p := &passes{dir: t.TempDir()}
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		p.asked.Add(1)
 		w.WriteHeader(http.StatusServiceUnavailable)
 	}))
 	t.Cleanup(server.Close)
-	p.option = func(c *pki.Cert) { c.OCSPServer = []string{server.URL} }
+	Issuer.Leaf(pki.Names("stock.test"), respondsAt(server.URL)).Secret().Write(p.dir)
 	return p
+}
+
+func (p *passes) loadFiles() string {
+	return fmt.Sprintf(`"load_files":[{"certificate":"%[1]s/tls.crt","key":"%[1]s/tls.key"}],`, p.dir)
+}
+
+func (p *passes) site() string {
+	return site("stock.test", fmt.Sprintf("tls %[1]s/tls.crt %[1]s/tls.key", p.dir))
 }
 
 func (p *passes) await(c *Caddy) {
@@ -87,24 +95,24 @@ func refusedConfigs(c *Caddy, dir string) map[string]string {
 
 func TestMaintenanceAfterARefusedConfigHangsNothing(t *testing.T) {
 	t.Parallel()
-	for name, config := range map[string]func(c *Caddy, dir string) string{
-		"JSON": func(c *Caddy, dir string) string { return quickPassesJSON(c, loadMounts(dir)) },
-		"a Caddyfile with a managed certificate": func(c *Caddy, dir string) string {
+	for name, config := range map[string]func(c *Caddy, p *passes, dir string) string{
+		"JSON": func(c *Caddy, p *passes, dir string) string { return quickPassesJSON(c, p.loadFiles()+loadMounts(dir)) },
+		"a Caddyfile with a managed certificate": func(c *Caddy, p *passes, dir string) string {
 			c.Globals = quickPasses
-			return app(dir) + site("managed.test", "tls internal")
+			return app(dir) + p.site() + site("managed.test", "tls internal")
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			passes, c := newPasses(t), New(t)
-			v, _ := issued(t, passes.option)
-			c.Start(config(c, v.dir))
+			v, _ := issued(t)
+			c.Start(config(c, passes, v.dir))
 			for name, refused := range refusedConfigs(c, v.dir) {
 				if c.TryLoad(refused) == nil {
 					t.Fatalf("%s: the config loaded", name)
 				}
 				passes.await(c)
-				c.AwaitServed(v.rotate(passes.option))
+				c.AwaitServed(v.rotate())
 				c.AwaitState(v.dir, "current", "")
 			}
 		})
@@ -114,13 +122,13 @@ func TestMaintenanceAfterARefusedConfigHangsNothing(t *testing.T) {
 func TestSlowLoadStopsNothing(t *testing.T) {
 	t.Parallel()
 	passes, c, slow := newPasses(t), New(t), t.TempDir()
-	v, _ := issued(t, passes.option)
-	c.Start(quickPassesJSON(c, loadMounts(v.dir)))
+	v, _ := issued(t)
+	c.Start(quickPassesJSON(c, passes.loadFiles()+loadMounts(v.dir)))
 	Hammer(t, despiteReloads(c.Handshakes(pki.Name)))
 
 	fresh := Issuer.Leaf(pki.Names("slow.test"))
 	fresh.Secret().Write(slow)
-	c.Load(quickPassesJSON(c, `"load_mounts":[{"path":"`+v.dir+`"},{"path":"`+slow+`","settle":"2s"}]`))
+	c.Load(quickPassesJSON(c, passes.loadFiles()+`"load_mounts":[{"path":"`+v.dir+`"},{"path":"`+slow+`","settle":"2s"}]`))
 	passes.await(c)
 	c.AwaitServed(fresh, v.rotate())
 }

@@ -42,3 +42,24 @@ func TestCertificateCannotMakeCaddyPost(t *testing.T) {
 		})
 	}
 }
+
+// CertMagic's own requests have no timeout, and run where it also renews.
+func TestSilentResponderStopsNoRenewalAndNoShutdown(t *testing.T) {
+	t.Parallel()
+	at, asked := responder(t)
+	v, _ := issued(t, at("/hang"))
+	c := New(t)
+	c.Globals = "ocsp_interval 20ms\nrenew_interval 100ms"
+	c.Start(app(v.dir) + site("managed.test", "tls {\nissuer internal {\nlifetime 3s\n}\n}"))
+	serials := make(map[string]bool)
+	Eventually(t, "the managed certificate is renewed twice", func() bool {
+		if state, err := Handshake(c.Addr, Unverified("managed.test")); err == nil {
+			serials[state.PeerCertificates[0].SerialNumber.String()] = true
+		}
+		return len(serials) > 2
+	})
+	if asked.Load() == 0 {
+		t.Error("the responder was never asked")
+	}
+	c.Stop()
+}
