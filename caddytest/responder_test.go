@@ -63,3 +63,14 @@ func TestSilentResponderStopsNoRenewalAndNoShutdown(t *testing.T) {
 	}
 	c.Stop()
 }
+
+func TestStaplingInFIPSOnlyMode(t *testing.T) {
+	t.Parallel()
+	at, _ := responder(t)
+	v, cert := issued(t, at("/good"))
+	c := New(t)
+	c.Env = append(c.Env, "GODEBUG=fips140=only")
+	c.Start(app(v.dir))
+	Eventually(t, "the staple comes", func() bool { return stapled(c, cert) || c.Ended() })
+	c.WantServed(cert)
+}

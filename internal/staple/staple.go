@@ -4,6 +4,7 @@ package staple
 
 import (
 	"context"
+	"crypto/fips140"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -140,7 +141,13 @@ func (fo *follower) try() {
 	known := fo.result
 	fo.mu.Unlock()
 
-	result, err := fo.fetcher.fetch(fo.ctx, fo.cert, known)
+	// OCSP names a certificate by SHA-1 digests, on which FIPS 140-only mode panics.
+	// They protect nothing, and the client verifies the staple itself.
+	var (
+		result Result
+		err    error
+	)
+	fips140.WithoutEnforcement(func() { result, err = fo.fetcher.fetch(fo.ctx, fo.cert, known) })
 
 	fo.mu.Lock()
 	if result.Revoked || time.Now().Before(result.expires) {
