@@ -16,7 +16,7 @@ import (
 	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 const (

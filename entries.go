@@ -7,8 +7,8 @@ import (
 
 	"github.com/caddyserver/certmagic"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // cacheEntries keeps one entry in the cache for each mount of a configured path.

@@ -13,9 +13,9 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"golang.org/x/net/idna"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 const (

@@ -13,9 +13,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/discover"
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/store"
 )
 

@@ -9,9 +9,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/staple"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A stapler fetches the OCSP staples of one config's mounts. The mounts hold the

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A Bundle is a set of trusted CAs. It never changes.

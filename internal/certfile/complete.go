@@ -5,7 +5,7 @@ import (
 	"crypto/x509"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // maxSideChecks bounds the signatures that one completion checks.

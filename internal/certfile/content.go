@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // maxKeys bounds the keys in one file, each of which is costly to check.

@@ -3,7 +3,7 @@ package certfile
 import (
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // maxCRLs bounds the lists in one file, which are compared with one another.

@@ -10,7 +10,7 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // Limits on what a mount may hold.

@@ -8,7 +8,7 @@ import (
 	"math/big"
 	"runtime"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 const (

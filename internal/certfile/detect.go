@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A Search looks for the one pair among files of any names.

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A Pair is a certificate chain and the key of its leaf. It never changes.

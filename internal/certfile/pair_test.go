@@ -15,7 +15,7 @@ import (
 	"go.step.sm/crypto/pemutil"
 	"software.sslmate.com/src/go-pkcs12"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	"go.step.sm/crypto/pemutil"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 var (

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"regexp"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // An unusableError describes content that is sound, and that cannot be used as

@@ -5,8 +5,8 @@ import (
 	"io/fs"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 const noMatch = "no directory matches yet"

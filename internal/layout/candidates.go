@@ -6,8 +6,8 @@ import (
 	"strings"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // Bounds on a search by content.

@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A search is the files that were read to find a pair by content.

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // bundleNames are the only files that are trusted without being named.

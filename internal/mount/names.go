@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/policy"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A nameIndex lists the mounts of a group that offer each name. Its lock is

@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/policy"
 	"github.com/certmount/caddy-certmount/internal/staple"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // retryPublish is the pause after a subscriber has refused a pair.

@@ -5,8 +5,8 @@ package policy
 import (
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A Decision says what a mount is to serve, which is nil for nothing, and why.

@@ -4,8 +4,8 @@ import (
 	"crypto/sha256"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // queue holds changes until one goroutine delivers them, in order.

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/watch"
 )
 

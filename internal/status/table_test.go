@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 func TestTablePutsProblemsFirstAndFitsATerminal(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/certfile"
-	"github.com/certmount/caddy-certmount/internal/fault"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // maxEditions bounds the lists that are kept of a series whose signer is
