@@ -9,8 +9,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )

@@ -4,7 +4,7 @@ package layout
 import (
 	"cmp"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/smallstep/pkcs7"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )

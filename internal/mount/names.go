@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/policy"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )

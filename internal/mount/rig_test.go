@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"

@@ -4,7 +4,7 @@ import (
 	"crypto/tls"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/policy"
 	"github.com/certmount/caddy-certmount/internal/staple"
 	"github.com/certmount/caddy-certmount/internal/status/fault"

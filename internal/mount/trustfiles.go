@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/layout"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/trust"

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // Coverage is a certificate's subject alternative names, sorted. Unlike

@@ -13,8 +13,8 @@ import (
 
 	"go.step.sm/crypto/x509util"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 const (

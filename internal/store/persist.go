@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 

@@ -15,8 +15,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/trust"
 )

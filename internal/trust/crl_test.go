@@ -17,7 +17,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 

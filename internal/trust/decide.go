@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 

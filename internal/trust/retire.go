@@ -5,7 +5,7 @@ import (
 	"crypto/x509"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // A standing says whether the peers of a list's signer can still get in. Leaving

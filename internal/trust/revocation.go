@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // maxDelegates bounds the signers of lists that a peer can make us verify.

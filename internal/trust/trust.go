@@ -24,7 +24,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // Trust is a set of CAs and the revocation lists in force. It never changes.

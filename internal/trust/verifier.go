@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // maxAccepted bounds the accepted chains that a Verifier remembers. Each takes
