@@ -58,7 +58,7 @@ alerts: ## Test the alert rules; needs promtool
 	promtool test rules examples/alerts_test.yml
 
 fuzz: ## Fuzz each target for FUZZ_TIME
-	for package in ./internal/pki/certfile ./internal/trust; do \
+	for package in ./internal/pki/certfile ./internal/pki/trust; do \
 		for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz'); do \
 			go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 1s $$package || exit; \
 		done; \

@@ -12,7 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
-	"github.com/certmount/caddy-certmount/internal/trust"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
 const (

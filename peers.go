@@ -9,7 +9,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/certmount/caddy-certmount/internal/trust"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
 // PeerRules are what a peer must meet, beyond a chain that leads to the bundle.

@@ -4,8 +4,8 @@ import (
 	"maps"
 	"sync"
 
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 // refusals has the counts of each trust mount that verifies peers. They outlive

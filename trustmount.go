@@ -8,9 +8,9 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/registry"
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 // A TrustMount is a bundle of CAs, and perhaps their revocation lists.

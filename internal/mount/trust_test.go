@@ -6,11 +6,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/testrig"
-	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 func (r *rig) trust(edit func(*TrustOptions)) (*Trust, error) {

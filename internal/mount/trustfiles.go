@@ -6,9 +6,9 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/layout"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 // A part is some of the files of a trust mount. Each part has its own reader,

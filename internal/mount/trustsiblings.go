@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/layout"
-	"github.com/certmount/caddy-certmount/internal/trust"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
 // trustSources are the absolute paths that a trust mount reads. Mounts with the

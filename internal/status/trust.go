@@ -4,8 +4,8 @@ import (
 	"crypto/x509"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 // A CRLSummary describes a revocation list.

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/trust"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
 // interval is how often the requests in flight are looked at. Looking, unlike

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
-	"github.com/certmount/caddy-certmount/internal/trust"
 )
 
 func verifierOf(ca *pki.Cert, revoked ...*pki.Cert) *trust.Verifier {

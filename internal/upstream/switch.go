@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/trust"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
 // linger is how long HTTP/2 may take to notice that its last stream has ended.

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/trust"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
 var errBroken = errors.New("broken")
