@@ -13,7 +13,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/layout"
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/policy"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/registry"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"

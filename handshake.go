@@ -15,7 +15,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/policy"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 )
 
 // A site is the mounts of a route, in order. It may have none.

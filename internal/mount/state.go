@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/policy"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/watch"

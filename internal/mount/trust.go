@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/layout"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
-	"github.com/certmount/caddy-certmount/internal/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/watch"
