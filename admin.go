@@ -13,8 +13,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 const (

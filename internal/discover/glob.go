@@ -8,10 +8,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // MaxDirectories bounds the entries of one glob.

@@ -4,9 +4,9 @@ import (
 	"crypto/sha256"
 	"slices"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/layout"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // pairConfig returns what the options say of the files.

@@ -4,9 +4,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // Env is what mounts need of their process.

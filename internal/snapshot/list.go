@@ -10,8 +10,8 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // A Listing is the entries of a directory.

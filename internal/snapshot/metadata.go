@@ -4,7 +4,7 @@ import (
 	"io/fs"
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/watch"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 )
 
 // metadata shows a change of a file without reading it. The zero value stands

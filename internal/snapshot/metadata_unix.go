@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/certmount/caddy-certmount/internal/watch"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 )
 
 // openFlags keep a named pipe that replaces a file at the last moment from

@@ -10,7 +10,7 @@ import (
 
 	"github.com/prometheus/procfs"
 
-	"github.com/certmount/caddy-certmount/internal/watch"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 )
 
 var (

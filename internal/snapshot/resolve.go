@@ -8,7 +8,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/certmount/caddy-certmount/internal/watch"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 )
 
 const (

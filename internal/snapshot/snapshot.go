@@ -10,9 +10,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // attempts is how often Take starts over when files change under it.

@@ -10,11 +10,11 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // memory is a storage for one value, on the fake clock.

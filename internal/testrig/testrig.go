@@ -9,9 +9,9 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/status"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
-	"github.com/certmount/caddy-certmount/internal/watch"
 )
 
 // Poll is the tests' poll interval. File events cannot reach a fake clock.
