@@ -50,7 +50,7 @@ interop: ## Drive certbot, lego, easy-rsa, keytool and Chromium against Caddy
 lint: ## Run go vet and golangci-lint
 	go vet ./...
 	cd caddytest && go vet -tags e2e,interop ./...
-	GOOS=windows go vet ./internal/snapshot ./internal/disk/watch
+	GOOS=windows go vet ./internal/disk/snapshot ./internal/disk/watch
 	$(GOLANGCI_LINT) run
 	cd caddytest && $(GOLANGCI_LINT) run
 

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 )
 
 // recheckPause is the time that a mount gets to read its directory.

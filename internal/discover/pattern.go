@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/certmount/caddy-certmount/internal/snapshot"
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 )
 
 // IsGlob reports whether a path is a pattern.

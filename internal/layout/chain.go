@@ -4,8 +4,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 )
 
 // complete extends the chain from the file that the configuration names. With

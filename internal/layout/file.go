@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 )
 
 // NamesCertificate reports whether a path or a pattern ends in the extension of

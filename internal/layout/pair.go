@@ -4,8 +4,8 @@ package layout
 import (
 	"cmp"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 )
 
 // PairFiles names a certificate file and a key file. Either may be unknown.

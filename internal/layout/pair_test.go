@@ -10,8 +10,8 @@ import (
 
 	"github.com/smallstep/pkcs7"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 

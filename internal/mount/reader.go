@@ -4,8 +4,8 @@ import (
 	"crypto/sha256"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 )
 
 // An owner is the mount that a reader reads for. S is its selection of files.

@@ -4,10 +4,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/layout"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
-	"github.com/certmount/caddy-certmount/internal/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
