@@ -4,8 +4,8 @@ import (
 	"crypto/sha256"
 	"slices"
 
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
-	"github.com/certmount/caddy-certmount/internal/layout"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 

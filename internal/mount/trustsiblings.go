@@ -3,7 +3,7 @@ package mount
 import (
 	"slices"
 
-	"github.com/certmount/caddy-certmount/internal/layout"
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
