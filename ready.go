@@ -10,7 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/certmount/caddy-certmount/internal/registry"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 

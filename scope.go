@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
-	"github.com/certmount/caddy-certmount/internal/registry"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 

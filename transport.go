@@ -15,8 +15,8 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
-	"github.com/certmount/caddy-certmount/internal/registry"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/store"
