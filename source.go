@@ -14,9 +14,9 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-	"github.com/certmount/caddy-certmount/internal/store"
 )
 
 // A source is a server mount or a glob that a config has opened.

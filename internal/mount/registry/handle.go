@@ -12,8 +12,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/store"
 )
 
 // recheckTimeout is how long a load waits for running mounts to check their files.
