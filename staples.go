@@ -9,8 +9,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/staple"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/staple"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 

@@ -4,9 +4,9 @@ import (
 	"crypto/tls"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/mount/staple"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
-	"github.com/certmount/caddy-certmount/internal/staple"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
