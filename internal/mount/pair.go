@@ -266,14 +266,14 @@ func (m *Pair) describe() status.Status {
 	if m.candidate.Certificate != "" {
 		s.Files = status.Printable(m.fileNames())
 	}
-	s.Served = status.SummarizePair(served)
+	s.Served = certfile.SummarizePair(served)
 	switch m.candidate.Pair {
 	case nil:
-		s.OnDisk = status.Summarize(m.candidate.Leaf)
+		s.OnDisk = certfile.Summarize(m.candidate.Leaf)
 	case served:
 		s.OnDisk = s.Served
 	default:
-		s.OnDisk = status.SummarizePair(m.candidate.Pair)
+		s.OnDisk = certfile.SummarizePair(m.candidate.Pair)
 	}
 	return s
 }

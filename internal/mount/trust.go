@@ -253,11 +253,11 @@ func (m *Trust) describe() status.Status {
 	m.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
 	s := m.status(m.options.MountKey())
 	if served := m.Current(); served != nil {
-		s.Served, s.ListsDue = status.SummarizeTrust(served.CAs, served.CRLs()), m.listsDue
+		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.listsDue
 	}
 	c := trust.Candidate{Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists}
 	if cas, crls := c.Content(); len(cas) > 0 {
-		s.OnDisk = status.SummarizeTrust(cas, crls)
+		s.OnDisk = trust.Summarize(cas, crls)
 	}
 	for _, file := range c.Bundles {
 		if file.Name != "" && !file.Foreign {

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
@@ -152,7 +151,9 @@ func Fold(statuses []Status, now time.Time) []Status {
 		if cmp.Or(cmp.Compare(kept.Urgency(now), s.Urgency(now)), cmp.Compare(s.Glob, kept.Glob)) < 0 {
 			*kept, s = s, *kept
 		}
-		kept.ListsDue = certfile.Soonest(time.Time{}, kept.ListsDue, s.ListsDue)
+		if kept.ListsDue.IsZero() || !s.ListsDue.IsZero() && s.ListsDue.Before(kept.ListsDue) {
+			kept.ListsDue = s.ListsDue
+		}
 		kept.Rotations = max(kept.Rotations, s.Rotations)
 		for reason, n := range s.Rejections {
 			if kept.Rejections == nil {

@@ -1,12 +1,8 @@
 package status
 
 import (
-	"crypto/sha256"
-	"crypto/x509"
-	"encoding/hex"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
@@ -30,38 +26,6 @@ type Summary struct {
 	CRLs []CRLSummary `json:"crls,omitempty"`
 }
 
-// Summarize describes a certificate, which may be nil.
-func Summarize(cert *x509.Certificate) *Summary {
-	if cert == nil {
-		return nil
-	}
-	sum := sha256.Sum256(cert.Raw)
-	return &Summary{
-		Serial:    cert.SerialNumber.Text(16),
-		SHA256:    hex.EncodeToString(sum[:]),
-		Subject:   fault.Printable(cert.Subject.String()),
-		Names:     Printable(certfile.Names(cert)),
-		Issuer:    fault.Printable(cert.Issuer.String()),
-		KeyType:   certfile.KeyType(cert),
-		NotBefore: cert.NotBefore,
-		NotAfter:  cert.NotAfter,
-		Temporary: IsTemporary(cert),
-	}
-}
-
-// IsTemporary reports whether a certificate is cert-manager's placeholder.
-func IsTemporary(cert *x509.Certificate) bool { return cert.Issuer.CommonName == "cert-manager.local" }
-
-// SummarizePair describes a pair, which may be nil.
-func SummarizePair(pair *certfile.Pair) *Summary {
-	if pair == nil {
-		return nil
-	}
-	s := Summarize(pair.Leaf())
-	s.Chain = Printable(pair.ExtraSubjects())
-	return s
-}
-
 // Printable returns a copy of the texts with their control characters escaped.
 func Printable(texts []string) []string {
 	out := make([]string, len(texts))
@@ -69,4 +33,13 @@ func Printable(texts []string) []string {
 		out[i] = fault.Printable(text)
 	}
 	return out
+}
+
+// A CRLSummary describes a revocation list.
+type CRLSummary struct {
+	Issuer     string    `json:"issuer"`
+	Number     string    `json:"number,omitempty"`
+	ThisUpdate time.Time `json:"this_update"`
+	NextUpdate time.Time `json:"next_update,omitzero"`
+	Revoked    int       `json:"revoked"`
 }

@@ -109,7 +109,7 @@ func (c *comparison) hold(served *certfile.Pair) *fault.Fault {
 	if counts(fault.Expired) && c.now.After(leaf.NotAfter) {
 		return fault.New(fault.Expired, file, "the certificate expired at %s", date(leaf.NotAfter)).Fix("renew it")
 	}
-	if counts(fault.Temporary) && status.IsTemporary(leaf) && (served == nil || !status.IsTemporary(served.Leaf())) {
+	if counts(fault.Temporary) && certfile.IsTemporary(leaf) && (served == nil || !certfile.IsTemporary(served.Leaf())) {
 		return fault.New(fault.Temporary, file, "the certificate is cert-manager's placeholder").
 			Fix("see why the Certificate is not ready")
 	}
