@@ -8,20 +8,13 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/plugin/admin"
+	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
-
-func init() {
-	httpcaddyfile.RegisterDirective(mountDirective, parseSiteMounts)
-	// Last, so that its handler changes no label of Caddy's HTTP metrics.
-	httpcaddyfile.RegisterDirectiveOrder(mountDirective, httpcaddyfile.After, "acme_server")
-	httpcaddyfile.RegisterHandlerDirective("tls_mount_ready", parseReady)
-	httpcaddyfile.RegisterDirectiveOrder("tls_mount_ready", httpcaddyfile.Before, "redir")
-	httpcaddyfile.RegisterDirective("tls_mount_verify", parseHandler)
-	httpcaddyfile.RegisterDirectiveOrder("tls_mount_verify", httpcaddyfile.Before, "basic_auth")
-}
 
 // parse reads a mount that is served. Syntax:
 //
@@ -40,7 +33,7 @@ func (m *Mount) parse(d *caddyfile.Dispenser) error {
 	if err := m.parseFiles(d); err != nil {
 		return err
 	}
-	err := parseBlock(d, m.options(), options{
+	err := parseBlock(d, m.parsers(), parsers{
 		"hosts":           list(&m.Hosts),
 		"tags":            list(&m.Tags),
 		"remove_after":    duration(&m.RemoveAfter),
@@ -51,7 +44,7 @@ func (m *Mount) parse(d *caddyfile.Dispenser) error {
 	if err != nil {
 		return err
 	}
-	if err := m.validate(m.Path); err != nil {
+	if err := resolve.Validate(m.options()); err != nil {
 		return directive.WrapErr(err)
 	}
 	return nil
@@ -63,24 +56,26 @@ func (m *PairMount) parseFiles(d *caddyfile.Dispenser) error {
 	if len(args) == 0 || len(args) > 2 || slices.Contains(args, "") {
 		return d.ArgErr()
 	}
-	if m.Path = args[0]; len(args) == 1 {
+	m.Path = args[0]
+	if len(args) == 1 {
 		return nil
 	}
-	if discover.IsGlob(args[0]) || discover.IsGlob(args[1]) {
+	if mount.IsGlob(args[0]) || mount.IsGlob(args[1]) {
 		return d.Err("a glob takes no key file; each key is found beside its certificate")
 	}
 	// This key starts at the working directory, and the option at the certificate's.
-	if m.Key = args[1]; !filepath.IsAbs(m.Key) && !strings.HasPrefix(m.Key, "{") {
+	m.Key = args[1]
+	if !filepath.IsAbs(m.Key) && !strings.HasPrefix(m.Key, "{") {
 		m.Key = "{system.wd}/" + m.Key
 	}
 	return nil
 }
 
-// options has a parser for each option, which starts at the option's name.
-type options map[string]func(*caddyfile.Dispenser) error
+// parsers has a parser for each option, which starts at the option's name.
+type parsers map[string]func(*caddyfile.Dispenser) error
 
-func (m *PairMount) options() options {
-	o := m.Timing.options()
+func (m *PairMount) parsers() parsers {
+	o := m.Timing.parsers()
 	o["certificate"], o["key"], o["password_file"] = text(&m.Certificate), text(&m.Key), text(&m.PasswordFile)
 	o["chain"] = text(&m.Chain)
 	o["names"] = list(&m.Names)
@@ -92,7 +87,7 @@ func (m *PairMount) options() options {
 		if d.Args(&m.Trust.Path) && d.NextArg() {
 			return d.ArgErr()
 		}
-		err := parseBlock(d, m.Trust.options(), options{"system_roots": flag(&m.Trust.SystemRoots)})
+		err := parseBlock(d, m.Trust.parsers(), parsers{"system_roots": flag(&m.Trust.SystemRoots)})
 		if err == nil && m.Trust.Path == "" && !m.Trust.SystemRoots {
 			return d.Err("trust needs a path, or system_roots")
 		}
@@ -103,7 +98,7 @@ func (m *PairMount) options() options {
 			return err
 		}
 		for _, reason := range m.Allow {
-			if _, err := fault.ParseAllowed(reason); err != nil {
+			if err := fault.Reason(reason).CheckAllowable(); err != nil {
 				return d.WrapErr(err)
 			}
 		}
@@ -112,21 +107,21 @@ func (m *PairMount) options() options {
 	return o
 }
 
-func (t *Timing) options() options {
-	return options{"poll_interval": duration(&t.PollInterval), "poll_only": flag(&t.PollOnly), "settle": duration(&t.Settle)}
+func (t *Timing) parsers() parsers {
+	return parsers{"poll_interval": duration(&t.PollInterval), "poll_only": flag(&t.PollOnly), "settle": duration(&t.Settle)}
 }
 
 // parseMount reads a path and a block of options.
-func parseMount(d *caddyfile.Dispenser, path *string, sets ...options) error {
+func parseMount(d *caddyfile.Dispenser, path *string, sets ...parsers) error {
 	if err := text(path)(d); err != nil {
 		return err
 	}
 	return parseBlock(d, sets...)
 }
 
-func parseBlock(d *caddyfile.Dispenser, sets ...options) error {
+func parseBlock(d *caddyfile.Dispenser, sets ...parsers) error {
 	for nesting := d.Nesting(); d.NextBlock(nesting); {
-		i := slices.IndexFunc(sets, func(set options) bool { return set[d.Val()] != nil })
+		i := slices.IndexFunc(sets, func(set parsers) bool { return set[d.Val()] != nil })
 		if i < 0 {
 			return d.Errf("unknown option %q", d.Val())
 		}
@@ -186,4 +181,14 @@ func duration(target *caddy.Duration) func(*caddyfile.Dispenser) error {
 		*target = caddy.Duration(parsed)
 		return nil
 	}
+}
+
+// parseReady sets up the handler from Caddyfile tokens. Syntax:
+//
+//	tls_mount_ready [<matcher>]
+func parseReady(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
+	if h.Next(); h.NextArg() || h.NextBlock(0) {
+		return nil, h.ArgErr()
+	}
+	return admin.ReadyHandler{}, nil
 }

@@ -5,24 +5,26 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
+
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
+	"github.com/certmount/caddy-certmount/internal/plugin/site"
 )
 
-const (
-	mountDirective = "tls_mount"
-	// siteTagPrefix begins the tags by which sites name their mounts.
-	siteTagPrefix = "certmount:"
-)
+const mountDirective = "tls_mount"
 
 // parseSiteMounts handles all tls_mount directives of a site at the first of
 // them, since together they make one handler.
 func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 	h.Next()
-	block, err := siteOf(&h)
+	block, err := private.SiteBlock(&h)
 	if err != nil {
 		return nil, h.WrapErr(err)
 	}
@@ -36,14 +38,14 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 	}
 
 	// Sites with the same mount share one entry, which the adapter reads last.
-	loaders, _ := h.State[siteTagPrefix].(map[string]Loader)
+	loaders, _ := h.State[site.TagPrefix].(map[string]Loader)
 	if loaders == nil {
 		loaders = make(map[string]Loader)
-		h.State[siteTagPrefix] = loaders
+		h.State[site.TagPrefix] = loaders
 	}
 	var (
 		values  []httpcaddyfile.ConfigValue
-		handler siteHandler
+		handler site.Handler
 	)
 	addresses, several := addressesOf(h, block), directoriesOf(h)
 	for _, segment := range segments {
@@ -57,7 +59,7 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 		}
 		loader := loaders[string(options)]
 		if loader == nil {
-			m.Tags = append(m.Tags, siteTagPrefix+strconv.Itoa(len(loaders)))
+			m.Tags = append(m.Tags, site.TagPrefix+strconv.Itoa(len(loaders)))
 			loader = Loader{m}
 			loaders[string(options)] = loader
 			values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
@@ -138,4 +140,34 @@ func hasPolicySettings(tls caddyfile.Segment) bool {
 		d.NextSegment()
 	}
 	return false
+}
+
+// sharedDirectories remembers, of the paths that several sites of a Caddyfile
+// mount, whether they hold several pairs.
+type sharedDirectories map[string]bool
+
+func directoriesOf(h httpcaddyfile.Helper) sharedDirectories {
+	const key = site.TagPrefix + "directories"
+	if h.State[key] == nil {
+		h.State[key] = make(sharedDirectories)
+	}
+	return h.State[key].(sharedDirectories)
+}
+
+// picksByHost reports whether each site's hosts pick its own pair from the
+// mount's directory, as from lego's. Such sites cannot share one mount.
+func (d sharedDirectories) picksByHost(m Mount) bool {
+	if len(m.Names)+len(m.Hosts) > 0 || m.Certificate+m.Key != "" || resolve.Path(&m.Path) != nil {
+		return false
+	}
+	if _, known := d[m.Path]; !known {
+		answer := make(chan bool, 1)
+		go func() { answer <- layout.HasSeveralPairs(m.Path) }()
+		select {
+		case d[m.Path] = <-answer:
+		case <-time.After(time.Second): // a volume that hangs must not hang a reload
+			d[m.Path] = true // sharing only saves work
+		}
+	}
+	return d[m.Path]
 }

@@ -22,7 +22,7 @@ import (
 //	}
 func (v *Verifier) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
-	return parseMount(d, &v.Path, v.options(), v.peerOptions())
+	return parseMount(d, &v.Path, v.parsers(), v.peerParsers())
 }
 
 // parseHandler sets up the handler from Caddyfile tokens. Syntax:
@@ -42,7 +42,7 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 		h.Next() // that went back to the start
 	}
 	handler := new(Handler)
-	if err := parseMount(h.Dispenser, &handler.Path, handler.options(), handler.peerOptions(), options{"close_streams": flag(&handler.CloseStreams)}); err != nil {
+	if err := parseMount(h.Dispenser, &handler.Path, handler.parsers(), handler.peerParsers(), parsers{"close_streams": flag(&handler.CloseStreams)}); err != nil {
 		return nil, err
 	}
 	return h.NewRoute(matcher, handler), nil
@@ -79,10 +79,10 @@ func (t *Transport) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		switch option := d.Val(); {
 		case option == "trust" && t.Trust == nil:
 			t.Trust = new(UpstreamTrust)
-			err = parseMount(d, &t.Trust.Path, t.Trust.options(), t.Trust.peerOptions(), options{"system_roots": flag(&t.Trust.SystemRoots)})
+			err = parseMount(d, &t.Trust.Path, t.Trust.parsers(), t.Trust.peerParsers(), parsers{"system_roots": flag(&t.Trust.SystemRoots)})
 		case option == "identity" && t.Identity == nil:
 			t.Identity = new(PairMount)
-			err = parseMount(d, &t.Identity.Path, t.Identity.options())
+			err = parseMount(d, &t.Identity.Path, t.Identity.parsers())
 		case option == "trust", option == "identity":
 			err = d.Errf("%s is given twice", option)
 		default:
@@ -108,14 +108,14 @@ func (t *Transport) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	return nil
 }
 
-func (m *TrustMount) options() options {
-	o := m.Timing.options()
+func (m *TrustMount) parsers() parsers {
+	o := m.Timing.parsers()
 	o["bundle"], o["crl"] = text(&m.Bundle), text(&m.CRL)
 	return o
 }
 
-func (r *PeerRules) peerOptions() options {
-	return options{"peers": list(&r.Peers), "allow": list(&r.Allow), "require_crl": flag(&r.RequireCRL)}
+func (r *PeerRules) peerParsers() parsers {
+	return parsers{"peers": list(&r.Peers), "allow": list(&r.Allow), "require_crl": flag(&r.RequireCRL)}
 }
 
 // Interface guards

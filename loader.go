@@ -5,12 +5,21 @@ import (
 	"errors"
 	"runtime"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
+	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/certmount/caddy-certmount/internal/discover"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/plugin/admin"
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/plugin/site"
+	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 // Loader serves the certificates of mounted directories, and swaps them in
@@ -45,7 +54,8 @@ type Mount struct {
 	// that Caddy can start while the mount is broken. Needs `names`.
 	Persist bool `json:"persist,omitempty"`
 
-	source *source
+	config *scope.Config
+	close  func()
 }
 
 // CaddyModule returns the Caddy module information.
@@ -54,9 +64,7 @@ func (Loader) CaddyModule() caddy.ModuleInfo {
 		ID: "tls.certificates.load_mounts",
 		New: func() caddy.Module {
 			// This is the plugin's first chance after a load has set the cache's options.
-			if cache := sharedCache.Load(); cache != nil {
-				cache.guard.refresh()
-			}
+			private.GuardMaintenance()
 			return new(Loader)
 		},
 	}
@@ -67,7 +75,7 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	if len(l) == 0 {
 		return nil
 	}
-	s, err := scopeOf(ctx)
+	config, err := scope.Of(ctx)
 	if err != nil {
 		return err
 	}
@@ -76,60 +84,76 @@ func (l Loader) Provision(ctx caddy.Context) error {
 		return err
 	}
 	app := module.(*caddytls.TLS)
-	cache, err := openCache(app, true)
+	cache, err := private.OpenCache(app)
+	if err := errors.Join(err, admin.RegisterMetrics(ctx)); err != nil {
+		return err
+	}
+	sources, err := l.open(ctx, config)
 	if err != nil {
 		return err
 	}
-	if err := cache.selfTest(app); err != nil {
-		return err
-	}
-	if err := l.open(ctx, s); err != nil {
-		return err
-	}
-
-	sources := l.sources()
-	if err := feed(sources, cache, app); err != nil {
-		return err
-	}
-	s.sites = newSiteIndex(sources, cache)
-	s.afterCommit(func(context.Context) { s.logAllSiteWarnings() })
-	s.afterCommit(cache.guard.watch)
-	s.afterCommit(func(running context.Context) {
-		keepStapled(running, sources, ctx.Storage(), s.logger, app.DisableOCSPStapling)
-	})
-	return nil
-}
-
-// sources returns those that were opened.
-func (l Loader) sources() (sources []*source) {
-	for _, m := range l {
-		if m.source != nil {
-			sources = append(sources, m.source)
-		}
-	}
-	return sources
+	site.Register(config, sources, cache)
+	config.AfterCommit(func(running context.Context) { site.KeepStapled(running, sources, app, ctx.Storage(), config.Logger) })
+	return scope.Value[feeds](config).start(sources, *scope.Value[feeds](scope.CommitActiveConfig()), cache, app)
 }
 
 // open opens the mounts in parallel, and gives up after a few errors.
-func (l Loader) open(ctx caddy.Context, s *scope) error {
+func (l Loader) open(ctx caddy.Context, config *scope.Config) ([]*site.Source, error) {
 	const maxErrors = 10
 	var (
 		group  errgroup.Group
 		failed atomic.Int32
 	)
-	defer mounts.Flush()
-	errs, report := make([]error, len(l)), s.reporter(ctx)
+	sources, errs, report := make([]*site.Source, len(l)), make([]error, len(l)), config.Reporter(ctx)
 	group.SetLimit(4 * runtime.GOMAXPROCS(0))
 	for i := 0; i < len(l) && failed.Load() < maxErrors; i++ {
 		group.Go(func() error {
-			if errs[i] = l[i].open(ctx, s, report); errs[i] != nil {
+			l[i].config = config
+			sources[i], errs[i] = l[i].open(ctx, report)
+			if errs[i] != nil {
 				failed.Add(1)
 			}
 			return nil
 		})
 	}
 	_ = group.Wait() // the errors are in errs
-	return errors.Join(errs...)
+	return sources, errors.Join(errs...)
+}
+
+func (m *Mount) open(ctx caddy.Context, report func(status.Change)) (*site.Source, error) {
+	o, err := resolve.Pair(m.options())
+	if err := errors.Join(err, m.validate()); err != nil {
+		return nil, err
+	}
+	if o.Glob {
+		glob, err := m.config.OpenGlob(o, report)
+		if err != nil {
+			return nil, err
+		}
+		m.close = glob.Close
+		return &site.Source{Pairs: glob.Source, Options: o, Tags: m.Tags}, nil
+	}
+
+	if m.RemoveAfter != 0 || m.ExclusiveNames {
+		m.config.Warn("remove_after and exclusive_names have no effect outside a glob", zap.String("path", o.Path))
+	}
+	stores := store.New(ctx.Storage(), o, func(err error) { m.config.Warn("storage", zap.String("path", o.Path), zap.Error(err)) })
+	pair, err := m.config.OpenPair(ctx, o, stores, report)
+	if err != nil {
+		return nil, err
+	}
+	m.close = pair.Close
+	if o.Bootstrap || o.Persist {
+		m.config.AfterCommit(func(running context.Context) { stores.Follow(running, pair.Source) })
+	}
+	return &site.Source{Pairs: pair.Source, Options: o, Tags: m.Tags}, nil
+}
+
+func (m *Mount) options() mount.PairOptions {
+	o := m.PairMount.options(status.RoleServer)
+	o.Hosts, o.Bootstrap, o.Persist = m.Hosts, m.Bootstrap, m.Persist
+	o.RemoveAfter, o.ExclusiveNames = time.Duration(m.RemoveAfter), m.ExclusiveNames
+	return o
 }
 
 // LoadCertificates returns none. Caddy evicts what it was given when a later
@@ -138,24 +162,15 @@ func (Loader) LoadCertificates() ([]caddytls.Certificate, error) { return nil, n
 
 // Cleanup takes the certificates out of the cache.
 func (l Loader) Cleanup() error {
-	for _, source := range l.sources() {
-		source.close()
+	if len(l) > 0 && l[0].config != nil {
+		scope.Value[feeds](l[0].config).stop(*scope.Value[feeds](l[0].config.Successor()))
+	}
+	for _, m := range l {
+		if m.close != nil {
+			m.close()
+		}
 	}
 	return nil
-}
-
-// validate checks the options against each other, given the expanded path.
-func (m Mount) validate(path string) error {
-	stores, glob := m.Bootstrap || m.Persist, discover.IsGlob(path)
-	switch {
-	case stores && glob:
-		return errors.New("bootstrap and persist do not apply to a glob")
-	case stores && len(m.Names) == 0:
-		return errors.New("bootstrap and persist need names")
-	case m.RemoveAfter < 0:
-		return errors.New("remove_after must be positive")
-	}
-	return discover.Validate(path)
 }
 
 // Interface guards

@@ -8,9 +8,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
-	"github.com/caddyserver/caddy/v2/modules/caddytls"
-	"github.com/caddyserver/certmagic"
-	"go.uber.org/zap"
 )
 
 func adapt(site string) (string, error) {
@@ -84,33 +81,5 @@ func TestCaddyfileErrorsNameTheLine(t *testing.T) {
 		if _, err := adapt(site); err == nil || !regexp.MustCompile(want).MatchString(err.Error()) {
 			t.Errorf("%s\ngave %v\nwant %s", site, err, want)
 		}
-	}
-}
-
-func TestPrivateFieldThatDiffersIsAClearError(t *testing.T) {
-	var field *int
-	for _, name := range []string{"hash", "renamed"} {
-		if err := bind(&field, new(certmagic.Certificate), name); field != nil || err == nil || !strings.Contains(err.Error(), "not supported") {
-			t.Errorf("%s: got %v", name, err)
-		}
-	}
-}
-
-func TestCacheWhoseFieldsMeanSomethingElseIsRefused(t *testing.T) {
-	magic := certmagic.NewCache(certmagic.CacheOptions{GetConfigForCert: func(certmagic.Certificate) (*certmagic.Config, error) { return nil, nil }, Logger: zap.NewNop()})
-	defer magic.Stop()
-	c := new(cache)
-	if err := c.bind(certmagic.New(magic, certmagic.Config{})); err != nil {
-		t.Fatal(err)
-	}
-	c.index = &map[string][]string{} // of the right type, and not what CertMagic looks in
-	app := new(caddytls.TLS)
-	var loaded *map[string]string
-	if err := bind(&loaded, app, "loaded"); err != nil {
-		t.Fatal(err)
-	}
-	*loaded = make(map[string]string)
-	if err := c.selfTest(app); err == nil || !strings.Contains(err.Error(), "not supported: it does not find") {
-		t.Fatalf("got %v", err)
 	}
 }

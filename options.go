@@ -1,27 +1,14 @@
 package certmount
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
-	"net/netip"
-	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"golang.org/x/net/idna"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
-)
-
-const (
-	defaultPollInterval = 10 * time.Second
-	defaultSettle       = 100 * time.Millisecond
-	defaultRemoveAfter  = time.Minute
 )
 
 // A PairMount is a directory or a file that holds one certificate chain and its key.
@@ -75,98 +62,76 @@ type Timing struct {
 	Settle caddy.Duration `json:"settle,omitempty"`
 }
 
-func (t Timing) resolve() (mount.Timing, error) {
-	if t.PollInterval < 0 || t.Settle < 0 {
-		return mount.Timing{}, errors.New("poll_interval and settle must be positive")
-	}
-	return mount.Timing{
-		PollInterval: cmp.Or(time.Duration(t.PollInterval), defaultPollInterval),
-		PollOnly:     t.PollOnly,
-		Settle:       cmp.Or(time.Duration(t.Settle), defaultSettle),
-	}, nil
+// A TrustMount is a bundle of CAs, and perhaps their revocation lists.
+type TrustMount struct {
+	// The bundle file, or a directory that holds one. Global placeholders work.
+	Path string `json:"path,omitempty"`
+
+	// The bundle's name in the directory, or a glob such as `*.pem`.
+	// Default: the first of `ca.crt`, `ca-bundle.crt`,
+	// `service-ca.crt`, `root-cert.pem` and `svid_bundle.pem`.
+	Bundle string `json:"bundle,omitempty"`
+
+	// The file with the revocation lists, or a glob of them. It must then exist.
+	// Default: `ca.crl`, if it exists.
+	CRL string `json:"crl,omitempty"`
+
+	Timing
 }
 
-// resolve gives the options in a normal form, so that equal ones compare equal.
-func (m PairMount) resolve(role status.Role) (o mount.PairOptions, err error) {
-	o = mount.PairOptions{
-		Role: role, Path: m.Path, Certificate: m.Certificate, Key: m.Key, Chain: m.Chain, PasswordFile: m.PasswordFile, Names: slices.Clone(m.Names),
-	}
-	values := []*string{&o.Certificate, &o.Key, &o.Chain, &o.PasswordFile}
-	for i := range o.Names {
-		values = append(values, &o.Names[i])
-	}
-	if err := expand(&o.Path, values...); err != nil {
-		return o, err
-	}
-	if slices.Contains(o.Names, "") {
-		return o, fmt.Errorf("%s: names holds an empty name", o.Path)
-	}
-	slices.Sort(o.Names)
-	for _, name := range m.Allow {
-		reason, err := fault.ParseAllowed(name)
-		if err != nil {
-			return o, fmt.Errorf("%s: %w", o.Path, err)
-		}
-		o.Allow = append(o.Allow, reason)
-	}
-	if o.Timing, err = m.Timing.resolve(); err != nil {
-		return o, fmt.Errorf("%s: %w", o.Path, err)
-	}
-	if err := m.resolveTrust(&o); err != nil {
-		return o, fmt.Errorf("%s: trust: %w", o.Path, err)
-	}
-	return o, nil
+// PeerRules are what a peer must meet, beyond a chain that leads to the bundle.
+type PeerRules struct {
+	// Patterns of which a subject alternative name of the leaf must match one:
+	// a DNS name (`*.` stands for one label), an IP address, an e-mail address,
+	// or a URI (a final `/*` stands for everything below). For an upstream they
+	// replace the check of its host name. Global placeholders work.
+	Peers []string `json:"peers,omitempty"`
+
+	// Reasons that do not refuse a client. `wrong_usage` accepts a certificate
+	// that is for servers only, and needs `peers`.
+	Allow []string `json:"allow,omitempty"`
+
+	// Refuse a certificate below the trusted CA that no valid revocation list covers.
+	RequireCRL bool `json:"require_crl,omitempty"`
 }
 
-func (m PairMount) resolveTrust(o *mount.PairOptions) error {
-	if m.Trust == nil {
-		return nil
-	}
-	if r := m.Trust.PeerRules; len(r.Peers)+len(r.Allow) > 0 || r.RequireCRL {
-		return fmt.Errorf("%s: trust: peers, allow and require_crl apply only to peers", o.Path)
-	}
-	if o.SystemRoots = m.Trust.SystemRoots; o.SystemRoots && m.Trust.Path == "" {
-		return nil
-	}
-	trust, err := m.Trust.resolve()
-	trust.Optional, o.Trust = o.SystemRoots, &trust
-	return err
+// UpstreamTrust is the trust mount of a transport.
+type UpstreamTrust struct {
+	TrustMount
+	PeerRules
+
+	// Trust the system's CAs too. The bundle may then be absent or empty until
+	// its first good content arrives.
+	SystemRoots bool `json:"system_roots,omitempty"`
 }
 
-// resolveHosts leaves out a host that is known only at request time.
-func resolveHosts(hosts []string) (resolved []string) {
-	replacer := caddy.NewReplacer()
-	for _, host := range hosts {
-		host, err := replacer.ReplaceOrErr(host, true, true)
-		if err != nil {
-			continue
-		}
-		if ip, err := netip.ParseAddr(host); err == nil {
-			host = ip.Unmap().String()
-		} else if ascii, err := idna.ToASCII(host); err == nil {
-			host = ascii
-		}
-		resolved = append(resolved, strings.ToLower(host))
-	}
-	slices.Sort(resolved)
-	return slices.Compact(resolved)
+func (t Timing) options() mount.Timing {
+	return mount.Timing{PollInterval: time.Duration(t.PollInterval), PollOnly: t.PollOnly, Settle: time.Duration(t.Settle)}
 }
 
-// expand replaces placeholders, and makes the path absolute.
-func expand(path *string, others ...*string) (err error) {
-	if *path == "" {
-		return errors.New("a mount needs a path")
+// options returns them as they were given, like its namesakes. Package resolve does the rest.
+func (m PairMount) options(role status.Role) mount.PairOptions {
+	o := mount.PairOptions{
+		Role: role, Path: m.Path, Certificate: m.Certificate, Key: m.Key, Chain: m.Chain, PasswordFile: m.PasswordFile,
+		Names: m.Names, Allow: fault.Reasons(m.Allow), Timing: m.Timing.options(),
 	}
-	for _, value := range append(others, path) {
-		if !strings.Contains(*value, "{") {
-			continue
+	if t := m.Trust; t != nil {
+		o.SystemRoots = t.SystemRoots
+		if t.Path != "" || !t.SystemRoots {
+			o.Trust = new(t.options())
+			o.Trust.Optional = t.SystemRoots
 		}
-		expanded, err := caddy.NewReplacer().ReplaceOrErr(*value, true, true)
-		if err != nil {
-			return fmt.Errorf("%s: %w", *value, err)
-		}
-		*value = expanded
 	}
-	*path, err = filepath.Abs(*path)
-	return err
+	return o
+}
+
+func (m PairMount) validate() error {
+	if t := m.Trust; t != nil && (len(t.Peers)+len(t.Allow) > 0 || t.RequireCRL) {
+		return fmt.Errorf("%s: trust: peers, allow and require_crl apply only to peers", m.Path)
+	}
+	return nil
+}
+
+func (m TrustMount) options() mount.TrustOptions {
+	return mount.TrustOptions{Path: m.Path, Bundle: m.Bundle, CRL: m.CRL, Timing: m.Timing.options()}
 }

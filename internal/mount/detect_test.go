@@ -45,7 +45,7 @@ func TestDetection(t *testing.T) {
 			c.files.Write(dir)
 			m := NewPair(r.env, r.options(func(o *PairOptions) { o.Path = dir }), nil)
 			_ = m.Start()
-			m.Begin()
+			m.StartDegraded()
 			m.Close()
 			s := m.Statuses()[0]
 			if served, _ := m.Served(); s.Reason != c.reason || c.reason == "" && (!slices.Equal(s.Files, c.chosen) || !served.Equal(pairOf(issued))) {

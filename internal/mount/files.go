@@ -23,20 +23,10 @@ func (o *PairOptions) pairConfig(glob bool) *layout.PairConfig {
 
 // adoptConfig puts this mount's options into a plan that it has inherited.
 func (m *Pair) adoptConfig() {
-	if !slices.Equal(m.plan.Names, m.files.Names) {
-		m.lastRead.digest = [sha256.Size]byte{} // the same files may now give another pair
+	if !slices.Equal(m.plan.Names, m.source.files.Names) {
+		m.state.lastRead.digest = [sha256.Size]byte{} // the same files may now give another pair
 	}
-	m.plan.PairConfig = m.files
-}
-
-// notePresence hides a glob's match that has nothing to serve, such as a key or
-// a CA's file. One that has served a pair stays, since it may be half written.
-func (m *Pair) notePresence(selection layout.PairSelection) {
-	if m.group != nil && m.candidate.NoLeaf && m.served.Load() == nil {
-		m.setFound(false)
-		selection.Present = false
-	}
-	m.setPresent(selection.Present)
+	m.plan.PairConfig = m.source.files
 }
 
 // fileNames returns the files that the candidate was made of.

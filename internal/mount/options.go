@@ -12,7 +12,7 @@ import (
 // Env is what mounts need of their process.
 type Env struct {
 	Hub *watch.Hub
-	// Report is given each change, in order. It must only queue it.
+	// Report is given each change, in order. It must not call the mount.
 	Report func(status.Change)
 	// Trust is the running mount for PairOptions.Trust.
 	Trust *Trust
@@ -58,7 +58,8 @@ type PairOptions struct {
 	SystemRoots        bool
 	Bootstrap, Persist bool
 
-	// For a glob.
+	// Glob is set if the path is one. The options below are for that case.
+	Glob           bool
 	RemoveAfter    time.Duration
 	ExclusiveNames bool
 }

@@ -85,7 +85,7 @@ func TestExpiryIsAnnouncedOnceAndThePairStays(t *testing.T) {
 			r.Fatal(warning)
 		}
 		r.Pass(time.Hour)
-		r.WantReported(status.Lapsed)
+		r.WantReported(status.Expired)
 		if s := r.want(m, cert, status.Current, fault.Expired); s.Ready(time.Now()) || !s.Troubled(time.Now()) {
 			r.Fatalf("an expired certificate passes: %+v", s)
 		}

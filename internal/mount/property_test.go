@@ -11,7 +11,6 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
@@ -98,13 +97,12 @@ func TestAnyHistoryServesAWholePairAndSettlesOnTheNewest(t *testing.T) {
 				first.Secret().Publish(r.Dir)
 				m := r.start()
 				var published []*certfile.Pair
-				cancel, _ := m.Subscribe(func(_ *Pair, next *Served) *fault.Fault {
-					pair := next.Pair
+				cancel := m.Subscribe(func(m *Pair) {
+					pair := m.Current().Pair
 					if n := len(published); n > 0 && certfile.InDate(published[n-1].Leaf(), time.Now()) && !certfile.InDate(pair.Leaf(), time.Now()) {
 						r.Errorf("a pair outside its validity period displaced a valid one")
 					}
 					published = append(published, pair)
-					return nil
 				})
 
 				for range 4 {

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/testrig"
 )
@@ -41,24 +40,5 @@ func TestRenameAboveTheMountIsFoundByAPoll(t *testing.T) {
 		pki.Check(os.Rename(r.Dir+"/next", r.Dir+"/live"))
 		r.Pass(testrig.Poll)
 		r.want(m, next, status.Current, "")
-	})
-}
-
-func TestPairThatASubscriberRefusesIsTriedAgain(t *testing.T) {
-	onFakeClock(t, func(r *rig) {
-		old, next := r.CA.Leaf(), r.CA.Leaf()
-		old.Secret().Publish(r.Dir)
-		m, unlocksAt := r.start(), time.Now().Add(3*time.Second)
-		m.Subscribe(func(*Pair, *Served) *fault.Fault {
-			if time.Now().Before(unlocksAt) {
-				return fault.New(fault.CacheLocked, "", "locked")
-			}
-			return nil
-		})
-		r.deliver(m, next.Secret())
-		r.want(m, old, status.Stale, fault.CacheLocked)
-		r.Pass(3*time.Second + retryPublish)
-		r.want(m, next, status.Current, "")
-		r.WantReported(status.Loaded, status.Rejected, status.Rotated)
 	})
 }

@@ -29,48 +29,49 @@ type roots struct {
 }
 
 // followTrust calls redecide, which must not block, whenever the CAs change.
-func (s *shared) followTrust(redecide func()) {
+func (s *source) followTrust(redecide func()) {
 	if s.env.Trust == nil {
 		return
 	}
-	s.unsubscribe = s.env.Trust.Subscribe(func(t *trust.Trust) {
+	s.roots.unsubscribe = s.env.Trust.Subscribe(func(t *trust.Trust) {
 		pool := x509.NewCertPool()
 		if s.options.SystemRoots {
 			pool = systemRoots().Clone()
 		}
 		t.AddTo(pool)
-		if old := s.fromTrust.Load(); !pool.Equal(old) {
-			if s.fromTrust.Store(pool); old != nil {
+		if old := s.roots.fromTrust.Load(); !pool.Equal(old) {
+			s.roots.fromTrust.Store(pool)
+			if old != nil {
 				redecide()
 			}
 		}
 	})
 }
 
-func (s *shared) unfollowTrust() {
-	if s.unsubscribe != nil {
-		s.unsubscribe()
+func (s *source) unfollowTrust() {
+	if s.roots.unsubscribe != nil {
+		s.roots.unsubscribe()
 	}
 }
 
 // currentRoots returns nil for a mount with no trust option.
-func (s *shared) currentRoots() *x509.CertPool {
+func (s *source) currentRoots() *x509.CertPool {
 	if s.env.Trust == nil && s.options.SystemRoots {
 		return systemRoots()
 	}
-	return s.fromTrust.Load()
+	return s.roots.fromTrust.Load()
 }
 
 // awaitTrust lets the bundle catch up before a pair from another CA is decided
 // on. One Secret often brings both, and the pair must not be reported as untrusted.
 func (m *Pair) awaitTrust(next *certfile.Pair) {
 	served := m.served.Load().pair()
-	if m.env.Trust == nil || served == nil || next == nil {
+	if m.source.env.Trust == nil || served == nil || next == nil {
 		return
 	}
 	if a, b := served.Leaf(), next.Leaf(); !bytes.Equal(a.RawIssuer, b.RawIssuer) || !bytes.Equal(a.AuthorityKeyId, b.AuthorityKeyId) {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second/2)
 		defer cancel()
-		m.env.Trust.Check(ctx, "", watch.Polled)
+		m.source.env.Trust.Check(ctx, "", watch.Polled)
 	}
 }

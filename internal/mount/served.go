@@ -4,20 +4,26 @@ import (
 	"crypto/tls"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/mount/staple"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// retryPublish is the pause after a subscriber has refused a pair.
-const retryPublish = time.Second
-
 // Served is what a pair mount serves at one moment. It never changes.
 type Served struct {
 	Pair     *certfile.Pair
 	Coverage policy.Coverage
-	OCSP     staple.Result
+	OCSP     OCSP
+}
+
+// OCSP is what a responder has said of a certificate. The zero value is nothing.
+type OCSP struct {
+	// Staple is an unexpired response that says "good", or nil.
+	Staple []byte
+	// Revoked holds until a later response says "good".
+	Revoked bool
+
+	ThisUpdate, Expires time.Time
 }
 
 func newServed(pair *certfile.Pair) *Served {
@@ -49,67 +55,52 @@ func (s *Served) Certificate() *tls.Certificate {
 	return &cert
 }
 
-// A Subscriber is given what a mount is about to serve, or nil when a glob drops
-// the mount. It may be given the same value again. By returning a fault it keeps
-// the old value in service for now. It must not call the mount, but for Path.
-type Subscriber func(m *Pair, next *Served) *fault.Fault
-
 // Current returns what is served, or nil. It takes no lock.
 func (m *Pair) Current() *Served { return m.served.Load() }
 
-// Offering appends what is served if it has exactly this name. It takes no lock.
-func (m *Pair) Offering(list []*Served, name string) []*Served {
+// AppendByName appends what is served if it has exactly this name. It takes no lock.
+func (m *Pair) AppendByName(list []*Served, name string) []*Served {
 	if served := m.served.Load(); served != nil && served.Coverage.Has(name) {
 		return append(list, served)
 	}
 	return list
 }
 
-// Subscribe calls f with what is served now, and then with each replacement.
-// The fault is that of the first call.
-func (m *Pair) Subscribe(f Subscriber) (cancel func(), first *fault.Fault) {
-	return m.subscribers.add(f), m.replay(f)
+// Subscribe calls f now if the mount serves a pair, and then whenever Current has
+// changed. f must be quick, and may call only Current and Path.
+func (m *Pair) Subscribe(f func(*Pair)) (cancel func()) {
+	cancel = m.source.subscribers.add(f)
+	m.replay(f)
+	return cancel
 }
 
-func (m *Pair) replay(f Subscriber) *fault.Fault {
+func (m *Pair) replay(f func(*Pair)) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if served := m.served.Load(); served != nil {
-		return f(m, served)
+	if m.Current() != nil {
+		f(m)
 	}
-	return nil
-}
-
-// publish puts next into service, or returns why it cannot. The caller holds the lock.
-func (m *Pair) publish(next *Served, now time.Time) *fault.Fault {
-	old := m.served.Load()
-	added, dropped := m.nameChanges(old, next)
-	if f := m.claim(added, now); f != nil {
-		return f
-	}
-	for _, subscriber := range m.subscribers.all() {
-		if f := (*subscriber)(m, next); f != nil {
-			m.release(added)
-			return f
-		}
-	}
-	m.served.Store(next)
-	m.release(dropped)
-	return nil
 }
 
 // SetOCSP stores what a responder said of a pair, if that is still served.
-func (m *Pair) SetOCSP(pair *certfile.Pair, result staple.Result) {
+func (m *Pair) SetOCSP(pair *certfile.Pair, ocsp OCSP) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	old := m.served.Load()
-	if old.pair() != pair || m.closed {
-		return
+	if old := m.Current(); old.pair() == pair && !m.state.closed {
+		m.store(&Served{Pair: pair, Coverage: old.Coverage, OCSP: ocsp})
+		m.tell()
+		m.decide()
 	}
-	next := &Served{Pair: pair, Coverage: old.Coverage, OCSP: result}
-	m.served.Store(next)
-	for _, subscriber := range m.subscribers.all() {
-		_ = (*subscriber)(m, next) // a locked cache gets the next result
-	}
+}
+
+// ErrCacheLocked is the fault of a mount whose pair is not in Caddy's cache yet.
+var ErrCacheLocked = fault.New(fault.CacheLocked, "", "Caddy's certificate cache stays locked, so only the mount's own sites get the new pair").
+	Fix("check that Caddy's storage answers, and restart Caddy if this lasts")
+
+// SetCacheLocked says whether the cache lags behind what is served.
+func (m *Pair) SetCacheLocked(locked bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.cacheLocked = locked
 	m.decide()
 }

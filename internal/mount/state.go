@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
@@ -13,9 +12,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// state is what pair and trust mounts have in common. Its lock is the mount's.
+// state is what pair and trust mounts have in common. The mount's lock guards it.
 type state struct {
-	mu sync.Mutex
 	// A mount decides nothing before it has started, or after it has closed.
 	started, closed bool
 	hanging         bool
@@ -58,12 +56,6 @@ func (e *StartError) Error() string { return e.Fault.Message(e.Path) }
 func (s *state) inherit(old *state) {
 	s.lastRead, s.history = old.lastRead, old.history
 	s.rejections = maps.Clone(old.rejections)
-}
-
-func (s *state) watched(err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.watchErr = err
 }
 
 // due reports whether a date has passed that bears on the decision. Polls ask,
@@ -114,7 +106,8 @@ func (s *state) record(next policy.Outcome, t transition, now time.Time) (change
 	if next.State == status.Current {
 		s.rejected = nil
 	} else if r := (rejection{*next.Fault, s.lastRead.digest}); s.rejected == nil || r != *s.rejected {
-		if s.rejected = &r; s.rejections == nil {
+		s.rejected = &r
+		if s.rejections == nil {
 			s.rejections = make(map[fault.Reason]uint64)
 		}
 		s.rejections[next.Fault.Reason]++
@@ -125,8 +118,8 @@ func (s *state) record(next policy.Outcome, t transition, now time.Time) (change
 	for _, warning := range warnings {
 		switch {
 		case slices.Contains(s.warned, warning):
-		case warning == next.Lapse && old != "":
-			add(status.Lapsed, warning)
+		case warning == next.ExpiredWarning && old != "":
+			add(status.Expired, warning)
 		default:
 			add(status.Warned, warning)
 		}
@@ -153,8 +146,8 @@ func (e Env) reportAll(changes []status.Change, describe func() status.Status) {
 
 func (s *state) warnings() []string {
 	warnings := slices.Concat(s.lastRead.warnings, s.notes, s.outcome.Warnings)
-	if s.outcome.Lapse != "" {
-		warnings = append(warnings, s.outcome.Lapse)
+	if s.outcome.ExpiredWarning != "" {
+		warnings = append(warnings, s.outcome.ExpiredWarning)
 	}
 	return warnings
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -43,7 +44,8 @@ type Trust struct {
 	subscribers subscribers[func(*trust.Trust)]
 	warners     subscribers[func() string]
 
-	state
+	mu       sync.Mutex
+	state    state
 	plan     layout.TrustPlan
 	listsDue time.Time
 	// outside are the warnings of the last decision that came from other modules.
@@ -62,7 +64,7 @@ func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
 	if old != nil {
 		old.mu.Lock()
 		if served := old.Current(); len(served.CAs) > 0 || options.Optional {
-			m.inherit(&old.state)
+			m.state.inherit(&old.state)
 			m.plan = old.plan
 			for p := range parts {
 				m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
@@ -84,7 +86,7 @@ func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
 }
 
 // Start reads the mount and begins to serve it. If there is nothing to serve it
-// returns a *StartError, and can then be closed or begun.
+// returns a *StartError, and can then be closed, or started degraded.
 func (m *Trust) Start() error {
 	m.read(context.Background(), watch.Requested)
 	m.mu.Lock()
@@ -92,20 +94,21 @@ func (m *Trust) Start() error {
 	if d := m.decision(time.Now()); d.Serve == nil {
 		return &StartError{Path: m.options.Path, Fault: d.Fault}
 	}
-	m.begin()
+	m.start()
 	return nil
 }
 
-// Begin lets the mount decide and report, whether or not it has CAs to serve.
-func (m *Trust) Begin() {
+// StartDegraded lets the mount decide and report, whether or not it has CAs to serve.
+func (m *Trust) StartDegraded() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.begin()
+	m.start()
 }
 
-func (m *Trust) begin() {
-	m.started = true
-	if m.decide(); m.faulty() { // a mount with a fault watches more files
+func (m *Trust) start() {
+	m.state.started = true
+	m.decide()
+	if m.state.faulty() { // a mount with a fault watches more files
 		m.files[bundles].reader.task.Poll()
 		m.files[lists].reader.task.Poll()
 	}
@@ -155,7 +158,7 @@ func (m *Trust) Probe() []status.Status { return m.Statuses() }
 func (m *Trust) Close() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.closed = true
+	m.state.closed = true
 	for p := range parts {
 		m.files[p].reader.task.Close()
 	}
@@ -165,7 +168,8 @@ func (m *Trust) Close() {
 // other way round. So one update of both is one rotation, and a new CA is not
 // trusted ahead of its list.
 func (m *Trust) awaitOther(changed part) {
-	if m.changes++; m.pendingUntil.IsZero() {
+	m.changes++
+	if m.pendingUntil.IsZero() {
 		m.pendingUntil = time.Now().Add(m.options.Settle + patience)
 	}
 	m.files[bundles+lists-changed].reader.task.Wake()
@@ -220,7 +224,7 @@ func (m *Trust) decision(now time.Time) trust.Decision {
 
 // decide makes a decision, publishes it and reports it. The caller holds the lock.
 func (m *Trust) decide() {
-	if !m.started || m.closed {
+	if !m.state.started || m.state.closed {
 		return
 	}
 	now := time.Now()
@@ -240,18 +244,18 @@ func (m *Trust) decide() {
 		outcome = policy.Reject(d.Serve, d.Fault).Outcome
 	}
 	m.outside = m.outsideWarnings()
-	outcome.Warnings, outcome.Lapse, outcome.Next = slices.Concat(d.Warnings, m.outside), d.Lapse, d.Next
+	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = slices.Concat(d.Warnings, m.outside), d.ExpiredWarning, d.Next
 	a, b := m.files[bundles].lastRead, m.files[lists].lastRead
-	m.lastRead = readResult{
+	m.state.lastRead = readResult{
 		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
 		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
 	}
-	m.env.reportAll(m.record(outcome, transition{replaced: d.Serve != old, renewed: old != nil}, now), m.describe)
+	m.env.reportAll(m.state.record(outcome, transition{replaced: d.Serve != old, renewed: old != nil}, now), m.describe)
 }
 
 func (m *Trust) describe() status.Status {
-	m.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
-	s := m.status(m.options.MountKey())
+	m.state.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
+	s := m.state.status(m.options.MountKey())
 	if served := m.Current(); served != nil {
 		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.listsDue
 	}

@@ -49,15 +49,15 @@ func (f *trustFiles) poll(now time.Time) bool {
 	m := f.mount
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.due(now) || !m.pendingUntil.IsZero() {
+	if m.state.due(now) || !m.pendingUntil.IsZero() {
 		m.decideTogether()
 	}
 	m.refresh()
-	m.files[bundles].reader.task.WakeAt(m.outcome.Next)
+	m.files[bundles].reader.task.WakeAt(m.state.outcome.Next)
 	return f.faulty()
 }
 
-func (f *trustFiles) faulty() bool { return f.hanging || f.part != strays && f.mount.faulty() }
+func (f *trustFiles) faulty() bool { return f.hanging || f.part != strays && f.mount.state.faulty() }
 
 func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
 	m := f.mount
@@ -92,7 +92,7 @@ func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, r
 		m.plan = selection.Plan
 	}
 	upToDate := selection.changes == m.changes
-	if result.changed && f.part != strays && m.started {
+	if result.changed && f.part != strays && m.state.started {
 		m.awaitOther(f.part)
 	}
 	if upToDate {

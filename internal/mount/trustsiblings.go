@@ -62,7 +62,7 @@ func (m *Trust) Refresh() {
 }
 
 func (m *Trust) refresh() {
-	if m.started && m.pendingUntil.IsZero() && !slices.Equal(m.outside, m.outsideWarnings()) {
+	if m.state.started && m.pendingUntil.IsZero() && !slices.Equal(m.outside, m.outsideWarnings()) {
 		m.decide()
 	}
 }

@@ -12,7 +12,7 @@ const (
 	Rejected              // the files have a new fault
 	Recovered             // the files are what is served again
 	Warned                // there is a new warning
-	Lapsed                // what is served has expired
+	Expired               // what is served has expired
 	Removed               // the mount is gone
 	Following             // a glob has started
 )
@@ -21,7 +21,7 @@ const (
 type Change struct {
 	Kind        Kind
 	Status      Status
-	Warning     string // for Warned and Lapsed
+	Warning     string // for Warned and Expired
 	Directories int    // for Following
 	// Digest identifies the files. It shows when two mounts of one directory
 	// report the same change.

@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/discover"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
@@ -32,7 +31,7 @@ type Handle[S Source] struct {
 type options interface{ MountKey() mount.Key }
 
 // OpenPair fails if the mount and its stores have nothing to serve. Like the
-// other two, it passes the source's changes to report, under no lock.
+// other two, it passes the source's changes to report, which must not call a mount.
 func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, stores store.Stores, report func(status.Change)) (*Handle[*mount.Pair], error) {
 	return openWithTrust(s, o, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
 		m := mount.NewPair(env, o, old)
@@ -41,9 +40,9 @@ func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, stores store.
 }
 
 // OpenGlob fails only if the glob matches too many directories.
-func (s *Scope) OpenGlob(o mount.PairOptions, report func(status.Change)) (*Handle[*discover.Glob], error) {
-	return openWithTrust(s, o, report, func(env mount.Env, old *discover.Glob) (*discover.Glob, error) {
-		g := discover.New(env, o, old)
+func (s *Scope) OpenGlob(o mount.PairOptions, report func(status.Change)) (*Handle[*mount.Glob], error) {
+	return openWithTrust(s, o, report, func(env mount.Env, old *mount.Glob) (*mount.Glob, error) {
+		g := mount.NewGlob(env, o, old)
 		return g, g.Start()
 	})
 }
@@ -144,7 +143,8 @@ func (s *Scope) recheck(source Source) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	if source.Check(ctx, "", watch.Polled); ctx.Err() != nil {
+	source.Check(ctx, "", watch.Polled)
+	if ctx.Err() != nil {
 		s.impatient.Store(true)
 	}
 }
@@ -179,7 +179,8 @@ func (h *Handle[S]) Close() {
 	s, e, r := h.scope, h.entry, h.scope.registry
 	r.mu.Lock()
 	ref := e.referenceOf(s)
-	if ref.handles--; ref.handles > 0 {
+	ref.handles--
+	if ref.handles > 0 {
 		r.mu.Unlock()
 		return
 	}
@@ -187,7 +188,8 @@ func (h *Handle[S]) Close() {
 	if last {
 		// The reference stays, for a change that is being reported right now.
 		e.closed.Store(true)
-		if r.entries[e.key] = slices.DeleteFunc(r.entries[e.key], func(other *entry) bool { return other == e }); len(r.entries[e.key]) == 0 {
+		r.entries[e.key] = slices.DeleteFunc(r.entries[e.key], func(other *entry) bool { return other == e })
+		if len(r.entries[e.key]) == 0 {
 			delete(r.entries, e.key)
 		}
 	} else {
@@ -197,7 +199,8 @@ func (h *Handle[S]) Close() {
 	r.mu.Unlock()
 
 	if last {
-		if h.Source.Close(); replaced {
+		h.Source.Close()
+		if replaced {
 			h.reportRemovals()
 		}
 	}

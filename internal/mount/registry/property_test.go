@@ -54,7 +54,6 @@ func (w *walk) anyDir() string { return w.dirs[w.random.IntN(len(w.dirs))] }
 func (w *walk) wantReports(what string, want map[string]status.Kind) {
 	w.Helper()
 	w.Pass(testrig.Poll)
-	w.registry.Flush()
 	got := make(map[string]status.Kind)
 	for _, c := range w.Reported() {
 		if _, twice := got[c.Status.Path]; twice {
@@ -103,7 +102,6 @@ func (w *walk) commit() {
 	}
 	w.registry.Commit(w.loading.scope)
 	w.replaced, w.active, w.loading = w.active, w.loading, nil
-	w.registry.Flush()
 	reports := make(map[string]int)
 	for _, c := range w.Reported() {
 		if dir := c.Status.Path; w.replaced.uses(dir) || !w.active.uses(dir) {

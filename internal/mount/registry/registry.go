@@ -28,7 +28,7 @@ type Source interface {
 }
 
 // A Registry holds the running sources of a process. Its lock guards its
-// scopes, entries and queue, and is never held while a source is called.
+// scopes and entries, and is never held while a source is called.
 type Registry struct {
 	hub *watch.Hub
 
@@ -36,7 +36,10 @@ type Registry struct {
 	entries map[mount.Key][]*entry
 	active  *Scope
 	lastID  uint64
-	queue   queue
+
+	// reporting keeps changes in order, and guards those that scopes hold.
+	reporting sync.Mutex
+	history   history
 }
 
 // New returns a registry with no sources.
@@ -109,12 +112,18 @@ func (s *Scope) IsCommitted() bool {
 // Commit makes a scope the active one. It is nil for a config with no mounts.
 func (r *Registry) Commit(s *Scope) {
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.active = s; s != nil && !s.IsCommitted() {
-		close(s.committed)
-		r.enqueue(withoutSuperseded(s.held)...)
-		s.held = nil
+	r.active = s
+	r.mu.Unlock()
+	if s == nil || s.IsCommitted() {
+		return
 	}
+	r.reporting.Lock()
+	defer r.reporting.Unlock()
+	close(s.committed)
+	for _, d := range withoutSuperseded(s.held) {
+		r.history.deliver(d)
+	}
+	s.held = nil
 }
 
 // activeSource returns a source of the active scope that has a key, or nil. Of

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/base64"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
@@ -14,7 +15,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
 )
 
 const (
@@ -27,52 +32,54 @@ const (
 // fetch returns the latest of what is known, what is stored and what the
 // responder says. It returns that also with an error, which tells why there is
 // nothing newer.
-func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, known Result) (Result, error) {
+func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, responder string, known mount.OCSP) (mount.OCSP, error) {
+	// Storage is only a cache, so its errors are dropped. It is trusted as it is
+	// with private keys, so no signature is checked.
 	key := storageKey(cert)
-	// Storage is trusted as it is with private keys, so no signature is checked.
-	if resp, err := ocsp.ParseResponseForCert(f.store.load(ctx, key), cert.Leaf, nil); err == nil && !known.Revoked {
-		if stored, err := resultOf(resp, cert.Leaf); err == nil && stored.thisUpdate.After(known.thisUpdate) {
+	value, _ := store.Call(ctx, func(ctx context.Context) ([]byte, error) { return f.storage.Load(ctx, key) })
+	if resp, err := ocsp.ParseResponseForCert(value, cert.Leaf, nil); err == nil && !known.Revoked {
+		if stored, err := resultOf(resp, cert.Leaf); err == nil && stored.ThisUpdate.After(known.ThisUpdate) {
 			known = stored
 		}
 	}
-	if known.untilRefresh() > 0 {
+	if untilRefresh(known) > 0 {
 		return known, nil
 	}
 
-	result, err := f.ask(ctx, cert)
+	result, err := f.ask(ctx, cert, responder)
 	switch {
 	case err != nil:
 		return known, err
 	case result.Revoked:
-		f.store.delete(ctx, key)
-	case !result.thisUpdate.After(known.thisUpdate):
+		_, _ = store.Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, f.storage.Delete(ctx, key) })
+	case !result.ThisUpdate.After(known.ThisUpdate):
 		return known, errors.New("the responder has no newer response")
 	default:
-		f.store.save(ctx, key, result.Staple)
+		_, _ = store.Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, f.storage.Store(ctx, key, result.Staple) })
 	}
 	return result, nil
 }
 
-func (f *Fetcher) ask(ctx context.Context, cert tls.Certificate) (Result, error) {
+func (f *Fetcher) ask(ctx context.Context, cert tls.Certificate, responder string) (mount.OCSP, error) {
 	issuer, err := f.issuer(ctx, cert)
 	if err != nil {
-		return Result{}, err
+		return mount.OCSP{}, err
 	}
 	request, err := ocsp.CreateRequest(cert.Leaf, issuer, nil)
 	if err != nil {
-		return Result{}, err
+		return mount.OCSP{}, err
 	}
-	answer, err := f.get(ctx, strings.TrimSuffix(cert.Leaf.OCSPServer[0], "/")+"/"+url.QueryEscape(base64.StdEncoding.EncodeToString(request)))
+	answer, err := f.get(ctx, strings.TrimSuffix(responder, "/")+"/"+url.QueryEscape(base64.StdEncoding.EncodeToString(request)))
 	if err != nil {
-		return Result{}, err
+		return mount.OCSP{}, err
 	}
 	// Given an issuer, the parser would refuse a response that embeds that issuer.
 	resp, err := ocsp.ParseResponseForCert(answer, cert.Leaf, nil)
 	if err != nil {
-		return Result{}, fmt.Errorf("reading the response: %w", err)
+		return mount.OCSP{}, fmt.Errorf("reading the response: %w", err)
 	}
 	if err := checkSigner(resp, issuer); err != nil {
-		return Result{}, fmt.Errorf("the response is not from the issuer or its responder: %w", err)
+		return mount.OCSP{}, fmt.Errorf("the response is not from the issuer or its responder: %w", err)
 	}
 	return resultOf(resp, cert.Leaf)
 }
@@ -143,25 +150,46 @@ func checkSigner(resp *ocsp.Response, issuer *x509.Certificate) error {
 }
 
 // resultOf refuses a response that would be of no use as a staple.
-func resultOf(resp *ocsp.Response, leaf *x509.Certificate) (Result, error) {
-	result := Result{thisUpdate: resp.ThisUpdate, expires: resp.NextUpdate}
+func resultOf(resp *ocsp.Response, leaf *x509.Certificate) (mount.OCSP, error) {
+	result := mount.OCSP{ThisUpdate: resp.ThisUpdate, Expires: resp.NextUpdate}
 	if resp.NextUpdate.IsZero() {
-		result.expires = resp.ThisUpdate.Add(defaultLife)
+		result.Expires = resp.ThisUpdate.Add(defaultLife)
 	}
-	if signer := resp.Certificate; signer != nil && signer.NotAfter.Before(result.expires) {
-		result.expires = signer.NotAfter
+	if signer := resp.Certificate; signer != nil && signer.NotAfter.Before(result.Expires) {
+		result.Expires = signer.NotAfter
 	}
 	switch {
 	case resp.Status == ocsp.Revoked:
 		result.Revoked = true
 	case resp.Status != ocsp.Good:
-		return Result{}, errors.New("the responder does not know the certificate")
-	case !time.Now().Before(result.expires):
-		return Result{}, errors.New("the response has expired")
+		return mount.OCSP{}, errors.New("the responder does not know the certificate")
+	case !time.Now().Before(result.Expires):
+		return mount.OCSP{}, errors.New("the response has expired")
 	case resp.NextUpdate.After(leaf.NotAfter.Add(time.Second)): // some clients refuse that
-		return Result{}, errors.New("the response outlives the certificate")
+		return mount.OCSP{}, errors.New("the response outlives the certificate")
 	default:
 		result.Staple = resp.Raw
 	}
 	return result, nil
+}
+
+// storageKey is the key under which CertMagic keeps the same chain's staple.
+func storageKey(cert tls.Certificate) string {
+	leaf := cert.Leaf
+	names := slices.Clone(leaf.DNSNames)
+	if leaf.Subject.CommonName != "" {
+		names = slices.Insert(names, 0, leaf.Subject.CommonName)
+	}
+	for _, ip := range leaf.IPAddresses {
+		names = append(names, ip.String())
+	}
+	names = append(names, leaf.EmailAddresses...)
+	for _, uri := range leaf.URIs {
+		names = append(names, uri.String())
+	}
+	var chain []byte
+	for _, der := range cert.Certificate {
+		chain = append(chain, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})...)
+	}
+	return certmagic.StorageKeys.OCSPStaple(&certmagic.Certificate{Names: names}, chain)
 }

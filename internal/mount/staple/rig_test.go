@@ -15,6 +15,7 @@ import (
 	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
 
+	"github.com/certmount/caddy-certmount/internal/mount"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
@@ -127,12 +128,12 @@ type observer struct {
 	stop func()
 
 	mu      sync.Mutex
-	updates []Result
+	updates []mount.OCSP
 }
 
-func (r *rig) follow(cert *pki.Cert, last Result) *observer {
+func (r *rig) follow(cert *pki.Cert, last mount.OCSP) *observer {
 	o := new(observer)
-	o.stop = r.Follow(cert.TLS(), last, func(result Result) {
+	o.stop = r.Fetcher.follow(cert.TLS(), cert.OCSPServer[0], last, func(result mount.OCSP) {
 		o.mu.Lock()
 		defer o.mu.Unlock()
 		o.updates = append(o.updates, result)
@@ -141,17 +142,17 @@ func (r *rig) follow(cert *pki.Cert, last Result) *observer {
 	return o
 }
 
-func (o *observer) all() []Result {
+func (o *observer) all() []mount.OCSP {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return slices.Clone(o.updates)
 }
 
-func (o *observer) last() Result {
+func (o *observer) last() mount.OCSP {
 	if all := o.all(); len(all) > 0 {
 		return all[len(all)-1]
 	}
-	return Result{}
+	return mount.OCSP{}
 }
 
 // pass moves the fake clock, and lets all that is due happen.

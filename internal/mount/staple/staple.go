@@ -1,5 +1,6 @@
 // Package staple keeps OCSP staples fresh in the background, so that neither a
-// handshake nor a rotation waits for a responder.
+// handshake nor a rotation waits for a responder. The mounts hold the results,
+// which therefore outlive a reload.
 package staple
 
 import (
@@ -8,194 +9,183 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"math"
 	"net/http"
 	"net/url"
 	"sync"
 	"time"
 
 	"github.com/caddyserver/certmagic"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // pauses lie between failed tries. The last one repeats.
 var pauses = [...]time.Duration{2 * time.Second, 10 * time.Second, time.Minute, 10 * time.Minute, time.Hour}
 
-// quietFailures are not warned of: a responder may not know a new certificate yet.
-const quietFailures = 3
+const (
+	// quietFailures are not warned of: a responder may not know a new certificate yet.
+	quietFailures = 3
+	// maxRequests bounds those in flight to one responder.
+	maxRequests = 8
+)
 
 var errExpired = errors.New("the staple expired before the responder gave a newer one")
 
-// A Result is what is known of a certificate's status. The zero value is nothing.
-type Result struct {
-	// Staple is an unexpired response that says "good", or nil.
-	Staple []byte
-	// Revoked holds until a later response says "good".
-	Revoked bool
-
-	thisUpdate, expires time.Time
-}
-
-// untilRefresh returns the time that is left of the first half of its life.
-func (r Result) untilRefresh() time.Duration {
-	return time.Until(r.thisUpdate.Add(r.expires.Sub(r.thisUpdate) / 2))
-}
-
 // A Fetcher follows certificates until its context ends.
 type Fetcher struct {
-	ctx        context.Context
-	client     *http.Client
-	store      store
-	responders pools
-	warn       func(*x509.Certificate, error)
+	ctx     context.Context
+	client  *http.Client
+	storage certmagic.Storage
+	warn    func(*x509.Certificate, error)
+	trying  sync.RWMutex // held for reading by each try
+
+	mu       sync.Mutex
+	followed map[*mount.Pair]followed
+	// slots has a semaphore for each host, so that one that hangs holds up no other.
+	slots map[string]*semaphore.Weighted
+}
+
+type followed struct {
+	pair *certfile.Pair
+	stop func()
 }
 
 // NewFetcher returns a fetcher that shares staples with CertMagic through
 // storage. It calls warn once for a run of failures, and when a staple expires.
 func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *x509.Certificate, err error)) *Fetcher {
 	return &Fetcher{
-		ctx: ctx,
+		ctx: ctx, storage: storage, warn: warn,
+		followed: make(map[*mount.Pair]followed), slots: make(map[string]*semaphore.Weighted),
 		client: &http.Client{
 			Timeout: requestTimeout,
 			// Requests are hours apart, so no connection is kept.
 			Transport:     &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true},
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		},
-		store: store{storage: storage},
-		warn:  warn,
 	}
 }
 
-// Follow refreshes a certificate's staple at half its life, starting from the
-// last result if there is one. It does nothing if the leaf names no responder.
-//
-// It calls update after every try and when the staple expires: from another
-// goroutine, under no lock, and one call at a time. Neither Follow nor stop
-// blocks, so a call that is under way may end after stop has returned.
-func (f *Fetcher) Follow(cert tls.Certificate, last Result, update func(Result)) (stop func()) {
-	if len(cert.Leaf.OCSPServer) == 0 {
-		return func() {}
-	}
-	ctx, cancel := context.WithCancel(f.ctx)
-	fo := &follower{fetcher: f, ctx: ctx, cert: cert, update: update, result: last}
-	fo.mu.Lock()
-	defer fo.mu.Unlock()
-	fo.schedule(last.untilRefresh())
-	context.AfterFunc(ctx, func() {
-		fo.mu.Lock()
-		defer fo.mu.Unlock()
-		fo.stopTimers()
-	})
-	return cancel
-}
-
-// Wait returns when no call to storage is in flight, or after a few seconds.
-// Call it after the context has ended and before the storage is cleaned up.
-func (f *Fetcher) Wait() { f.store.close() }
-
-// A follower is the state of one call to Follow.
-type follower struct {
-	fetcher *Fetcher
-	ctx     context.Context
-	cert    tls.Certificate
-	update  func(Result)
-
-	mu       sync.Mutex
-	result   Result
-	failures int
-	// The expiry has its own timer, since a refresh may be waiting for a responder.
-	refresh, expiry *time.Timer
-	unsent, sending bool
-}
-
-// schedule sets both timers. The caller holds the lock.
-func (fo *follower) schedule(pause time.Duration) {
-	fo.stopTimers()
-	if fo.ctx.Err() != nil {
-		return
-	}
-	fo.refresh = time.AfterFunc(pause, func() { fo.fetcher.responders.submit(responderHost(fo.cert.Leaf), fo.try) })
-	if fo.result.Staple != nil {
-		fo.expiry = time.AfterFunc(time.Until(fo.result.expires), fo.expire)
-	}
-}
-
-func (fo *follower) stopTimers() {
-	for _, timer := range []*time.Timer{fo.refresh, fo.expiry} {
-		if timer != nil {
-			timer.Stop()
+// Subscriber keeps a mount stapled. responder returns the URL to ask about a
+// leaf, or "" for none.
+func (f *Fetcher) Subscriber(responder func(leaf *x509.Certificate) string) func(*mount.Pair) {
+	return func(m *mount.Pair) {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		served := m.Current()
+		if last, ok := f.followed[m]; ok {
+			if served != nil && served.Pair == last.pair {
+				return
+			}
+			last.stop()
+			delete(f.followed, m)
+		}
+		if served == nil {
+			return
+		}
+		update := func(result mount.OCSP) { m.SetOCSP(served.Pair, result) }
+		if address := responder(served.Pair.Leaf()); address != "" {
+			f.followed[m] = followed{served.Pair, f.follow(served.Pair.TLS, address, served.OCSP, update)}
+		} else if !served.OCSP.Expires.IsZero() { // from an earlier config
+			go update(mount.OCSP{})
 		}
 	}
 }
 
-func responderHost(leaf *x509.Certificate) string {
-	if u, err := url.Parse(leaf.OCSPServer[0]); err == nil {
-		return u.Host
-	}
-	return ""
+// Wait returns when the context has ended and no call to storage is under way.
+func (f *Fetcher) Wait() {
+	<-f.ctx.Done()
+	f.trying.Lock()
+	defer f.trying.Unlock()
 }
 
-func (fo *follower) try() {
-	if fo.ctx.Err() != nil {
-		return
-	}
-	fo.mu.Lock()
-	known := fo.result
-	fo.mu.Unlock()
+// A job keeps one certificate stapled. Only its timer runs it, so it needs no lock.
+type job struct {
+	fetcher   *Fetcher
+	cert      tls.Certificate
+	responder string
+	slots     *semaphore.Weighted
 
+	result   mount.OCSP
+	failures int
+	due      time.Time // of the next try
+}
+
+// follow refreshes a staple at half its life, starting from the last result. It
+// calls update after every try, and when the staple expires.
+func (f *Fetcher) follow(cert tls.Certificate, responder string, last mount.OCSP, update func(mount.OCSP)) (stop func()) {
+	var host string
+	if u, err := url.Parse(responder); err == nil {
+		host = u.Host
+	}
+	if f.slots[host] == nil {
+		f.slots[host] = semaphore.NewWeighted(maxRequests)
+	}
+	j := &job{fetcher: f, cert: cert, responder: responder, slots: f.slots[host], result: last, due: time.Now().Add(untilRefresh(last))}
+	ctx, cancel := context.WithCancel(f.ctx)
+	var timer *time.Timer
+	timer = time.AfterFunc(math.MaxInt64, func() {
+		j.run(ctx)
+		if ctx.Err() == nil {
+			update(j.result)
+			timer.Reset(j.pause())
+		}
+	})
+	timer.Reset(j.pause())
+	context.AfterFunc(ctx, func() { timer.Stop() })
+	return cancel
+}
+
+// untilRefresh returns the time that is left of the first half of a result's life.
+func untilRefresh(r mount.OCSP) time.Duration {
+	return max(0, time.Until(r.ThisUpdate.Add(r.Expires.Sub(r.ThisUpdate)/2)))
+}
+
+func (j *job) pause() time.Duration {
+	if j.result.Staple != nil {
+		return min(time.Until(j.due), time.Until(j.result.Expires))
+	}
+	return time.Until(j.due)
+}
+
+func (j *job) run(ctx context.Context) {
+	if !time.Now().Before(j.due) {
+		err := j.try(ctx)
+		pause := untilRefresh(j.result)
+		if pause > 0 {
+			j.failures = 0
+		} else {
+			pause = pauses[min(j.failures, len(pauses)-1)]
+			j.failures++
+		}
+		j.due = time.Now().Add(pause)
+		if j.failures == quietFailures+1 && err != nil && ctx.Err() == nil {
+			j.fetcher.warn(j.cert.Leaf, err)
+		}
+	}
+	if j.result.Staple != nil && !time.Now().Before(j.result.Expires) {
+		j.result = mount.OCSP{}
+		j.fetcher.warn(j.cert.Leaf, errExpired)
+	}
+}
+
+// try gives up when the staple expires, so that it is dropped on time.
+func (j *job) try(ctx context.Context) (err error) {
+	if j.result.Staple != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, j.result.Expires)
+		defer cancel()
+	}
+	if err := j.slots.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer j.slots.Release(1)
+	j.fetcher.trying.RLock()
+	defer j.fetcher.trying.RUnlock()
 	// OCSP names a certificate by SHA-1 digests, on which FIPS 140-only mode panics.
 	// They protect nothing, and the client verifies the staple itself.
-	var (
-		result Result
-		err    error
-	)
-	fips140.WithoutEnforcement(func() { result, err = fo.fetcher.fetch(fo.ctx, fo.cert, known) })
-
-	fo.mu.Lock()
-	if result.Revoked || time.Now().Before(result.expires) {
-		fo.result = result
-	}
-	pause := fo.result.untilRefresh()
-	if pause > 0 {
-		fo.failures = 0
-	} else {
-		pause = pauses[min(fo.failures, len(pauses)-1)]
-		fo.failures++
-	}
-	if fo.failures != quietFailures+1 {
-		err = nil
-	}
-	fo.schedule(pause)
-	fo.mu.Unlock()
-	fo.report(err)
-}
-
-func (fo *follower) expire() {
-	fo.mu.Lock()
-	// A refresh may have ended just as the timer fired.
-	expired := fo.result.Staple != nil && !time.Now().Before(fo.result.expires)
-	if expired {
-		fo.result = Result{}
-	}
-	fo.mu.Unlock()
-	if expired {
-		fo.report(errExpired)
-	}
-}
-
-// report warns of err, if any, and passes on the current result. If an update
-// is under way its goroutine does that next, so that results arrive in order.
-func (fo *follower) report(err error) {
-	if err != nil && fo.ctx.Err() == nil {
-		fo.fetcher.warn(fo.cert.Leaf, err)
-	}
-	fo.mu.Lock()
-	defer fo.mu.Unlock()
-	fo.unsent = true
-	for fo.unsent && !fo.sending && fo.ctx.Err() == nil {
-		result := fo.result
-		fo.unsent, fo.sending = false, true
-		fo.mu.Unlock()
-		fo.update(result)
-		fo.mu.Lock()
-		fo.sending = false
-	}
+	fips140.WithoutEnforcement(func() { j.result, err = j.fetcher.fetch(ctx, j.cert, j.responder, j.result) })
+	return err
 }

@@ -60,12 +60,12 @@ func (s *Store) share(ctx context.Context, m *mount.Pair) {
 			return
 		}
 		if !pair.Equal(own) {
-			m.Offer(pair)
+			m.SetBootstrap(pair)
 		}
 		if fresh(pair) {
 			pause = min(pause, time.Until(pair.Leaf().NotAfter)-renewBefore)
 		}
-		if !sleep(ctx, pause) {
+		if !Sleep(ctx, pause) {
 			return
 		}
 	}
@@ -97,7 +97,7 @@ func (s *Store) lock(ctx context.Context) (unlock func(), err error) {
 	go func() { granted <- s.storage.Lock(held, name) }()
 	unlock = func() {
 		defer release()
-		_, _ = bounded(context.WithoutCancel(ctx), timeout, func(ctx context.Context) ([]byte, error) {
+		_, _ = Call(context.WithoutCancel(ctx), func(ctx context.Context) ([]byte, error) {
 			return nil, s.storage.Unlock(ctx, name) // failing that, it goes stale
 		})
 	}

@@ -6,19 +6,17 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // persist stores what the mount serves until ctx ends. A swap only signals this
 // goroutine, so slow storage delays no swap.
 func (s *Store) persist(ctx context.Context, m *mount.Pair) {
 	changed := make(chan struct{}, 1)
-	cancel, _ := m.Subscribe(func(*mount.Pair, *mount.Served) *fault.Fault {
+	cancel := m.Subscribe(func(*mount.Pair) {
 		select {
 		case changed <- struct{}{}:
 		default:
 		}
-		return nil
 	})
 	defer cancel()
 

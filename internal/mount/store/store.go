@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// timeout bounds each call to storage.
-	timeout = 5 * time.Second
+	// Timeout bounds each call to storage.
+	Timeout = 5 * time.Second
 	// retryInterval is the pause after storage has failed.
 	retryInterval = 10 * time.Second
 )
@@ -56,7 +56,7 @@ func newStore(storage Storage, purpose string, o mount.PairOptions, warn func(er
 // load returns the stored pair if it is whole, valid and covers the names.
 // It returns an error only if storage failed, not for a bad value.
 func (s *Store) load(ctx context.Context) (*certfile.Pair, error) {
-	value, err := bounded(ctx, timeout, func(ctx context.Context) ([]byte, error) { return s.storage.Load(ctx, s.key) })
+	value, err := Call(ctx, func(ctx context.Context) ([]byte, error) { return s.storage.Load(ctx, s.key) })
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -90,7 +90,7 @@ func (s *Store) parse(value []byte) (*certfile.Pair, error) {
 func (s *Store) store(ctx context.Context, pair *certfile.Pair) error {
 	value, err := pair.PEM()
 	if err == nil {
-		_, err = bounded(ctx, timeout, func(ctx context.Context) ([]byte, error) { return nil, s.storage.Store(ctx, s.key, value) })
+		_, err = Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, s.storage.Store(ctx, s.key, value) })
 	}
 	if err != nil {
 		return s.trouble(ctx, "storing", err)
@@ -109,14 +109,14 @@ func (s *Store) trouble(ctx context.Context, action string, err error) error {
 	return err
 }
 
-// bounded waits for a call also after ctx has ended, so that none is under way
-// when Caddy cleans the storage up. But it waits no longer than limit, since
+// Call waits for a call to storage also after ctx has ended, so that none is under
+// way when Caddy cleans the storage up. But it waits no longer than Timeout, since
 // file storage ignores its context.
-func bounded(ctx context.Context, limit time.Duration, call func(context.Context) ([]byte, error)) ([]byte, error) {
+func Call(ctx context.Context, call func(context.Context) ([]byte, error)) ([]byte, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
+	ctx, cancel := context.WithTimeout(ctx, Timeout)
 	defer cancel()
 	type result struct {
 		value []byte
@@ -130,13 +130,13 @@ func bounded(ctx context.Context, limit time.Duration, call func(context.Context
 	select {
 	case r := <-done:
 		return r.value, r.err
-	case <-time.After(limit):
+	case <-time.After(Timeout):
 		return nil, context.DeadlineExceeded
 	}
 }
 
-// sleep reports whether ctx is still live after d.
-func sleep(ctx context.Context, d time.Duration) bool {
+// Sleep reports whether ctx is still live after d.
+func Sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
 		return true

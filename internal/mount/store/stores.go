@@ -38,7 +38,7 @@ func (s Stores) Start(ctx context.Context, m *mount.Pair) error {
 	if err != nil {
 		return err
 	}
-	m.Offer(pair)
+	m.SetBootstrap(pair)
 	return m.Start()
 }
 

@@ -25,8 +25,8 @@ type Inputs struct {
 	Verified *Verified
 	// Revoked is set if the OCSP responder says so of the served certificate.
 	Revoked bool
-	// Obstacle, if set, is why no other pair can be put into service now.
-	Obstacle *fault.Fault
+	// Conflict, if set, says that another mount has one of the candidate's names.
+	Conflict *fault.Fault
 }
 
 // Decide chooses between the candidate on disk and the served pair, which may be nil.
@@ -75,8 +75,8 @@ func (c *comparison) choose(served *certfile.Pair) Decision[certfile.Pair] {
 		if f := c.hold(served); f != nil && served != nil && (certfile.InDate(served.Leaf(), c.now) || !certfile.InDate(c.Leaf, c.now)) {
 			return Reject(served, f)
 		}
-		if c.Obstacle != nil {
-			return Reject(served, c.Obstacle)
+		if c.Conflict != nil {
+			return Reject(served, c.Conflict)
 		}
 		serve = c.Pair
 	}

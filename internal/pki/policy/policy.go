@@ -23,8 +23,8 @@ type Outcome struct {
 	Warnings []string
 	// Notes are warnings about a rotation, which stand until the next one.
 	Notes []string
-	// Lapse is the warning that what is served has expired.
-	Lapse string
+	// ExpiredWarning is the warning that what is served has expired.
+	ExpiredWarning string
 
 	// Verified is for the inputs of the next decision.
 	Verified *Verified

@@ -68,7 +68,7 @@ func (o *Outcome) warnOfDates(served *certfile.Pair, now time.Time) {
 	lastTenth := leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10)
 	switch {
 	case now.After(leaf.NotAfter):
-		o.Lapse = "the served certificate expired at " + date(leaf.NotAfter) + "; renew it"
+		o.ExpiredWarning = "the served certificate expired at " + date(leaf.NotAfter) + "; renew it"
 	case !now.Before(lastTenth):
 		o.Warnings = append(o.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(leaf.NotAfter))
 	}

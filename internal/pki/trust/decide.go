@@ -72,8 +72,8 @@ type Decision struct {
 	// Fault is the first thing that is wrong. Any others are among the warnings.
 	Fault    *fault.Fault
 	Warnings []string
-	// Lapse is the warning that every CA has expired.
-	Lapse string
+	// ExpiredWarning is the warning that every CA has expired.
+	ExpiredWarning string
 	// ListsDue is the earliest next update of the lists that are still published, or zero.
 	ListsDue time.Time
 	// Next is when the decision may change by the clock alone, or zero.
@@ -132,7 +132,7 @@ func Decide(c Candidate, served *Trust, earlier []*Trust, o Options, now time.Ti
 		if len(m.lists) == 0 && len(listFaults) == 0 {
 			faults = append(faults, fault.New(fault.Missing, "", "has no revocation list, so require_crl refuses every peer").
 				Fix("supply ca.crl, or name the file with the crl option"))
-		} else if f := m.lapse(); f != nil {
+		} else if f := m.requireCRLFault(); f != nil {
 			faults = append(faults, f)
 		}
 	}
@@ -203,7 +203,7 @@ func (d *Decision) warn(c Candidate, now time.Time) {
 	case len(d.Serve.CAs) == 0:
 		d.Warnings = append(d.Warnings, "there is no bundle yet, so only the system's CAs are trusted")
 	case d.Next.IsZero():
-		d.Lapse = "every trusted CA has expired; deliver the current ones"
+		d.ExpiredWarning = "every trusted CA has expired; deliver the current ones"
 	}
 	for _, file := range c.Bundles {
 		if file.Bundle == nil {

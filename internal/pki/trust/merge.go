@@ -222,8 +222,8 @@ func (m *merge) warnings() (warnings []string) {
 	return warnings
 }
 
-// lapse returns the first reason why require_crl refuses peers of a CA that has a list.
-func (m *merge) lapse() *fault.Fault {
+// requireCRLFault returns the first reason why require_crl refuses peers of a CA that has a list.
+func (m *merge) requireCRLFault() *fault.Fault {
 	for _, list := range m.lists {
 		switch {
 		case !m.awaited(list) || list.base != nil:

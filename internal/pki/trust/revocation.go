@@ -57,9 +57,9 @@ func (t *Trust) listed(cert *x509.Certificate) bool {
 	return slices.ContainsFunc(t.byIssuer[issuer], func(list edition) bool { return list.revoked.has(id) })
 }
 
-// Doubts guesses, with no check of a signature, whether a chain that used to be
+// MayBeRejected guesses, with no check of a signature, whether a chain that used to be
 // accepted is now revoked or has lost its CA.
-func (t *Trust) Doubts(presented []*x509.Certificate) bool {
+func (t *Trust) MayBeRejected(presented []*x509.Certificate) bool {
 	return slices.ContainsFunc(presented, t.listed) || !slices.ContainsFunc(presented, func(cert *x509.Certificate) bool {
 		return slices.ContainsFunc(t.bySubject[t.nameOf(cert.RawIssuer)], func(ca *x509.Certificate) bool {
 			return certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId)

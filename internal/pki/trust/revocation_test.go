@@ -296,7 +296,7 @@ func TestDoubts(t *testing.T) {
 		"its root is rekeyed": {secret(cas(pki.NewCA("root"))), true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if got := newRig().deliver(c.files).Serve.Doubts(presented); got != c.want {
+			if got := newRig().deliver(c.files).Serve.MayBeRejected(presented); got != c.want {
 				t.Errorf("got %t", got)
 			}
 		})

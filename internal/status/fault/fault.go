@@ -49,13 +49,21 @@ const (
 	ExpiresSoon Reason = "expires_soon"
 )
 
-// ParseAllowed returns the reason that the allow option means by s.
-func ParseAllowed(s string) (Reason, error) {
+// CheckAllowable returns an error unless the allow option takes the reason.
+func (r Reason) CheckAllowable() error {
 	allowed := []Reason{Expired, NotYetValid, Temporary, WrongUsage, LostIntermediate, LostName, Untrusted}
-	if !slices.Contains(allowed, Reason(s)) {
-		return "", fmt.Errorf("%q cannot be allowed; choose from %v", s, allowed)
+	if !slices.Contains(allowed, r) {
+		return fmt.Errorf("%q cannot be allowed; choose from %v", r, allowed)
 	}
-	return Reason(s), nil
+	return nil
+}
+
+// Reasons returns the codes as reasons.
+func Reasons(codes []string) (reasons []Reason) {
+	for _, code := range codes {
+		reasons = append(reasons, Reason(code))
+	}
+	return reasons
 }
 
 // A Fault says what is wrong with a file. It never quotes the file's bytes,

@@ -1,0 +1,176 @@
+package mount
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+const (
+	// MaxDirectories bounds the entries of one glob.
+	MaxDirectories = 250_000
+	// largeFiles is many times the size of a usual chain and its key.
+	largeFiles = 64 << 10
+)
+
+// A Glob has one listing for each directory in which a wildcard is matched, and
+// one mount for each match. A listing reads only names, so an entry that hangs
+// holds up no other.
+type Glob struct {
+	source *source
+	names  nameIndex
+	limit  int
+	root   *listing
+	// large lets one mount at a time parse large files, so that however many there
+	// are, they leave the other cores free. No mount with small files takes it.
+	large sync.Mutex
+	// found counts the mounts whose path leads to a directory.
+	found atomic.Int64
+	// troubled has the mounts with a fault, which are all that a probe describes.
+	troubled sync.Map
+
+	mu              sync.Mutex // also guards the listings' entries
+	mounts          map[string]*Pair
+	crowded         bool
+	failing         map[*listing]error // the listings that cannot be listed
+	since           time.Time          // when that last began or ended
+	started, closed bool
+}
+
+// NewGlob returns a glob that is yet to start. It inherits from old, which may be
+// nil and otherwise has the same key.
+func NewGlob(env Env, options PairOptions, old *Glob) *Glob {
+	g := &Glob{limit: MaxDirectories, mounts: make(map[string]*Pair), failing: make(map[*listing]error), since: time.Now()}
+	g.source = &source{env: env, options: options, files: options.pairConfig(true), pool: watch.NewPool(max(2, runtime.GOMAXPROCS(0))), glob: g}
+	g.source.followTrust(func() { go g.checkMounts(context.Background(), "", watch.Requested) })
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	var inherited *listing
+	if old != nil {
+		old.mu.Lock()
+		defer old.mu.Unlock()
+		inherited = old.root
+	}
+	g.root = g.newListing(nil, split(options.Path), inherited)
+	return g
+}
+
+// Start returns when each directory has been read. It fails only if there are
+// too many.
+func (g *Glob) Start() error {
+	g.relist(context.Background())
+	g.mu.Lock()
+	crowded := g.crowded
+	g.mu.Unlock()
+	if crowded {
+		return g.errCrowded()
+	}
+	g.checkMounts(context.Background(), "", watch.Requested)
+
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.started = true
+	// In path order, so that every start gives a contested name to the same mount.
+	for _, path := range slices.Sorted(maps.Keys(g.mounts)) {
+		g.mounts[path].StartDegraded()
+	}
+	found := int(g.found.Load())
+	if found == 0 && len(g.failing) == 0 {
+		g.warn(noMatch)
+	}
+	g.source.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: found})
+	return nil
+}
+
+// Check implements registry.Source.
+func (g *Glob) Check(ctx context.Context, path string, cause watch.Cause) {
+	if path == g.source.options.Path {
+		path = ""
+	}
+	if path == "" || !g.checkMounts(ctx, path, cause) {
+		g.relist(ctx)
+		g.checkMounts(ctx, path, cause)
+	}
+}
+
+// relist runs all listings, a level at a time.
+func (g *Glob) relist(ctx context.Context) {
+	for level := []*listing{g.root}; len(level) > 0; {
+		tasks := make([]*watch.Task, len(level))
+		for i, l := range level {
+			tasks[i] = l.task
+		}
+		watch.Check(ctx, watch.Requested, tasks...)
+
+		var below []*listing
+		g.mu.Lock()
+		for _, l := range level {
+			below = append(below, l.children()...)
+		}
+		g.mu.Unlock()
+		level = below
+	}
+}
+
+// checkMounts reads the mount with a path, or with "" all. It returns whether there is any.
+func (g *Glob) checkMounts(ctx context.Context, path string, cause watch.Cause) bool {
+	var tasks []*watch.Task
+	for _, m := range g.all() {
+		if path == "" || path == m.Path() {
+			tasks = append(tasks, m.reader.task)
+		}
+	}
+	watch.Check(ctx, cause, tasks...)
+	return len(tasks) > 0
+}
+
+func (g *Glob) all() []*Pair {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.AppendSeq(make([]*Pair, 0, len(g.mounts)), maps.Values(g.mounts))
+}
+
+// Subscribe is as for one mount, and begins with the present ones in path order.
+func (g *Glob) Subscribe(f func(*Pair)) (cancel func()) {
+	cancel = g.source.subscribers.add(f)
+	mounts := g.all()
+	slices.SortFunc(mounts, func(a, b *Pair) int { return cmp.Compare(a.Path(), b.Path()) })
+	for _, m := range mounts {
+		m.replay(f)
+	}
+	return cancel
+}
+
+// AppendByName appends what is served by the mounts that have exactly this name.
+func (g *Glob) AppendByName(list []*Served, name string) []*Served {
+	for _, m := range g.names.lookup(name) {
+		list = m.AppendByName(list, name)
+	}
+	return list
+}
+
+// Close implements registry.Source.
+func (g *Glob) Close() {
+	g.source.unfollowTrust()
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.closed = true
+	g.root.close()
+	for _, m := range g.mounts {
+		m.Close()
+	}
+}
+
+func (g *Glob) errCrowded() error {
+	return fmt.Errorf("%s matches more than %d directories; split them over several globs", fault.Printable(g.source.options.Path), g.limit)
+}

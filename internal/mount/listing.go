@@ -1,0 +1,220 @@
+package mount
+
+import (
+	"fmt"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
+)
+
+// recheckPause is the time that a mount gets to read its directory.
+const recheckPause = 50 * time.Millisecond
+
+// A listing follows the entries of one directory that match a wildcard.
+type listing struct {
+	glob   *Glob
+	parent *listing // nil for the glob's base
+	pattern
+	task *watch.Task
+
+	entries map[string]*entry
+	round   uint32 // counts the times that the directory was listed
+
+	// Events arrive under the watcher's lock, so they have a lock of their own.
+	dirtyMu sync.Mutex
+	dirty   map[string]bool // the names with events; "" asks for a full listing
+}
+
+// An entry leads to a mount or, if the pattern has more wildcards, to a listing.
+type entry struct {
+	mount     *Pair
+	below     *listing
+	round     uint32 // the last in which it was listed
+	goneSince time.Time
+}
+
+// newListing is called with the glob's lock held, as are the methods below Run.
+func (g *Glob) newListing(parent *listing, p pattern, old *listing) *listing {
+	l := &listing{glob: g, parent: parent, pattern: p, entries: make(map[string]*entry)}
+	// The base has its own worker, so that no burst of reads delays a new entry.
+	pool := g.source.pool
+	if parent == nil {
+		pool = watch.NewPool(1)
+	}
+	l.dirtyMu.Lock() // a poll may come before the task is assigned
+	defer l.dirtyMu.Unlock()
+	l.task = g.source.env.Hub.NewTask(pool, l, g.source.options.Period(), l.markDirty)
+	if old != nil {
+		for name, e := range old.entries {
+			l.add(name, *e)
+		}
+	}
+	return l
+}
+
+func (l *listing) markDirty(name string) {
+	l.dirtyMu.Lock()
+	defer l.dirtyMu.Unlock()
+	if l.dirty == nil {
+		l.dirty = make(map[string]bool)
+	}
+	l.dirty[name] = true
+}
+
+// Stalled implements watch.Job.
+func (l *listing) Stalled() {
+	l.glob.mu.Lock()
+	defer l.glob.mu.Unlock()
+	l.glob.setError(l, fmt.Errorf("%s: it takes more than %v", l.base, watch.Timeout))
+}
+
+// Run implements watch.Job. An event for one name costs work for that name alone.
+func (l *listing) Run(cause watch.Cause) bool {
+	l.dirtyMu.Lock()
+	dirty := l.dirty
+	l.dirty = nil
+	l.dirtyMu.Unlock()
+
+	full := cause != watch.Notified || dirty[""]
+	var found snapshot.Listing
+	if full {
+		found = l.list()
+	}
+	l.glob.mu.Lock()
+	defer l.glob.mu.Unlock()
+	if l.glob.closed || l.entries == nil {
+		return true
+	}
+	if full {
+		l.reconcile(found)
+	}
+	for name := range dirty {
+		if name != "" && l.entries[name] == nil && l.matches(name) {
+			l.add(name, entry{})
+		}
+	}
+	return true
+}
+
+func (l *listing) list() snapshot.Listing {
+	found := snapshot.List(l.task, l.base)
+	if !l.glob.source.options.PollOnly {
+		_ = l.task.Follow(found.Targets) // the hub reports errors
+	}
+	// A directory below the base is really gone only while the base is there.
+	if l.parent != nil && found.Absent() {
+		found.Err = snapshot.Probe(l.task, l.glob.root.base)
+	}
+	return found
+}
+
+// reconcile adds and drops entries. A listing that failed drops none.
+func (l *listing) reconcile(found snapshot.Listing) {
+	l.glob.setError(l, found.Err)
+	if found.Err != nil {
+		return
+	}
+	l.round++
+	for _, name := range found.Names {
+		if e := l.entries[name]; e != nil {
+			e.round = l.round
+		}
+	}
+	now := time.Now()
+	for name, e := range l.entries {
+		if l.expired(e, now) {
+			l.drop(name, e)
+		}
+	}
+	for _, name := range found.Names {
+		if l.entries[name] == nil && l.matches(name) {
+			l.add(name, entry{})
+		}
+	}
+}
+
+// expired reports whether an entry has been gone for long enough to be dropped.
+func (l *listing) expired(e *entry, now time.Time) bool {
+	listed := e.round == l.round
+	if e.below != nil {
+		return !listed && len(e.below.entries) == 0
+	}
+	absentAt := e.mount.absentAt.Load()
+	switch {
+	case listed && absentAt == nil:
+		e.goneSince = time.Time{}
+		return false
+	case !e.mount.isFound():
+		return !listed
+	case e.goneSince.IsZero():
+		e.goneSince = now
+	}
+	due := e.goneSince.Add(l.glob.source.options.RemoveAfter)
+	switch {
+	case now.Before(due):
+		l.task.WakeAt(due)
+	case listed && absentAt.Before(due): // it may have come back since its last read
+		e.mount.Wake()
+		l.task.WakeAt(now.Add(recheckPause))
+	default:
+		return true
+	}
+	return false
+}
+
+// add inherits from old, which is the zero entry for a new one.
+func (l *listing) add(name string, old entry) {
+	g := l.glob
+	if len(g.mounts) >= g.limit {
+		if !g.crowded {
+			g.warn(g.errCrowded().Error())
+		}
+		g.crowded = true
+		return
+	}
+	e := &entry{round: l.round, goneSince: old.goneSince}
+	if hasWildcard(l.rest) {
+		p := split(l.rest)
+		p.base = filepath.Join(l.base, name, p.base)
+		e.below = g.newListing(l, p, old.below)
+		e.below.task.Wake()
+	} else {
+		e.mount = g.add(filepath.Join(l.base, name, l.rest), old.mount, l.task)
+		if g.started {
+			e.mount.StartDegraded()
+			e.mount.Wake()
+		}
+	}
+	l.entries[name] = e
+}
+
+func (l *listing) drop(name string, e *entry) {
+	delete(l.entries, name)
+	if e.below != nil {
+		e.below.close()
+		return
+	}
+	l.glob.remove(e.mount)
+	l.glob.crowded = false
+}
+
+func (l *listing) children() (below []*listing) {
+	if hasWildcard(l.rest) {
+		for _, e := range l.entries {
+			below = append(below, e.below)
+		}
+	}
+	return below
+}
+
+func (l *listing) close() {
+	l.task.Close()
+	delete(l.glob.failing, l)
+	for _, child := range l.children() {
+		child.close()
+	}
+	l.entries = nil
+}

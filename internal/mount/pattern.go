@@ -1,0 +1,78 @@
+package mount
+
+import (
+	"fmt"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
+)
+
+// IsGlob reports whether a path is a pattern.
+func IsGlob(path string) bool { return hasWildcard(path) && !isAcmeShPath(path) }
+
+func hasWildcard(path string) bool { return strings.ContainsAny(path, "*?[") }
+
+// acmeShPaths keeps a mount from turning into a glob while its volume is away.
+var acmeShPaths sync.Map
+
+// isAcmeShPath reports whether a path is in the directory that acme.sh names
+// after a wildcard certificate, such as *.example.com_ecc. No other name is
+// taken literally, or a tenant called * would end its glob.
+func isAcmeShPath(path string) bool {
+	p := split(filepath.Clean(path))
+	domain, ok := strings.CutPrefix(p.wildcard, "*.")
+	if !ok || !strings.Contains(domain, ".") || hasWildcard(domain) || hasWildcard(strings.TrimPrefix(p.rest, "*."+strings.TrimSuffix(domain, "_ecc"))) {
+		return false
+	}
+	proof := filepath.Join(p.base, p.wildcard)
+	if !strings.HasSuffix(domain, "_ecc") {
+		proof = filepath.Join(proof, p.wildcard+".conf")
+	}
+	if _, known := acmeShPaths.Load(proof); known {
+		return true
+	}
+	found := make(chan bool, 1)
+	go func() { found <- snapshot.Probe(nil, proof) == nil }()
+	select {
+	case ok := <-found:
+		if ok {
+			acmeShPaths.Store(proof, true)
+		}
+		return ok
+	case <-time.After(time.Second): // a volume that hangs must not hang a load
+		return false
+	}
+}
+
+// ValidateGlob checks the syntax of a path's wildcards, if it has any.
+func ValidateGlob(path string) error {
+	for part := range strings.SplitSeq(filepath.ToSlash(path), "/") {
+		if _, err := filepath.Match(part, ""); hasWildcard(part) && err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	return nil
+}
+
+// A pattern is a glob, split at its first element that has a wildcard.
+type pattern struct{ base, wildcard, rest string }
+
+// split takes a clean glob.
+func split(glob string) (p pattern) {
+	for p.base = glob; hasWildcard(p.base); p.base = filepath.Dir(p.base) {
+		p.wildcard, p.rest = filepath.Base(p.base), filepath.Join(p.wildcard, p.rest)
+	}
+	return p
+}
+
+// matches hides names that start with a dot as a shell does, and kubelet's always.
+func (p pattern) matches(name string) bool {
+	if strings.HasPrefix(name, "..") || strings.HasPrefix(name, ".") && !strings.HasPrefix(p.wildcard, ".") {
+		return false
+	}
+	ok, _ := filepath.Match(p.wildcard, name) // ValidateGlob checked the syntax
+	return ok
+}

@@ -1,0 +1,133 @@
+// Package admin shows the mounts of the running Caddy: its routes, its metrics and
+// its readiness probe.
+package admin
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// The routes.
+const (
+	StatusRoute = "/certmount/status"
+	ReloadRoute = "/certmount/reload"
+)
+
+// API shows the mounts at /certmount/status, and has them read their
+// files at /certmount/reload. Both take ?path= to pick a mount or a glob.
+type API struct{}
+
+// A MountList is the answer of both routes, and the output of --json.
+type MountList struct {
+	Mounts []status.Status `json:"mounts"`
+}
+
+// CaddyModule returns the Caddy module information.
+func (API) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{
+		ID:  "admin.api.certmount",
+		New: func() caddy.Module { return new(API) },
+	}
+}
+
+// Provision runs at the start of every load, before any app. It registers the
+// metrics too: after a load that fails, the admin endpoint goes on serving
+// that config's registry.
+func (API) Provision(ctx caddy.Context) error {
+	private.GuardLoad(ctx)
+	return RegisterMetrics(ctx)
+}
+
+// Routes implements caddy.AdminRouter.
+func (API) Routes() []caddy.AdminRoute {
+	return []caddy.AdminRoute{
+		{Pattern: StatusRoute, Handler: listMounts(http.MethodGet, func(context.Context, string) {})},
+		{Pattern: ReloadRoute, Handler: listMounts(http.MethodPost, checkMounts)},
+	}
+}
+
+func listMounts(method string, prepare func(ctx context.Context, path string)) caddy.AdminHandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		if r.Method != method {
+			w.Header().Set("Allow", method)
+			return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: errors.New("method not allowed")}
+		}
+		if err := awaitFirstConfig(r.Context()); err != nil {
+			return caddy.APIError{HTTPStatus: http.StatusServiceUnavailable, Err: err}
+		}
+		path := r.URL.Query().Get("path")
+		if path != "" {
+			path = filepath.Clean(path)
+		}
+		prepare(r.Context(), path)
+		describe := registry.Statuses
+		if path == "" && r.URL.Query().Has("probe") {
+			describe = registry.Probe
+		}
+		list := slices.DeleteFunc(activeStatuses(describe), func(s status.Status) bool { return !s.Matches(path) })
+		if len(list) == 0 && path != "" {
+			return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("no mount has the path %q", path)}
+		}
+		w.Header().Set("Content-Type", "application/json")
+		return json.NewEncoder(w).Encode(MountList{list})
+	}
+}
+
+// activeStatuses is the one value that the routes and the metrics render.
+func activeStatuses(describe func(...registry.Source) []status.Status) []status.Status {
+	config := scope.CommitActiveConfig()
+	statuses := describe(scope.Sources()...)
+	for i := 0; config != nil && config.Warnings != nil && i < len(statuses); i++ {
+		statuses[i].Warnings = append(statuses[i].Warnings, config.Warnings(statuses[i])...)
+	}
+	return statuses
+}
+
+func checkMounts(ctx context.Context, path string) {
+	scope.CommitActiveConfig()
+	var group errgroup.Group
+	group.SetLimit(256) // far more than the cores, since some may hang
+	for _, source := range scope.Sources() {
+		group.Go(func() error {
+			source.Check(ctx, path, watch.Requested)
+			return nil
+		})
+	}
+	_ = group.Wait() // none fails
+}
+
+// awaitFirstConfig keeps an empty list from passing a readiness probe. The
+// admin endpoint is up before any mount is, and Caddy has no signal for a
+// config that has none.
+func awaitFirstConfig(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	for private.ActiveConfigID() == nil {
+		if !store.Sleep(ctx, 5*time.Millisecond) {
+			return errors.New("the config is still loading")
+		}
+	}
+	return nil
+}
+
+// Interface guards
+var (
+	_ caddy.AdminRouter = API{}
+	_ caddy.Provisioner = API{}
+)

@@ -1,0 +1,163 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/spf13/cobra"
+
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
+	"github.com/certmount/caddy-certmount/internal/plugin/site"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+// A checker reads directories with no server, through the code that serves them.
+type checker struct {
+	role                string
+	pair                mount.PairOptions
+	trust               mount.TrustOptions
+	allow               []string
+	trustPath, validFor string
+	json                bool
+}
+
+func checkCommand() *cobra.Command {
+	var c checker
+	cmd := &cobra.Command{
+		Use:   "check <path>...",
+		Short: "Checks directories and files as Caddy would, with no server",
+		Long: `Checks directories, files or globs of either, as a starting Caddy would. It
+shows the files chosen and what they hold, and for a fault the cause and the
+remedy. It fails if there is a fault.
+
+Among several paths, as a shell makes of live/*, it passes over the files that
+have nothing to serve, such as a README, a key or a CA.`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: c.run,
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&c.role, "role", string(status.RoleServer), "What the files are for: server, client or trust")
+	flags.StringVar(&c.pair.Certificate, "certificate", "", "Name of the certificate file")
+	flags.StringVar(&c.pair.Key, "key", "", "Name of the key file")
+	flags.StringVar(&c.pair.Chain, "chain", "", "Name of a file with intermediates")
+	flags.StringVar(&c.pair.PasswordFile, "password-file", "", "Name of the file with the key's password")
+	flags.StringSliceVar(&c.pair.Names, "names", nil, "Names that the certificate must cover")
+	flags.StringSliceVar(&c.allow, "allow", nil, "Reasons that are no fault")
+	flags.StringSliceVar(&c.pair.Hosts, "hosts", nil, "Pick the pair for these names, and warn of one that it does not cover")
+	flags.StringVar(&c.trustPath, "trust", "", "CA bundle, or its directory, that the chain must verify against")
+	flags.BoolVar(&c.pair.SystemRoots, "system-roots", false, "The chain may also verify against the system's CAs, and must if there is no --trust")
+	flags.StringVar(&c.validFor, "valid-for", "", "Fail on what expires sooner than this, such as 30d")
+	flags.BoolVar(&c.pair.ExclusiveNames, "exclusive-names", false, "Let no two mounts of a glob share a name")
+	flags.StringVar(&c.trust.Bundle, "bundle", "", "Name of the CA bundle, in the role trust")
+	flags.StringVar(&c.trust.CRL, "crl", "", "Name of the revocation lists' file, in the role trust")
+	flags.BoolVar(&c.trust.RequireCRL, "require-crl", false, "Fail on a revocation list that is missing or overdue, in the role trust")
+	flags.BoolVar(&c.json, "json", false, "Print JSON")
+	return cmd
+}
+
+func (c *checker) run(cmd *cobra.Command, paths []string) error {
+	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile+c.trustPath != "" || len(c.pair.Names)+len(c.allow)+len(c.pair.Hosts) > 0 || c.pair.SystemRoots
+	if isTrust := c.role == string(status.RoleTrust); isTrust && pairFlags || !isTrust && (c.trust.Bundle+c.trust.CRL != "" || c.trust.RequireCRL) {
+		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
+	}
+	validFor, err := caddy.ParseDuration(cmp.Or(c.validFor, "0s"))
+	if err != nil || validFor < 0 {
+		return fmt.Errorf("--valid-for needs a positive duration, such as 30d, and not %q", c.validFor)
+	}
+	if len(paths) > 1 && c.role != string(status.RoleTrust) {
+		if paths = slices.DeleteFunc(paths, layout.IsBystander); len(paths) == 0 {
+			return errors.New("none of the files has a certificate to serve")
+		}
+	}
+	var list []status.Status
+	for _, path := range paths {
+		source, err := c.inspect(path)
+		if err != nil {
+			return err
+		}
+		found := registry.Statuses(source)
+		source.Close()
+		if found[0].IsGlob() && found[0].State == status.Current {
+			return fmt.Errorf("no directory matches %q", path)
+		}
+		for _, s := range found {
+			list = append(list, c.review(s, validFor))
+		}
+	}
+	return conclude(cmd.OutOrStdout(), list, c.json, details, func(s status.Status) bool {
+		return s.Reason != "" || s.Troubled(time.Now())
+	})
+}
+
+// review adds what only the flags ask for.
+func (c *checker) review(s status.Status, validFor time.Duration) status.Status {
+	if expiry, ok := s.Expiry(); ok && s.Reason == "" && time.Until(expiry) < validFor {
+		f := fault.New(fault.ExpiresSoon, "", "expires at %s, which is within %s", expiry.UTC().Format(time.RFC3339), c.validFor).Fix("renew it")
+		s.Reason, s.Error = f.Reason, f.Message(s.Path)
+	}
+	for _, host := range resolve.Hosts(c.pair.Hosts) {
+		if s.Served != nil && s.Glob == "" && !policy.Coverage(s.Served.Names).Covers(host) {
+			s.Warnings = append(s.Warnings, site.UncoveredWarning(host))
+		}
+	}
+	return s
+}
+
+func (c *checker) inspect(path string) (registry.Source, error) {
+	env := mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}} // the status says it all
+	c.pair.Path, c.pair.PollOnly = path, true
+	c.trust.Path, c.trust.PollOnly = path, true
+	switch role := status.Role(c.role); role {
+	case status.RoleTrust:
+		o, err := resolve.Trust(c.trust)
+		if err != nil {
+			return nil, err
+		}
+		return start(mount.NewTrust(env, o, nil)), nil
+	case status.RoleServer, status.RoleClient:
+		c.pair.Role, c.pair.Allow = role, fault.Reasons(c.allow)
+		if c.trustPath != "" {
+			c.pair.Trust = &mount.TrustOptions{Path: c.trustPath, Timing: c.pair.Timing, Optional: c.pair.SystemRoots}
+		}
+		o, err := resolve.Pair(c.pair)
+		if err != nil {
+			return nil, err
+		}
+		if o.Trust != nil {
+			env.Trust = mount.NewTrust(env, *o.Trust, nil)
+			defer env.Trust.Close()
+			if err := env.Trust.Start(); err != nil {
+				return nil, fmt.Errorf("--trust: %w", err)
+			}
+		}
+		if !o.Glob {
+			return start(mount.NewPair(env, o, nil)), nil
+		}
+		glob := mount.NewGlob(env, o, nil)
+		return glob, glob.Start()
+	default:
+		return nil, fmt.Errorf("unknown role %q; choose server, client or trust", c.role)
+	}
+}
+
+// start starts a mount even if it has nothing to serve, so that its status says why.
+func start[M interface {
+	registry.Source
+	Start() error
+	StartDegraded()
+}](m M) M {
+	if m.Start() != nil {
+		m.StartDegraded()
+	}
+	return m
+}

@@ -1,0 +1,180 @@
+package mtls
+
+import (
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/quic-go/quic-go/http3"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+)
+
+// An Upstream is a transport whose credentials follow mounts.
+type Upstream struct {
+	// template alone loads modules and files.
+	template    *reverseproxy.HTTPTransport
+	pools       *Switch
+	check       *Check
+	identity    *registry.Handle[*mount.Pair]
+	unsubscribe func()
+	replaced    <-chan struct{}
+}
+
+// NewUpstream takes a transport that is provisioned.
+func NewUpstream(ctx caddy.Context, template *reverseproxy.HTTPTransport) *Upstream {
+	trackConnections(ctx)
+	u := &Upstream{template: template, replaced: ctx.Done(), unsubscribe: func() {}}
+	u.pools = NewSwitch(func(credentials Credentials) (Pool, error) { return u.newPool(ctx, credentials) })
+	return u
+}
+
+// FollowTrust has upstreams verified against a mount.
+func (u *Upstream) FollowTrust(ctx caddy.Context, o mount.TrustOptions, r Rules, systemRoots bool) (err error) {
+	if u.check, err = Open(ctx, o, r, systemRoots); err == nil {
+		u.check.subscribe(u.pools.SetTrust)
+	}
+	return err
+}
+
+// FollowIdentity has the pair of a mount presented to upstreams.
+func (u *Upstream) FollowIdentity(ctx caddy.Context, o mount.PairOptions) error {
+	o, err := resolve.Pair(o)
+	if err != nil {
+		return err
+	}
+	if o.Glob {
+		return fmt.Errorf("%s: an identity cannot be a glob", o.Path)
+	}
+	config, err := scope.Of(ctx)
+	if err != nil {
+		return err
+	}
+	if u.identity, err = config.OpenPair(ctx, o, store.Stores{}, config.Reporter(ctx)); err == nil {
+		u.unsubscribe = u.identity.Source.Subscribe(func(m *mount.Pair) { u.pools.SetIdentity(m.Current().Pair) })
+	}
+	return err
+}
+
+// Prepare makes the first pool of connections, to see that it can be made.
+func (u *Upstream) Prepare() error { return u.pools.Prepare() }
+
+// newPool provisions a copy of the template. Modules cannot be loaded once the
+// config runs, so the copy is handed what the template made of them.
+func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, error) {
+	t := u.template
+	template := cmp.Or(t.Transport.TLSClientConfig, new(tls.Config))
+	clone := *t
+	clone.NetworkProxyRaw, clone.ForwardProxyURL = nil, ""
+	clone.TLS = new(*t.TLS)
+	clone.TLS.CARaw, clone.TLS.RootCAPool, clone.TLS.RootCAPEMFiles = nil, nil, nil //nolint:staticcheck // deprecated, and still honoured
+	clone.TLS.ClientCertificateFile, clone.TLS.ClientCertificateKeyFile, clone.TLS.ClientCertificateAutomate = "", "", ""
+	if t.Resolver != nil {
+		clone.Resolver = &reverseproxy.UpstreamResolver{Addresses: t.Resolver.Addresses}
+	}
+	if err := clone.Provision(ctx); err != nil {
+		return nil, err
+	}
+	clone.Transport.Proxy = t.Transport.Proxy
+
+	h3, err := private.HTTP3Transport(&clone)
+	if err != nil {
+		return nil, errors.Join(err, clone.Cleanup())
+	}
+	configs := []**tls.Config{&clone.Transport.TLSClientConfig}
+	if h3 != nil {
+		configs = append(configs, &h3.TLSClientConfig)
+	}
+	for _, field := range configs {
+		*field = cmp.Or(*field, new(tls.Config))
+		c := *field
+		c.RootCAs, c.Certificates, c.GetClientCertificate = template.RootCAs, template.Certificates, template.GetClientCertificate
+		if pair := credentials.Identity; pair != nil {
+			c.Certificates = []tls.Certificate{pair.TLS}
+		}
+		if credentials.Trust != nil {
+			u.verifyWith(c, trust.NewVerifier(credentials.Trust, u.check.rules))
+		}
+	}
+	return connectionPool{&clone, h3}, nil
+}
+
+// verifyWith leaves the chain and the host name to crypto/tls, unless peers
+// stands in for the host name. Then the verifier checks the chain.
+func (u *Upstream) verifyWith(c *tls.Config, verifier *trust.Verifier) {
+	c.RootCAs, c.InsecureSkipVerify = verifier.Roots(), len(u.check.rules.Peers) > 0
+	c.VerifyConnection = func(state tls.ConnectionState) error {
+		return u.check.counted(verifier.VerifyServer(state.PeerCertificates, state.VerifiedChains, time.Now()))
+	}
+}
+
+type connectionPool struct {
+	*reverseproxy.HTTPTransport
+	h3 *http3.Transport
+}
+
+func (p connectionPool) CloseIdleConnections() { p.Transport.CloseIdleConnections() }
+
+// Cleanup also closes the socket of HTTP/3, which older releases of Caddy leave open.
+func (p connectionPool) Cleanup() error {
+	if p.h3 != nil {
+		defer p.h3.Close()
+	}
+	return p.HTTPTransport.Cleanup()
+}
+
+// RoundTrip implements http.RoundTripper.
+func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
+	select {
+	case <-u.replaced:
+		if err := u.refreshCredentials(); err != nil {
+			closeConnection(req)
+			return nil, err
+		}
+	default:
+	}
+	resp, err := u.pools.RoundTrip(req)
+	if refusal, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && u.check != nil {
+		_ = u.check.counted(refusal) // crypto/tls refused before the verifier was asked
+	}
+	return resp, err
+}
+
+// refreshCredentials serves a connection that has outlived its config, and with
+// it the transport's subscriptions.
+func (u *Upstream) refreshCredentials() error {
+	if u.check != nil {
+		trust, err := u.check.trust()
+		if err != nil {
+			return err
+		}
+		u.pools.SetTrust(trust)
+	}
+	if u.identity != nil {
+		source, err := u.identity.Current()
+		if err != nil {
+			return err
+		}
+		u.pools.SetIdentity(source.Current().Pair)
+	}
+	return nil
+}
+
+// Close stops following the mounts, and closes connections as they fall idle.
+func (u *Upstream) Close() {
+	u.unsubscribe()
+	u.check.Close()
+	u.identity.Close()
+	u.pools.Close()
+}

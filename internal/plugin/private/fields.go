@@ -1,0 +1,63 @@
+// Package private reaches the private fields of Caddy and CertMagic that the plugin
+// relies on. Each is checked by name and type, so a release that differs fails the config.
+package private
+
+import (
+	"fmt"
+	"reflect"
+
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
+	"github.com/quic-go/quic-go/http3"
+)
+
+func errUnsupported(cause string) error {
+	return fmt.Errorf("this release of Caddy is not supported: %s; upgrade certmount", cause)
+}
+
+// bind points target at the field of that name in owner, a struct.
+func bind[Field, Owner any](target **Field, owner *Owner, name string) error {
+	value := reflect.ValueOf(owner).Elem()
+	field := value.FieldByName(name)
+	if want := reflect.TypeFor[Field](); !field.IsValid() || field.Type() != want {
+		return errUnsupported(fmt.Sprintf("%s has no field %s of type %s", value.Type(), name, want))
+	}
+	*target = (*Field)(field.Addr().UnsafePointer())
+	return nil
+}
+
+// field returns where owner keeps a field.
+func field[Field, Owner any](owner *Owner, name string) (target *Field, err error) {
+	err = bind(&target, owner, name)
+	return target, err
+}
+
+// MarkLoaded has automatic HTTPS leave the names of entries with a hash alone.
+func MarkLoaded(app *caddytls.TLS, hash string) error {
+	loaded, err := field[map[string]string](app, "loaded")
+	if err == nil {
+		(*loaded)[hash] = ""
+	}
+	return err
+}
+
+// SiteBlock returns the block that a directive stands in.
+func SiteBlock(h *httpcaddyfile.Helper) (*caddyfile.ServerBlock, error) {
+	return field[caddyfile.ServerBlock](h, "parentBlock")
+}
+
+// HTTP3Transport returns that of a provisioned transport, or nil if it has none.
+func HTTP3Transport(transport *reverseproxy.HTTPTransport) (*http3.Transport, error) {
+	h3, err := field[*http3.Transport](transport, "h3Transport")
+	if err != nil {
+		return nil, err
+	}
+	return *h3, nil
+}
+
+// Matchers returns where a provisioned policy keeps its matchers.
+func Matchers(policy *caddytls.ConnectionPolicy) (*[]caddytls.ConnectionMatcher, error) {
+	return field[[]caddytls.ConnectionMatcher](policy, "matchers")
+}

@@ -1,0 +1,136 @@
+// Package resolve puts options into a normal form, so that equal ones compare equal.
+// It replaces placeholders, fills in defaults and refuses what cannot work.
+package resolve
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"golang.org/x/net/idna"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+)
+
+const (
+	defaultPollInterval = 10 * time.Second
+	defaultSettle       = 100 * time.Millisecond
+	defaultRemoveAfter  = time.Minute
+)
+
+// Pair resolves the options of a pair mount, or of a glob of them.
+func Pair(o mount.PairOptions) (mount.PairOptions, error) {
+	o.Names, o.Hosts = slices.Clone(o.Names), Hosts(o.Hosts)
+	values := []*string{&o.Certificate, &o.Key, &o.Chain, &o.PasswordFile}
+	for i := range o.Names {
+		values = append(values, &o.Names[i])
+	}
+	if err := Path(&o.Path, values...); err != nil {
+		return o, err
+	}
+	slices.Sort(o.Names)
+	if err := errors.Join(Validate(o), timing(&o.Timing)); err != nil {
+		return o, fmt.Errorf("%s: %w", o.Path, err)
+	}
+	o.Glob = mount.IsGlob(o.Path)
+	if o.Glob {
+		o.RemoveAfter = cmp.Or(o.RemoveAfter, defaultRemoveAfter)
+	} else {
+		o.RemoveAfter, o.ExclusiveNames = 0, false
+	}
+	if o.Trust == nil {
+		return o, nil
+	}
+	trust, err := Trust(*o.Trust)
+	if err != nil {
+		return o, fmt.Errorf("%s: trust: %w", o.Path, err)
+	}
+	o.Trust = &trust
+	return o, nil
+}
+
+// Validate checks the options of a pair against each other.
+func Validate(o mount.PairOptions) error {
+	for _, reason := range o.Allow {
+		if err := reason.CheckAllowable(); err != nil {
+			return err
+		}
+	}
+	switch stores := o.Bootstrap || o.Persist; {
+	case stores && mount.IsGlob(o.Path):
+		return errors.New("bootstrap and persist do not apply to a glob")
+	case stores && len(o.Names) == 0:
+		return errors.New("bootstrap and persist need names")
+	case slices.Contains(o.Names, ""):
+		return errors.New("names holds an empty name")
+	case o.RemoveAfter < 0:
+		return errors.New("remove_after must be positive")
+	}
+	return mount.ValidateGlob(o.Path)
+}
+
+// Trust resolves the options of a trust mount.
+func Trust(o mount.TrustOptions) (mount.TrustOptions, error) {
+	if err := Path(&o.Path, &o.Bundle, &o.CRL); err != nil {
+		return o, err
+	}
+	if mount.IsGlob(o.Path) {
+		return o, fmt.Errorf("%s: a trust mount cannot be a glob", o.Path)
+	}
+	if err := timing(&o.Timing); err != nil {
+		return o, fmt.Errorf("%s: %w", o.Path, err)
+	}
+	return o, nil
+}
+
+func timing(t *mount.Timing) error {
+	if t.PollInterval < 0 || t.Settle < 0 {
+		return errors.New("poll_interval and settle must be positive")
+	}
+	t.PollInterval, t.Settle = cmp.Or(t.PollInterval, defaultPollInterval), cmp.Or(t.Settle, defaultSettle)
+	return nil
+}
+
+// Hosts leaves out a host that is known only at request time.
+func Hosts(hosts []string) (resolved []string) {
+	replacer := caddy.NewReplacer()
+	for _, host := range hosts {
+		host, err := replacer.ReplaceOrErr(host, true, true)
+		if err != nil {
+			continue
+		}
+		if ip, err := netip.ParseAddr(host); err == nil {
+			host = ip.Unmap().String()
+		} else if ascii, err := idna.ToASCII(host); err == nil {
+			host = ascii
+		}
+		resolved = append(resolved, strings.ToLower(host))
+	}
+	slices.Sort(resolved)
+	return slices.Compact(resolved)
+}
+
+// Path replaces placeholders, and makes the path absolute.
+func Path(path *string, others ...*string) (err error) {
+	if *path == "" {
+		return errors.New("a mount needs a path")
+	}
+	for _, value := range append(others, path) {
+		if !strings.Contains(*value, "{") {
+			continue
+		}
+		expanded, err := caddy.NewReplacer().ReplaceOrErr(*value, true, true)
+		if err != nil {
+			return fmt.Errorf("%s: %w", *value, err)
+		}
+		*value = expanded
+	}
+	*path, err = filepath.Abs(*path)
+	return err
+}

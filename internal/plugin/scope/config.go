@@ -1,0 +1,180 @@
+// Package scope follows the life of one Caddy config: its start, its stop, and
+// the logs and events of its mounts.
+package scope
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"go.uber.org/zap"
+
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// mounts holds the running mounts of the process.
+var mounts = registry.New(watch.NewHub(reportLostEvents))
+
+// configs has the configs that use this plugin. Each config has its own events
+// app, which therefore identifies it.
+var configs = struct {
+	sync.Mutex
+	byApp map[*caddyevents.App]*Config
+}{byApp: make(map[*caddyevents.App]*Config)}
+
+// A Config is what this plugin's modules share within one Caddy config.
+type Config struct {
+	*registry.Scope
+	Events *caddyevents.App
+	Logger *zap.Logger
+	// Running ends when the config stops or fails to load.
+	Running context.Context
+	// Warnings, if set while the config loads, adds to those of a mount.
+	Warnings func(status.Status) []string
+
+	// first is set if no config ran before, so that there is none to disturb.
+	first  bool
+	stop   context.CancelFunc
+	work   sync.WaitGroup
+	values sync.Map // by type
+}
+
+// Value returns the config's one T, which starts as the zero value. For a nil
+// config it returns a new one.
+func Value[T any](c *Config) *T {
+	if c == nil {
+		return new(T)
+	}
+	value, ok := c.values.Load(reflect.TypeFor[T]())
+	if !ok {
+		value, _ = c.values.LoadOrStore(reflect.TypeFor[T](), new(T))
+	}
+	return value.(*T)
+}
+
+// Of returns the config that a module is being provisioned in.
+func Of(ctx caddy.Context) (*Config, error) {
+	app, err := ctx.App("events")
+	if err != nil {
+		return nil, err
+	}
+	events := app.(*caddyevents.App)
+	configs.Lock()
+	defer configs.Unlock()
+	if c := configs.byApp[events]; c != nil {
+		return c, nil
+	}
+
+	c := &Config{Events: events, Logger: ctx.Logger(logName{}), first: private.ActiveConfigID() == nil}
+	c.Scope = mounts.NewScope(c.first)
+	c.Running, c.stop = context.WithCancel(ctx)
+	if err := errors.Join(events.On("started", c), events.On("stopping", c)); err != nil {
+		return nil, fmt.Errorf("joining the config: %w", err)
+	}
+	configs.byApp[events] = c
+	// With no admin endpoint, nothing tells of a load that has no mounts.
+	c.AfterCommit(func(running context.Context) {
+		for store.Sleep(running, time.Second) {
+			private.GuardMaintenance()
+		}
+	})
+	context.AfterFunc(ctx, func() {
+		configs.Lock()
+		defer configs.Unlock()
+		delete(configs.byApp, events)
+	})
+	return c, nil
+}
+
+// Handle follows the config's start and stop.
+func (c *Config) Handle(_ context.Context, event caddy.Event) error {
+	if event.Name() == "stopping" {
+		CommitActiveConfig()
+		// Caddy cleans the storage module up next, so its users must have ended.
+		c.stop()
+		c.work.Wait()
+		return nil
+	}
+	// A load can still fail after "started", and Caddy has no later signal.
+	go func() {
+		for CommitActiveConfig() != c && store.Sleep(c.Running, time.Millisecond) {
+			continue
+		}
+	}()
+	return nil
+}
+
+// CommitActiveConfig commits the config that Caddy is running. It returns nil if
+// that has no mounts.
+func CommitActiveConfig() *Config {
+	configs.Lock()
+	defer configs.Unlock()
+	ctx := caddy.ActiveContext()
+	if ctx.Context == nil { // Caddy is starting or stopping
+		return nil
+	}
+	c := configs.byApp[eventsOf(ctx)]
+	if c == nil {
+		mounts.Commit(nil)
+	} else {
+		mounts.Commit(c.Scope)
+	}
+	private.GuardMaintenance()
+	return c
+}
+
+// eventsOf returns the events app of a config that has started, or nil.
+func eventsOf(ctx caddy.Context) *caddyevents.App {
+	module, _ := ctx.AppIfConfigured("events")
+	app, _ := module.(*caddyevents.App)
+	return app
+}
+
+// awaitCommit reports whether the load succeeds.
+func (c *Config) awaitCommit() bool {
+	select {
+	case <-c.Committed():
+	case <-c.Running.Done():
+	}
+	return c.IsCommitted()
+}
+
+// AfterCommit runs work in the background if the load succeeds. The config's
+// stop ends its context and waits for it.
+func (c *Config) AfterCommit(work func(context.Context)) {
+	c.work.Go(func() {
+		if c.awaitCommit() {
+			work(c.Running)
+		}
+	})
+}
+
+// Warn logs nothing for a reload that fails.
+func (c *Config) Warn(message string, fields ...zap.Field) {
+	if c.first || c.IsCommitted() {
+		c.Logger.Warn(message, fields...)
+	} else {
+		c.AfterCommit(func(context.Context) { c.Logger.Warn(message, fields...) })
+	}
+}
+
+// Successor returns the config that goes on when c is cleaned up: the next one, or
+// the last one if c has failed to load. It returns nil if that has no mounts.
+func (c *Config) Successor() *Config {
+	if active := CommitActiveConfig(); active != c {
+		return active
+	}
+	return nil
+}
+
+// Sources returns those of the active config.
+func Sources() []registry.Source { return mounts.Sources() }

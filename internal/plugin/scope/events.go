@@ -1,0 +1,92 @@
+package scope
+
+import (
+	"sync"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// maxQueuedEvents admits a change of every directory of the largest glob.
+const maxQueuedEvents = mount.MaxDirectories
+
+var eventNames = map[status.Kind]string{
+	status.Rotated:  "certmount_rotated",
+	status.Rejected: "certmount_rejected",
+	status.Removed:  "certmount_removed",
+}
+
+// outbox holds events until one goroutine emits them, in order and under no
+// lock. So a handler may be slow, or call the admin API.
+var outbox struct {
+	sync.Mutex
+	queue             []queuedEvent
+	running, overflow bool
+}
+
+type queuedEvent struct {
+	config *Config
+	origin caddy.Context // of the module that opened the mount
+	change status.Change
+}
+
+func emit(event queuedEvent) {
+	outbox.Lock()
+	defer outbox.Unlock()
+	if len(outbox.queue) >= maxQueuedEvents {
+		outbox.overflow = true
+		return
+	}
+	outbox.queue = append(outbox.queue, event)
+	if !outbox.running {
+		outbox.running = true
+		go drainOutbox()
+	}
+}
+
+func drainOutbox() {
+	for {
+		outbox.Lock()
+		batch, overflow := outbox.queue, outbox.overflow
+		outbox.queue, outbox.running, outbox.overflow = nil, len(batch) > 0, false
+		outbox.Unlock()
+		if len(batch) == 0 {
+			return
+		}
+		if overflow {
+			activeLogger().Warn("events were dropped, because a handler is too slow")
+		}
+		for _, event := range batch {
+			event.send()
+		}
+	}
+}
+
+// send goes to the config that runs now, which may have replaced the event's own.
+func (e queuedEvent) send() {
+	if !e.config.awaitCommit() {
+		return
+	}
+	active := caddy.ActiveContext()
+	if app := eventsOf(active); app != nil { // without the app, nobody listens
+		e.origin.Context = active.Context
+		app.Emit(e.origin, eventNames[e.change.Kind], eventData(e.change.Status))
+	}
+}
+
+// eventData is flat, so that each value has a placeholder {event.data.*}.
+func eventData(s status.Status) map[string]any {
+	data := map[string]any{
+		"path": s.Path, "role": string(s.Role), "file": s.File,
+		"state": string(s.State), "reason": string(s.Reason), "error": s.Error,
+	}
+	if served := s.Served; served != nil {
+		data["not_after"] = served.NotAfter
+		if s.Role != status.RoleTrust {
+			data["serial"], data["sha256"], data["names"] = served.Serial, served.SHA256, served.Names
+		}
+	}
+	return data
+}
