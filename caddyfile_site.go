@@ -20,6 +20,21 @@ import (
 
 const mountDirective = "tls_mount"
 
+// adapterState is what the sites of one Caddyfile share.
+type adapterState struct {
+	// loaders lets sites with the same mount share one entry, which the adapter reads last.
+	loaders     map[string]Loader
+	directories sharedDirectories
+	lastSite    *caddyfile.Token // its first tls_mount
+}
+
+func stateOf(h httpcaddyfile.Helper) *adapterState {
+	if h.State[mountDirective] == nil {
+		h.State[mountDirective] = &adapterState{loaders: make(map[string]Loader), directories: make(sharedDirectories)}
+	}
+	return h.State[mountDirective].(*adapterState)
+}
+
 // parseSiteMounts handles all tls_mount directives of a site at the first of
 // them, since together they make one handler.
 func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
@@ -29,32 +44,27 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 		return nil, h.WrapErr(err)
 	}
 	segments := segmentsOf(block, mountDirective)
-	switch slices.IndexFunc(segments, func(s caddyfile.Segment) bool { return s[0].File == h.File() && s[0].Line == h.Line() }) {
-	case -1:
+	if !slices.ContainsFunc(segments, func(s caddyfile.Segment) bool { return s[0].File == h.File() && s[0].Line == h.Line() }) {
 		return nil, h.Errf("%s must stand directly in a site block", mountDirective)
-	case 0:
-	default:
+	}
+	state := stateOf(h)
+	if state.lastSite == &segments[0][0] {
 		return nil, nil
 	}
+	state.lastSite = &segments[0][0]
 
-	// Sites with the same mount share one entry, which the adapter reads last.
-	loaders, _ := h.State[site.TagPrefix].(map[string]Loader)
-	if loaders == nil {
-		loaders = make(map[string]Loader)
-		h.State[site.TagPrefix] = loaders
-	}
 	var (
 		values  []httpcaddyfile.ConfigValue
 		handler site.Handler
 	)
-	addresses, several := addressesOf(h, block), directoriesOf(h)
+	addresses, loaders := addressesOf(h, block), state.loaders
 	for _, segment := range segments {
 		var m Mount
 		if err := m.parse(caddyfile.NewDispenser(segment)); err != nil {
 			return nil, err
 		}
 		options, _ := json.Marshal(m) // plain data always encodes
-		if loaders[string(options)] != nil && several.picksByHost(m) {
+		if loaders[string(options)] != nil && state.directories.picksByHost(m) {
 			options = fmt.Append(options, addresses.hosts)
 		}
 		loader := loaders[string(options)]
@@ -64,12 +74,16 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 			loaders[string(options)] = loader
 			values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
 		}
+		tag := loader[0].Tags[len(loader[0].Tags)-1]
+		if slices.Contains(handler.Tags, tag) {
+			continue
+		}
+		handler.Tags = append(handler.Tags, tag)
 		if len(m.Hosts) == 0 {
 			loader[0].Hosts = append(loader[0].Hosts, addresses.hosts...)
 		}
-		handler.Tags = append(handler.Tags, loader[0].Tags[len(loader[0].Tags)-1])
 	}
-	if policy := sitePolicy(block, addresses, handler.Tags); policy != nil {
+	if policy := sitePolicy(block, addresses, &handler); policy != nil {
 		values = append(values, httpcaddyfile.ConfigValue{Class: "tls.connection_policy", Value: policy})
 	}
 	return append(values, h.NewRoute(nil, handler)...), nil
@@ -109,16 +123,17 @@ func addressesOf(h httpcaddyfile.Helper, block *caddyfile.ServerBlock) (a siteAd
 // The adapter drops a policy with no settings, so this one has the tags as a
 // marker, which the handler removes. A site whose own policy has settings gets
 // none: the first policy that matches decides, and the adapter may not merge two.
-func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, tags []string) *caddytls.ConnectionPolicy {
+func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, handler *site.Handler) *caddytls.ConnectionPolicy {
 	switch own := segmentsOf(block, "tls"); {
 	case slices.ContainsFunc(own, hasPolicySettings):
 		return nil
 	case !a.plaintext:
-		return &caddytls.ConnectionPolicy{CertSelection: &caddytls.CustomCertSelectionPolicy{AnyTag: tags}}
+		return &caddytls.ConnectionPolicy{CertSelection: &caddytls.CustomCertSelectionPolicy{AnyTag: handler.Tags}}
 	case a.hostless && len(own) == 0:
 		// Caddy refuses a marker on an HTTP address. This still makes the others HTTPS.
 		return new(caddytls.ConnectionPolicy)
 	}
+	handler.OwnPolicy = a.hosts
 	return nil
 }
 
@@ -145,14 +160,6 @@ func hasPolicySettings(tls caddyfile.Segment) bool {
 // sharedDirectories remembers, of the paths that several sites of a Caddyfile
 // mount, whether they hold several pairs.
 type sharedDirectories map[string]bool
-
-func directoriesOf(h httpcaddyfile.Helper) sharedDirectories {
-	const key = site.TagPrefix + "directories"
-	if h.State[key] == nil {
-		h.State[key] = make(sharedDirectories)
-	}
-	return h.State[key].(sharedDirectories)
-}
 
 // picksByHost reports whether each site's hosts pick its own pair from the
 // mount's directory, as from lego's. Such sites cannot share one mount.

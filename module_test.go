@@ -3,6 +3,7 @@ package certmount
 import (
 	"encoding/json"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -81,5 +82,18 @@ func TestCaddyfileErrorsNameTheLine(t *testing.T) {
 		if _, err := adapt(site); err == nil || !regexp.MustCompile(want).MatchString(err.Error()) {
 			t.Errorf("%s\ngave %v\nwant %s", site, err, want)
 		}
+	}
+}
+
+func TestSnippetThatIsImportedTwice(t *testing.T) {
+	for name, paths := range map[string][2]string{"two paths": {"/a", "/b"}, "one path": {"/a", "/a"}} {
+		t.Run(name, func(t *testing.T) {
+			imported := "(m) {\ntls_mount {args[0]}\n}\napp.test {\nimport m " + paths[0] + "\nimport m " + paths[1] + "\n}\n"
+			got, _, err := caddyfile.Adapter{ServerType: httpcaddyfile.ServerType{}}.Adapt([]byte(imported), nil)
+			want, _ := adapt("tls_mount " + strings.Join(slices.Compact(paths[:]), "\ntls_mount "))
+			if err != nil || string(got) != want {
+				t.Errorf("got %s, %v\nwant %s", got, err, want)
+			}
+		})
 	}
 }

@@ -119,3 +119,15 @@ func BenchmarkHungTenants(b *testing.B) {
 		fmt.Printf("  the slowest %s: %.0f ms\n", c.name, slices.Max(c.samples))
 	}
 }
+
+// Only the file system can tell whether such a path is a glob or acme.sh's directory.
+func TestLoadOfAWildcardPathOnAHungVolumeReturns(t *testing.T) {
+	t.Parallel()
+	volume, cert := newFUSEVolume(t), Issuer.Leaf()
+	cert.Secret().Publish(volume.source + "/www.example.com")
+	config := site("", mount(volume.dir+"/*.example.com"))
+	c := Start(t, config)
+	volume.hangAfter(0)
+	c.Load(config)
+	c.WantServed(cert)
+}

@@ -36,17 +36,35 @@ func TestRefusedClientsLeaveNothingInMemory(t *testing.T) {
 type passes struct {
 	dir   string
 	asked atomic.Int32
+	hold  chan chan struct{}
 }
 
 func newPasses(t *testing.T) *passes {
-	p := &passes{dir: t.TempDir()}
+	p := &passes{dir: t.TempDir(), hold: make(chan chan struct{}, 1)}
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		select {
+		case release := <-p.hold:
+			<-release
+		default:
+		}
 		p.asked.Add(1)
 		w.WriteHeader(http.StatusServiceUnavailable)
 	}))
 	t.Cleanup(server.Close)
 	Issuer.Leaf(pki.Names("stock.test"), respondsAt(server.URL)).Secret().Write(p.dir)
 	return p
+}
+
+// between runs a load while maintenance waits for its answer. Caddy itself panics
+// if a pass begins in the moment after a load has set the cache's options.
+func (p *passes) between(c *Caddy, load func()) {
+	c.T.Helper()
+	release := make(chan struct{})
+	defer close(release)
+	p.hold <- release
+	Eventually(c.T, "a pass waits for the responder", func() bool { return len(p.hold) == 0 })
+	load()
+	c.Statuses("")
 }
 
 func (p *passes) loadFiles() string {
@@ -108,9 +126,11 @@ func TestMaintenanceAfterARefusedConfigHangsNothing(t *testing.T) {
 			v, _ := issued(t)
 			c.Start(config(c, passes, v.dir))
 			for name, refused := range refusedConfigs(c, v.dir) {
-				if c.TryLoad(refused) == nil {
-					t.Fatalf("%s: the config loaded", name)
-				}
+				passes.between(c, func() {
+					if c.TryLoad(refused) == nil {
+						t.Fatalf("%s: the config loaded", name)
+					}
+				})
 				passes.await(c)
 				c.AwaitServed(v.rotate())
 				c.AwaitState(v.dir, "current", "")
@@ -128,7 +148,9 @@ func TestSlowLoadStopsNothing(t *testing.T) {
 
 	fresh := Issuer.Leaf(pki.Names("slow.test"))
 	fresh.Secret().Write(slow)
-	c.Load(quickPassesJSON(c, passes.loadFiles()+`"load_mounts":[{"path":"`+v.dir+`"},{"path":"`+slow+`","settle":"2s"}]`))
+	passes.between(c, func() {
+		c.Load(quickPassesJSON(c, passes.loadFiles()+`"load_mounts":[{"path":"`+v.dir+`"},{"path":"`+slow+`","settle":"2s"}]`))
+	})
 	passes.await(c)
 	c.AwaitServed(fresh, v.rotate())
 }
@@ -155,7 +177,7 @@ func TestRefusedConfigIsNeverReported(t *testing.T) {
 	c := New(t)
 	v, cert := issued(t)
 	other, _ := issued(t, pki.Expired)
-	c.Start(quickPassesJSON(c, loadMounts(v.dir)))
+	c.Start(c.Config(`{"certificates":{` + loadMounts(v.dir) + `}}`))
 	before := c.Statuses("")
 	for name, config := range refusedConfigs(c, other.dir) {
 		t.Run(name, func(t *testing.T) {
@@ -192,5 +214,48 @@ func TestOneChangeIsReportedOnce(t *testing.T) {
 		if lines := c.Logged(`"msg":"` + message); len(lines) != want {
 			t.Errorf("want %d lines, got %q", want, lines)
 		}
+	}
+}
+
+// A renewal check holds the cache's read lock while storage hangs, and so does a
+// maintenance pass that has panicked.
+func TestSiteRotatesWhileTheCacheIsLocked(t *testing.T) {
+	t.Parallel()
+	v, _ := issued(t)
+	c := Start(t, app(v.dir))
+	c.Call(http.MethodPost, "/test/lock", "")
+	c.AwaitServed(v.rotate())
+	c.AwaitState(v.dir, "stale", "cache_locked")
+	c.AwaitServed(v.rotate())
+
+	c.Call(http.MethodDelete, "/test/lock", "")
+	c.AwaitState(v.dir, "current", "")
+	if n := c.Cached(pki.Name); n != 1 {
+		t.Errorf("the cache has %d entries", n)
+	}
+}
+
+// The storage module is provisioned after the admin routes and before the TLS app.
+func TestLoadLeavesTheCacheUnlocked(t *testing.T) {
+	t.Parallel()
+	v, _ := issued(t)
+	c := Start(t, app(v.dir))
+	c.Globals = "storage faulty unlocked-cache"
+	c.Load(app(v.dir))
+}
+
+func TestSubscriptionToAllEventsSeesHandshakes(t *testing.T) {
+	t.Parallel()
+	var seen atomic.Bool
+	server := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		seen.CompareAndSwap(false, r.URL.Path == "/tls_get_certificate")
+	}))
+	t.Cleanup(server.Close)
+	v, cert := issued(t)
+	c := New(t)
+	c.Globals = "events {\non * webhook " + server.URL + "\n}"
+	c.Start(app(v.dir)).WantServed(cert)
+	if !seen.Load() {
+		t.Error("the handler missed the handshake")
 	}
 }

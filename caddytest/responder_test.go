@@ -1,8 +1,10 @@
 package caddytest
 
 import (
+	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -73,4 +75,31 @@ func TestStaplingInFIPSOnlyMode(t *testing.T) {
 	c.Start(app(v.dir))
 	Eventually(t, "the staple comes", func() bool { return stapled(c, cert) || c.Ended() })
 	c.WantServed(cert)
+}
+
+func TestAutomationPolicyDecidesWhichResponderIsAsked(t *testing.T) {
+	t.Parallel()
+	for name, policy := range map[string]string{
+		"stapling off": `"disable_ocsp_stapling":true`,
+		"an override":  `"ocsp_overrides":{"%s":"%s"}`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			own, askedOwn := responder(t)
+			other, _ := responder(t)
+			v, cert := issued(t, own("/good"))
+			if strings.Contains(policy, "%s") {
+				policy = fmt.Sprintf(policy, cert.OCSPServer[0], Issuer.Leaf(other("/good")).OCSPServer[0])
+			}
+			control, _ := issued(t, pki.Names("control.test"), other("/good"))
+			c := New(t)
+			c.Start(c.Config(`{"automation":{"policies":[{"subjects":["app.test"],` + policy + `}]},"certificates":{` + loadMounts(v.dir, control.dir) + `}}`))
+			Eventually(t, "the staples come", func() bool {
+				state, _ := Handshake(c.Addr, TLS("control.test", nil))
+				return state.OCSPResponse != nil && stapled(c, cert) == (name == "an override")
+			})
+			if askedOwn.Load() > 0 {
+				t.Error("the certificate's own responder was asked")
+			}
+		})
+	}
 }

@@ -239,3 +239,18 @@ func TestTenantsDoNotFillTheCache(t *testing.T) {
 	})
 	wantChosen(t, c, "unknown.test", certs[2])
 }
+
+func TestSiteWithAnHTTPAddressStaysPublicBesideAGuardedCatchAll(t *testing.T) {
+	t.Parallel()
+	own, _ := mounted(t, pki.Name)
+	other, _ := mounted(t, "other.test")
+	c := New(t)
+	c.Globals = "http_port " + FreePort()
+	c.Start(site("http://app.test, https://app.test", own) + site("", other, clientAuth(block("verifier mount", newVolume(t, trust(Root)).dir))))
+	if err := Request(c.Addr, TLS(pki.Name, nil)); err != nil {
+		t.Errorf("the public site refuses a client with no certificate: %v", err)
+	}
+	if Request(c.Addr, TLS("other.test", nil)) == nil {
+		t.Error("the guarded site admits a client with no certificate")
+	}
+}

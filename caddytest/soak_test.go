@@ -27,6 +27,7 @@ type soak struct {
 	pair, cas volume
 	fleet     string
 	backend   *backend
+	passes    *passes
 
 	served  *pki.Cert
 	tenants map[int]*pki.Cert
@@ -46,8 +47,10 @@ func (s *soak) config() string {
 	return site(pki.Name, mount(s.pair.dir, settle, "persist", "names "+pki.Name),
 		clientAuth(block("verifier mount", s.cas.dir, settle)), block("tls_mount_verify", s.cas.dir),
 		proxy(s.backend.URL, block("trust", s.cas.dir), block("identity", s.pair.dir, settle))) +
-		site("managed.test", "tls internal") + site("", mount(s.fleet+"/*", settle, "remove_after 20ms", "exclusive_names"))
+		s.passes.site() + site("managed.test", "tls internal") + site("", mount(s.fleet+"/*", settle, "remove_after 20ms", "exclusive_names"))
 }
+
+func (s *soak) reload() { s.passes.between(s.Caddy, func() { s.Load(s.config()) }) }
 
 func (s *soak) admits(ca *pki.Cert) bool {
 	return Request(s.Addr, TLS(pki.Name, ca.Leaf())) == nil
@@ -60,7 +63,7 @@ func (s *soak) putTrust() {
 
 func (s *soak) revokeAStraddler() {
 	cert := s.guest.Leaf()
-	client := straddle(s.Caddy, cert, func() { s.Load(s.config()) })
+	client := straddle(s.Caddy, cert, s.reload)
 	defer client.CloseIdleConnections()
 	if client.Try() == nil {
 		s.straddlers++
@@ -98,16 +101,18 @@ func (s *soak) step() {
 	case 7:
 		s.cas.put(pki.Files{"ca.crt": []byte("junk")})
 	case 8:
-		s.Load(s.config())
+		s.reload()
 	case 9:
-		s.FailLoad(s.config())
+		s.passes.between(s.Caddy, func() { s.FailLoad(s.config()) })
 	case 10, 11:
 		configs := refusedConfigs(s.Caddy, s.pair.dir)
 		name := slices.Sorted(maps.Keys(configs))[s.random.IntN(len(configs))]
 		// On another port, since some are refused only after they have begun to serve.
-		if s.TryLoad(strings.Replace(configs[name], s.Addr, "127.0.0.1:"+FreePort(), 1)) == nil {
-			s.t.Fatalf("%s: the config loaded", name)
-		}
+		s.passes.between(s.Caddy, func() {
+			if s.TryLoad(strings.Replace(configs[name], s.Addr, "127.0.0.1:"+FreePort(), 1)) == nil {
+				s.t.Fatalf("%s: the config loaded", name)
+			}
+		})
 	case 12:
 		s.revokeAStraddler()
 	}
@@ -141,7 +146,7 @@ func TestSoak(t *testing.T) {
 		s.bad = append(s.bad, files[reason])
 	}
 	s.tenants[0] = tenant(s.fleet, 0)
-	s.Caddy = New(t)
+	s.Caddy, s.passes = New(t), newPasses(t)
 	s.Globals = "ocsp_interval 100ms\nrenew_interval 130ms"
 	s.Start(s.config())
 	s.rest()

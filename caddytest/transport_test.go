@@ -218,3 +218,24 @@ func TestOptionsBehaveAsUnderTransportHTTP(t *testing.T) {
 		}
 	}
 }
+
+func TestHTTP3IdentityRotatesAndLeavesNoSocket(t *testing.T) {
+	t.Parallel()
+	socket := pki.Must(net.ListenPacket("udp", "127.0.0.1:0"))
+	server := &http3.Server{Handler: newBackend(t), TLSConfig: &tls.Config{
+		Certificates: []tls.Certificate{backendCert(Root).TLS()}, ClientAuth: tls.RequireAnyClientCert,
+	}}
+	go func() { _ = server.Serve(socket) }() // it ends with the test
+	t.Cleanup(func() { _ = errors.Join(server.Close(), socket.Close()) })
+	v, cert := issued(t)
+	c := New(t)
+	client := front(t, c, proxy("https://"+socket.LocalAddr().String(), block("identity", v.dir), block("trust", newVolume(t, trust(Root)).dir), "versions 3"))
+	wantIdentity(t, client, cert)
+	before := c.Usage()
+	for range 20 {
+		cert = v.rotate()
+		c.Recheck()
+		wantIdentity(t, client, cert)
+	}
+	c.AwaitUsage(before)
+}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"net/http"
 	"reflect"
 	"sync"
@@ -27,22 +28,42 @@ type configCatcher struct {
 
 func (c *configCatcher) SetConfig(config *certmagic.Config) { c.config = config }
 
+func cacheLock() (*sync.RWMutex, error) {
+	app, err := caddy.ActiveContext().App("tls")
+	if err != nil {
+		return nil, err
+	}
+	catcher := new(configCatcher)
+	if err := (&caddytls.AutomationPolicy{Issuers: []certmagic.Issuer{catcher}}).Provision(app.(*caddytls.TLS)); err != nil {
+		return nil, err
+	}
+	field := reflect.ValueOf(catcher.config).Elem().FieldByName("certCache").Elem().FieldByName("mu")
+	return (*sync.RWMutex)(field.Addr().UnsafePointer()), nil
+}
+
+// checkUnlocked fails if a handshake would have to wait for the cache.
+func checkUnlocked() error {
+	lock, err := cacheLock()
+	if err != nil {
+		return err
+	}
+	if !lock.TryRLock() {
+		return errors.New("the cache is locked")
+	}
+	lock.RUnlock()
+	return nil
+}
+
 func (lockRoute) Routes() []caddy.AdminRoute {
 	return []caddy.AdminRoute{{Pattern: "/test/lock", Handler: caddy.AdminHandlerFunc(func(_ http.ResponseWriter, r *http.Request) error {
-		app, err := caddy.ActiveContext().App("tls")
-		if err != nil {
-			return err
-		}
-		catcher := new(configCatcher)
-		if err := (&caddytls.AutomationPolicy{Issuers: []certmagic.Issuer{catcher}}).Provision(app.(*caddytls.TLS)); err != nil {
-			return err
-		}
-		field := reflect.ValueOf(catcher.config).Elem().FieldByName("certCache").Elem().FieldByName("mu")
-		if lock := (*sync.RWMutex)(field.Addr().UnsafePointer()); r.Method == http.MethodPost {
+		lock, err := cacheLock()
+		switch {
+		case err != nil:
+		case r.Method == http.MethodPost:
 			lock.RLock()
-		} else {
+		default:
 			lock.RUnlock()
 		}
-		return nil
+		return err
 	})}}
 }

@@ -82,6 +82,9 @@ func (s *faultyStorage) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 
 func (s *faultyStorage) CertMagicStorage() (certmagic.Storage, error) {
 	s.Storage = caddy.DefaultStorage
+	if s.Fault == "unlocked-cache" {
+		return s.Storage, checkUnlocked()
+	}
 	return s, nil
 }
 

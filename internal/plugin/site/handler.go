@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
@@ -24,6 +25,11 @@ import (
 type Handler struct {
 	// The tags of the site's mounts, in order of preference.
 	Tags []string `json:"tags,omitempty"`
+
+	// Hosts that get a connection policy with default options, ahead of the one
+	// that matches any host. The Caddyfile cannot give one to a site that also has
+	// an HTTP address.
+	OwnPolicy []string `json:"own_policy,omitempty"`
 
 	mounts []*Source
 }
@@ -49,7 +55,16 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		h.mounts = append(h.mounts, x.byTag[tag]...)
 	}
 	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if !ok || len(server.TLSConnPolicies) == 0 || x.servers == nil || x.servers[server] != nil {
+	if !ok || len(server.TLSConnPolicies) == 0 || x.servers == nil {
+		return nil
+	}
+	if len(h.OwnPolicy) > 0 {
+		if i := slices.IndexFunc(server.TLSConnPolicies, func(p *caddytls.ConnectionPolicy) bool { return len(p.MatchersRaw) == 0 }); i >= 0 {
+			own := &caddytls.ConnectionPolicy{MatchersRaw: caddy.ModuleMap{"sni": caddyconfig.JSON(h.OwnPolicy, nil)}}
+			server.TLSConnPolicies = slices.Insert(server.TLSConnPolicies, i, own)
+		}
+	}
+	if x.servers[server] != nil {
 		return nil
 	}
 	x.servers[server] = new(serverSites)
