@@ -3,7 +3,6 @@ package certmount
 import (
 	"errors"
 	"slices"
-	"strconv"
 	"sync"
 	"time"
 
@@ -22,7 +21,7 @@ const (
 	lockedAfter = time.Second
 )
 
-// A feed keeps one entry in CertMagic's cache for each mount of a source. A config
+// A feed keeps an entry in CertMagic's cache for each pair of a source. A config
 // takes over the feeds of the last, so a reload does no work for a path that stays.
 type feed struct {
 	source *site.Source
@@ -31,7 +30,7 @@ type feed struct {
 	// entries as loaded. No entry is filed under that hash.
 	entryTemplate certmagic.Certificate
 	unsubscribe   func()
-	slots         map[*mount.Pair]private.Slot // nil once closed; guarded by the writer's lock
+	slots         map[*mount.Pair][]private.Slot // nil once closed; guarded by the writer's lock
 }
 
 // feeds are those of one config, in its order.
@@ -44,7 +43,7 @@ type feeds []*feed
 // are added anew in the order of this config.
 func (own *feeds) start(sources []*site.Source, active feeds, cache *private.Cache, app *caddytls.TLS) error {
 	for i, source := range sources {
-		if i < len(active) && active[i].cache == cache && active[i].source.Pairs == source.Pairs && slices.Equal(active[i].source.Tags, source.Tags) {
+		if i < len(active) && active[i].cache == cache && active[i].source.Equal(source) {
 			*own = append(*own, active[i])
 		} else {
 			template, err := private.NewEntryTemplate()
@@ -52,7 +51,7 @@ func (own *feeds) start(sources []*site.Source, active feeds, cache *private.Cac
 				return err
 			}
 			template.Tags = source.Tags
-			f := &feed{source: source, cache: cache, entryTemplate: template, slots: make(map[*mount.Pair]private.Slot)}
+			f := &feed{source: source, cache: cache, entryTemplate: template, slots: make(map[*mount.Pair][]private.Slot)}
 			f.unsubscribe = source.Subscribe(f.update)
 			*own, active = append(*own, f), nil
 		}
@@ -93,19 +92,31 @@ func (f *feed) update(m *mount.Pair) {
 	}
 }
 
-// put is called with the writer's lock held. A nil pair removes the entry.
+// put is called with the writer's lock held. A nil pair removes the mount's entries.
 func (f *feed) put(m *mount.Pair, served *mount.Served) {
-	entry, old, next := f.entryTemplate, f.slots[m], private.Slot{}
-	writer.entries -= len(f.slots)
-	delete(f.slots, m)
-	if served != nil {
+	old, pairs := f.slots[m], slices.DeleteFunc(served.All(), f.source.KeepsToItsSite)
+	var next []private.Slot
+	var steps []func()
+	// The first takes its predecessor's place last, when the rest have the names that it drops.
+	for i, pair := range slices.Backward(pairs) {
 		writer.lastKey++
-		entry.Certificate, next = *served.Certificate(), private.Slot{Key: "certmount:" + strconv.Itoa(writer.lastKey), Names: served.Names()}
-		f.slots[m] = next
+		entry, slot, replaced := f.entryTemplate, private.NewSlot(writer.lastKey, site.Rank(pair), pair.Names()), private.Slot{}
+		entry.Certificate = *pair.Certificate()
+		if i == 0 && len(old) > 0 {
+			replaced, old = old[len(old)-1], old[:len(old)-1]
+		}
+		next, steps = append(next, slot), append(steps, f.cache.Swap(replaced, slot, entry)...)
 	}
-	writer.entries += len(f.slots)
+	for _, slot := range old {
+		steps = append(steps, f.cache.Swap(slot, private.Slot{}, f.entryTemplate)...)
+	}
+	writer.entries += len(next) - len(f.slots[m])
+	f.slots[m] = next
+	if len(next) == 0 {
+		delete(f.slots, m)
+	}
 	f.cache.SetMounted(writer.entries)
-	for _, run := range f.cache.Swap(old, next, entry) {
+	for _, run := range steps {
 		writer.backlog = append(writer.backlog, step{f.cache, m, run})
 	}
 	if !writer.behind && !writer.drain(inlineWait) {

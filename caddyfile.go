@@ -185,10 +185,13 @@ func duration(target *caddy.Duration) func(*caddyfile.Dispenser) error {
 
 // parseReady sets up the handler from Caddyfile tokens. Syntax:
 //
-//	tls_mount_ready [<matcher>]
+//	tls_mount_ready [<matcher>] {
+//		tags <tags...>
+//	}
 func parseReady(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
-	if h.Next(); h.NextArg() || h.NextBlock(0) {
+	if h.Next(); h.NextArg() {
 		return nil, h.ArgErr()
 	}
-	return admin.ReadyHandler{}, nil
+	handler := new(admin.ReadyHandler)
+	return handler, parseBlock(h.Dispenser, parsers{"tags": list(&handler.Tags)})
 }

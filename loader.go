@@ -92,7 +92,9 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	site.Register(config, sources, cache)
+	if err := site.Register(ctx, config, sources, app, cache); err != nil {
+		return err
+	}
 	config.AfterCommit(func(running context.Context) { site.KeepStapled(running, sources, app, ctx.Storage(), config.Logger) })
 	return scope.Value[feeds](config).start(sources, *scope.Value[feeds](scope.CommitActiveConfig()), cache, app)
 }
@@ -131,7 +133,7 @@ func (m *Mount) open(ctx caddy.Context, report func(status.Change)) (*site.Sourc
 			return nil, err
 		}
 		m.close = glob.Close
-		return &site.Source{Pairs: glob.Source, Options: o, Tags: m.Tags}, nil
+		return &site.Source{Pairs: glob.Source, Tags: m.Tags}, nil
 	}
 
 	if m.RemoveAfter != 0 || m.ExclusiveNames {
@@ -146,7 +148,7 @@ func (m *Mount) open(ctx caddy.Context, report func(status.Change)) (*site.Sourc
 	if o.Bootstrap || o.Persist {
 		m.config.AfterCommit(func(running context.Context) { stores.Follow(running, pair.Source) })
 	}
-	return &site.Source{Pairs: pair.Source, Options: o, Tags: m.Tags}, nil
+	return &site.Source{Pairs: pair.Source, Tags: m.Tags}, nil
 }
 
 func (m *Mount) options() mount.PairOptions {

@@ -36,9 +36,9 @@ type PairMount struct {
 	// Names that every certificate from this mount must cover.
 	Names []string `json:"names,omitempty"`
 
-	// Reasons that do not hold a new certificate back: `expired`,
-	// `not_yet_valid`, `temporary`, `wrong_usage`, `lost_intermediate`,
-	// `lost_name` or `untrusted`.
+	// Reasons that are turned off: `expired`, `not_yet_valid`, `temporary`,
+	// `wrong_usage`, `wrong_key_type`, `no_staple`, `lost_intermediate`,
+	// `lost_name`, `untrusted` or `revoked`.
 	Allow []string `json:"allow,omitempty"`
 
 	// The CAs that each chain must verify against, or be held back. With

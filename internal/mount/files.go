@@ -23,10 +23,10 @@ func (o *PairOptions) pairConfig(glob bool) *layout.PairConfig {
 
 // adoptConfig puts this mount's options into a plan that it has inherited.
 func (m *Pair) adoptConfig() {
-	if !slices.Equal(m.plan.Names, m.source.files.Names) {
+	if !slices.Equal(m.plan.Names, m.group.files.Names) {
 		m.state.lastRead.digest = [sha256.Size]byte{} // the same files may now give another pair
 	}
-	m.plan.PairConfig = m.source.files
+	m.plan.PairConfig = m.group.files
 }
 
 // fileNames returns the files that the candidate was made of.

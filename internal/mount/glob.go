@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"iter"
 	"maps"
 	"runtime"
 	"slices"
@@ -27,10 +28,9 @@ const (
 // one mount for each match. A listing reads only names, so an entry that hangs
 // holds up no other.
 type Glob struct {
-	source *source
-	names  nameIndex
-	limit  int
-	root   *listing
+	group *Group
+	limit int
+	root  *listing
 	// large lets one mount at a time parse large files, so that however many there
 	// are, they leave the other cores free. No mount with small files takes it.
 	large sync.Mutex
@@ -51,8 +51,8 @@ type Glob struct {
 // nil and otherwise has the same key.
 func NewGlob(env Env, options PairOptions, old *Glob) *Glob {
 	g := &Glob{limit: MaxDirectories, mounts: make(map[string]*Pair), failing: make(map[*listing]error), since: time.Now()}
-	g.source = &source{env: env, options: options, files: options.pairConfig(true), pool: watch.NewPool(max(2, runtime.GOMAXPROCS(0))), glob: g}
-	g.source.followTrust(func() { go g.checkMounts(context.Background(), "", watch.Requested) })
+	g.group = newGroup(env, options, g, max(2, runtime.GOMAXPROCS(0)), old.Group())
+	g.group.followTrust(func() { go g.checkMounts(context.Background(), "", watch.Polled) })
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	var inherited *listing
@@ -88,13 +88,13 @@ func (g *Glob) Start() error {
 	if found == 0 && len(g.failing) == 0 {
 		g.warn(noMatch)
 	}
-	g.source.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: found})
+	g.group.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: found})
 	return nil
 }
 
 // Check implements registry.Source.
 func (g *Glob) Check(ctx context.Context, path string, cause watch.Cause) {
-	if path == g.source.options.Path {
+	if path == g.group.options.Path {
 		path = ""
 	}
 	if path == "" || !g.checkMounts(ctx, path, cause) {
@@ -140,28 +140,58 @@ func (g *Glob) all() []*Pair {
 	return slices.AppendSeq(make([]*Pair, 0, len(g.mounts)), maps.Values(g.mounts))
 }
 
-// Subscribe is as for one mount, and begins with the present ones in path order.
+// Subscribe is as for one mount, and begins with the present ones. Of those
+// that share a name, the one that came to serve it first comes first.
 func (g *Glob) Subscribe(f func(*Pair)) (cancel func()) {
-	cancel = g.source.subscribers.add(f)
+	cancel = g.group.subscribers.add(f)
 	mounts := g.all()
 	slices.SortFunc(mounts, func(a, b *Pair) int { return cmp.Compare(a.Path(), b.Path()) })
 	for _, m := range mounts {
+		for holder := range g.holders(m) {
+			holder.replay(f)
+		}
 		m.replay(f)
 	}
 	return cancel
 }
 
-// AppendByName appends what is served by the mounts that have exactly this name.
-func (g *Glob) AppendByName(list []*Served, name string) []*Served {
-	for _, m := range g.names.lookup(name) {
-		list = m.AppendByName(list, name)
+// holders yields the other mounts that are first in line for a mount's names.
+func (g *Glob) holders(m *Pair) iter.Seq[*Pair] {
+	return func(yield func(*Pair) bool) {
+		for _, served := range m.Current().All() {
+			for _, name := range served.Coverage {
+				if holder := g.holder(name); holder != nil && holder != m && !yield(holder) {
+					return
+				}
+			}
+		}
 	}
-	return list
 }
+
+// holder returns the mount that has served a name the longest, or nil.
+func (g *Glob) holder(name string) *Pair {
+	for _, served := range g.group.env.Table.Lookup(name) {
+		if served.Mount.group == g.group && served.Standing == Works {
+			return served.Mount
+		}
+	}
+	return nil
+}
+
+// Group returns that of the glob, which may be nil.
+func (g *Glob) Group() *Group {
+	if g == nil {
+		return nil
+	}
+	return g.group
+}
+
+// SetUse tells the mounts of their config's sites.
+func (g *Glob) SetUse(use Use) { g.group.setUse(use, g.all()...) }
 
 // Close implements registry.Source.
 func (g *Glob) Close() {
-	g.source.unfollowTrust()
+	g.group.unfollowTrust()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.closed = true
@@ -172,5 +202,5 @@ func (g *Glob) Close() {
 }
 
 func (g *Glob) errCrowded() error {
-	return fmt.Errorf("%s matches more than %d directories; split them over several globs", fault.Printable(g.source.options.Path), g.limit)
+	return fmt.Errorf("%s matches more than %d directories; split them over several globs", fault.Printable(g.group.options.Path), g.limit)
 }

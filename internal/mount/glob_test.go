@@ -83,7 +83,7 @@ func TestGlobFollowsItsDirectories(t *testing.T) {
 		pki.Files{"broken/tls.crt": []byte("junk"), "README": nil}.Write(r.Dir)
 		r.Pass(testrig.Poll + time.Second)
 		f.wantServed("a", "b")
-		if s := f.statusOf("broken"); s.State != status.Failed || !s.Ready(time.Now()) {
+		if s := f.statusOf("broken"); s.State != status.Failed || s.Serving {
 			r.Fatalf("got %+v", s)
 		}
 		r.Reported()

@@ -3,8 +3,10 @@ package mount
 import (
 	"errors"
 	"io/fs"
+	"slices"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
@@ -18,7 +20,7 @@ func (g *Glob) Statuses() []status.Status {
 	for _, m := range g.all() {
 		statuses = append(statuses, m.Statuses()...)
 	}
-	if row := g.lockedRow(); row.State != status.Current || len(row.Warnings) > 0 {
+	if row := g.lockedRow(); row.Reason != "" || len(row.Warnings) > 0 {
 		return append(statuses, row)
 	}
 	return statuses
@@ -41,8 +43,8 @@ func (g *Glob) lockedRow() status.Status {
 // row describes the glob as a whole. Like the methods below, it is called with
 // the lock held.
 func (g *Glob) row() status.Status {
-	s := g.source.options.MountKey().Status()
-	s.Glob, s.State, s.Since, s.Warnings = s.Path, status.Current, g.since.UTC(), []string{}
+	s := g.group.options.MountKey().Status()
+	s.Glob, s.State, s.Serving, s.Since, s.Warnings = s.Path, status.Current, true, g.since.UTC(), []string{}
 	if g.crowded {
 		s.Warnings = append(s.Warnings, g.errCrowded().Error())
 	}
@@ -56,6 +58,9 @@ func (g *Glob) row() status.Status {
 		if g.found.Load() == 0 {
 			s.Warnings = append(s.Warnings, noMatch)
 		}
+		if f := g.unservedHosts(); f != nil {
+			s.Serving, s.Reason, s.Error = false, f.Reason, f.Message(s.Path)
+		}
 		return s
 	}
 
@@ -63,11 +68,22 @@ func (g *Glob) row() status.Status {
 	if errors.Is(first, fs.ErrNotExist) {
 		f.Reason, f.Remedy = fault.Missing, "check the path, and that its volume is mounted"
 	}
-	s.State, s.Reason, s.Error = status.Stale, f.Reason, f.Message(g.source.options.Path)
-	if g.names.isEmpty() {
-		s.State = status.Failed
+	s.State, s.Reason, s.Error = status.Stale, f.Reason, f.Message(g.group.options.Path)
+	if g.found.Load() == 0 {
+		s.State, s.Serving = status.Failed, false
 	}
 	return s
+}
+
+// unservedHosts returns the fault of a glob whose site has a host with no certificate.
+func (g *Glob) unservedHosts() *fault.Fault {
+	use := g.group.use.Load()
+	unserved := slices.DeleteFunc(slices.Concat(use.Sites...), func(host string) bool { return use.Covered(host, nil) })
+	if len(unserved) == 0 || slices.Contains(g.group.options.Allow, fault.LostName) {
+		return nil
+	}
+	return fault.New(fault.LostName, "", "no certificate that works covers %s", policy.Abridge(unserved)).
+		Fix("deliver one, take the name out of the site, or set allow lost_name")
 }
 
 // setError records how a listing went.
@@ -88,6 +104,6 @@ func (g *Glob) setError(l *listing, err error) {
 
 func (g *Glob) warn(warning string) {
 	if !g.closed {
-		g.source.env.Report(status.Change{Kind: status.Warned, Status: g.row(), Warning: fault.Printable(warning)})
+		g.group.env.Report(status.Change{Kind: status.Warned, Status: g.row(), Warning: fault.Printable(warning)})
 	}
 }

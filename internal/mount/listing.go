@@ -22,6 +22,7 @@ type listing struct {
 
 	entries map[string]*entry
 	round   uint32 // counts the times that the directory was listed
+	volume  snapshot.Volume
 
 	// Events arrive under the watcher's lock, so they have a lock of their own.
 	dirtyMu sync.Mutex
@@ -40,14 +41,15 @@ type entry struct {
 func (g *Glob) newListing(parent *listing, p pattern, old *listing) *listing {
 	l := &listing{glob: g, parent: parent, pattern: p, entries: make(map[string]*entry)}
 	// The base has its own worker, so that no burst of reads delays a new entry.
-	pool := g.source.pool
+	pool := g.group.pool
 	if parent == nil {
 		pool = watch.NewPool(1)
 	}
 	l.dirtyMu.Lock() // a poll may come before the task is assigned
 	defer l.dirtyMu.Unlock()
-	l.task = g.source.env.Hub.NewTask(pool, l, g.source.options.Period(), l.markDirty)
+	l.task = g.group.env.Hub.NewTask(pool, l, g.group.options.Period(), l.markDirty)
 	if old != nil {
+		l.volume = old.volume
 		for name, e := range old.entries {
 			l.add(name, *e)
 		}
@@ -101,7 +103,7 @@ func (l *listing) Run(cause watch.Cause) bool {
 
 func (l *listing) list() snapshot.Listing {
 	found := snapshot.List(l.task, l.base)
-	if !l.glob.source.options.PollOnly {
+	if !l.glob.group.options.PollOnly {
 		_ = l.task.Follow(found.Targets) // the hub reports errors
 	}
 	// A directory below the base is really gone only while the base is there.
@@ -113,6 +115,11 @@ func (l *listing) list() snapshot.Listing {
 
 // reconcile adds and drops entries. A listing that failed drops none.
 func (l *listing) reconcile(found snapshot.Listing) {
+	if l.parent == nil {
+		found.Err = l.volume.Check(found, l.base, l.matches)
+	} else if found.Err == nil {
+		found.Err = l.glob.failing[l.glob.root]
+	}
 	l.glob.setError(l, found.Err)
 	if found.Err != nil {
 		return
@@ -152,7 +159,7 @@ func (l *listing) expired(e *entry, now time.Time) bool {
 	case e.goneSince.IsZero():
 		e.goneSince = now
 	}
-	due := e.goneSince.Add(l.glob.source.options.RemoveAfter)
+	due := e.goneSince.Add(l.glob.group.options.RemoveAfter)
 	switch {
 	case now.Before(due):
 		l.task.WakeAt(due)
@@ -160,7 +167,7 @@ func (l *listing) expired(e *entry, now time.Time) bool {
 		e.mount.Wake()
 		l.task.WakeAt(now.Add(recheckPause))
 	default:
-		return true
+		return !e.mount.isNeeded()
 	}
 	return false
 }

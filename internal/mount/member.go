@@ -14,8 +14,6 @@ type membership struct {
 	found bool
 	// arrived is set if that was after the glob had started.
 	arrived bool
-	// hasDuplicate is set while another mount offers one of its names.
-	hasDuplicate bool
 	// listing is polled when the directory goes or comes back.
 	listing *watch.Task
 }
@@ -23,14 +21,13 @@ type membership struct {
 // add returns a new mount, which inherits from old if that is not nil. Like
 // remove, it is called with the glob's lock held.
 func (g *Glob) add(path string, old *Pair, listing *watch.Task) *Pair {
-	m := g.source.newPair(path, old)
+	m := g.group.newPair(path, old)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.member.listing, g.mounts[path] = listing, m
 	if m.member.found {
 		g.found.Add(1)
 	}
-	g.names.update(m, nil, m.Current())
 	return m
 }
 
@@ -46,9 +43,11 @@ func (g *Glob) remove(m *Pair) {
 	last := m.describe()
 	g.found.Add(-1)
 	g.troubled.Delete(m)
-	m.store(nil)
+	m.served.Store(nil)
+	m.awaitsStaple.Store(nil)
+	m.setWorks(false, false)
 	m.tell()
-	g.source.env.Report(status.Change{Kind: status.Removed, Status: last})
+	g.group.env.Report(status.Change{Kind: status.Removed, Status: last})
 }
 
 func (m *Pair) isFound() bool {
@@ -61,7 +60,7 @@ func (m *Pair) isFound() bool {
 // nothing to serve, such as a key or a CA's file, unless it has served a pair:
 // then it may be half written.
 func (m *Pair) notePresence(present bool) {
-	g := m.source.glob
+	g := m.group.glob
 	if g == nil || m.state.closed {
 		return
 	}

@@ -1,102 +1,120 @@
 package mount
 
 import (
+	"fmt"
+	"iter"
 	"slices"
-	"strings"
-	"sync"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A nameIndex lists the mounts of a glob that offer each name. Its lock is
-// taken for one name at a time, so a certificate with many holds up no other.
-type nameIndex struct {
-	// claims is held from a decision to its store, under exclusive_names.
-	claims sync.Mutex
+// maxRetained bounds the earlier pairs of one mount.
+const maxRetained = 8
 
-	mu     sync.RWMutex
-	owners map[string][]*Pair // the slices are never changed in place
+// The methods in this file are called with the mount's lock held.
+
+// covered reports whether a host has a pair that works from elsewhere.
+func (m *Pair) covered(host string) bool {
+	m.group.env.Table.await(m, host)
+	covered := m.group.use.Load().Covered
+	return covered != nil && covered(host, m)
 }
 
-func (x *nameIndex) lookup(name string) []*Pair {
-	x.mu.RLock()
-	defer x.mu.RUnlock()
-	return x.owners[name]
-}
-
-func (x *nameIndex) isEmpty() bool {
-	x.mu.RLock()
-	defer x.mu.RUnlock()
-	return len(x.owners) == 0
-}
-
-func (x *nameIndex) update(m *Pair, old, next *Served) {
-	had, has := serverNames(old), serverNames(next)
-	for _, name := range slices.Concat(without(has, had.Has), without(had, has.Has)) {
-		x.mu.Lock()
-		if x.owners == nil {
-			x.owners = make(map[string][]*Pair)
+// neighbours yields the pairs that work for a name in the other mounts of the glob.
+func (m *Pair) neighbours(name string) iter.Seq[*Served] {
+	return func(yield func(*Served) bool) {
+		for _, other := range m.group.env.Table.Lookup(name) {
+			if other.Mount != m && other.Mount.group == m.group && other.Standing == Works && !yield(other) {
+				return
+			}
 		}
-		x.owners[name] = slices.DeleteFunc(slices.Clone(x.owners[name]), func(other *Pair) bool { return other == m })
-		if has.Has(name) {
-			x.owners[name] = append(x.owners[name], m)
-		} else if len(x.owners[name]) == 0 {
-			delete(x.owners, name)
-		}
-		x.mu.Unlock()
 	}
 }
 
 // conflict returns the fault of a candidate that adds a name of another mount.
-func (m *Pair) conflict(now time.Time) *fault.Fault {
-	if !m.source.options.ExclusiveNames || m.candidate.Pair == nil {
+func (m *Pair) conflict(verified bool) *fault.Fault {
+	if !m.group.options.ExclusiveNames {
 		return nil
 	}
-	x := &m.source.glob.names
-	for _, name := range without(serverNames(newServed(m.candidate.Pair)), serverNames(m.Current()).Has) {
+	candidate, own := m.offers.candidate, m.Current()
+	for _, name := range candidate.Coverage {
+		if own != nil && own.Coverage.Has(name) {
+			continue
+		}
 		// An exact name would take requests away from another mount's wildcard.
-		for _, other := range slices.Concat(x.lookup(name), x.lookup(policy.Wildcard(name))) {
-			if served := other.Current(); other != m && served != nil && certfile.InDate(served.Pair.Leaf(), now) {
-				return fault.New(fault.NameConflict, m.candidate.Certificate, "the certificate adds the name %s, which %s serves", name, other.Path()).
-					Fix("remove the name from one of them")
+		for _, held := range []string{name, policy.Wildcard(name)} {
+			for other := range m.neighbours(held) {
+				// The same leaf is a directory that was renamed.
+				if (other.Verified || !verified) && !other.Pair.Leaf().Equal(candidate.Pair.Leaf()) {
+					m.group.env.Table.await(m, name)
+					return fault.New(fault.NameConflict, m.candidate.Certificate, "the certificate adds the name %s, which %s serves", name, other.Mount.Path()).
+						Fix("remove the name from one of them")
+				}
 			}
 		}
 	}
 	return nil
 }
 
-// serverNames leaves out a common name that no client could ask for.
-func serverNames(s *Served) policy.Coverage {
-	if s == nil {
+// retain returns the earlier pairs that are still needed beside the next one. The
+// served pair joins them if the two share no name.
+func (m *Pair) retain(next *policy.Offer, demands policy.Demands, now time.Time) (retained []*policy.Offer, until time.Time) {
+	if next == nil || demands.Role != status.RoleServer || slices.Contains(demands.Allow, fault.LostName) {
+		return nil, until
+	}
+	earlier := m.offers.retained
+	if old := m.offers.served; old != nil && old != next && len(old.Coverage.Without(next.Coverage)) == len(old.Coverage) &&
+		len(next.Coverage.Without(old.Coverage)) == len(next.Coverage) {
+		earlier = append(slices.Clip(earlier), old)
+	}
+	demands.Sites, demands.LastGood = nil, policy.LastGood{}
+	for _, old := range earlier {
+		v := policy.Check(old, &demands, now)
+		if len(retained) < maxRetained && v.Works() && v.InDate &&
+			slices.ContainsFunc(old.Coverage.Without(next.Coverage), func(name string) bool { return !m.covered(name) }) {
+			retained, until = append(retained, old), certfile.Soonest(now, until, v.Next)
+		}
+	}
+	return retained, until
+}
+
+// isNeeded reports whether a host would have no certificate without the mount. It
+// takes the lock itself.
+func (m *Pair) isNeeded() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	served, demands := m.Current(), m.demands()
+	return served != nil && served.Standing == Works && !slices.Contains(demands.Allow, fault.LostName) &&
+		slices.ContainsFunc(demands.Hosts, func(host string) bool { return served.Coverage.Covers(host) && !m.covered(host) })
+}
+
+// nameWarnings depend on other mounts, so they are worked out again for each status.
+func (m *Pair) nameWarnings() (warnings []string) {
+	own := m.Current()
+	if own == nil {
 		return nil
 	}
-	return without(s.Names(), func(name string) bool { return strings.ContainsAny(name, " @/") })
-}
-
-// without leaves the names as they are, and copies them only if any must go.
-func without(names []string, unwanted func(string) bool) []string {
-	if !slices.ContainsFunc(names, unwanted) {
-		return names
+	if ofSites := m.group.use.Load().Warnings; ofSites != nil {
+		warnings = ofSites(own)
 	}
-	return slices.DeleteFunc(slices.Clone(names), unwanted)
-}
-
-// duplicateWarning names a mount of the glob that offers one of this mount's names
-// with the same key type, so that no client can choose between them.
-func (m *Pair) duplicateWarning() string {
-	if m.source.glob == nil {
-		return ""
+	for _, old := range own.Retained {
+		warnings = append(warnings, fmt.Sprintf("the earlier certificate with serial %x is still served for %s; deliver one for that, or set allow lost_name",
+			old.Pair.Leaf().SerialNumber, policy.Abridge(old.Coverage)))
 	}
-	own := m.served.Load()
-	for _, name := range serverNames(own) {
-		for _, other := range m.source.glob.names.lookup(name) {
-			if duplicate := other.Current(); other != m && duplicate != nil && duplicate.Pair.Leaf().PublicKeyAlgorithm == own.Pair.Leaf().PublicKeyAlgorithm {
-				return other.Path() + " also offers " + name + " with the same key type; only one of them is served"
+	if m.group.glob == nil {
+		return warnings
+	}
+	leaf := own.Pair.Leaf()
+	for _, name := range own.Coverage {
+		for other := range m.neighbours(name) {
+			if theirs := other.Pair.Leaf(); theirs.PublicKeyAlgorithm == leaf.PublicKeyAlgorithm {
+				return append(warnings, other.Mount.Path()+" also offers "+name+" with the same key type; only one of them is served")
 			}
 		}
 	}
-	return ""
+	return warnings
 }

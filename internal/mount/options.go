@@ -12,6 +12,8 @@ import (
 // Env is what mounts need of their process.
 type Env struct {
 	Hub *watch.Hub
+	// Table is that of the process. Without one, each group has its own.
+	Table *Table
 	// Report is given each change, in order. It must not call the mount.
 	Report func(status.Change)
 	// Trust is the running mount for PairOptions.Trust.
@@ -48,10 +50,12 @@ type PairOptions struct {
 	Role                                  status.Role
 	Path                                  string
 	Certificate, Key, Chain, PasswordFile string
-	Names                                 []string // sorted
+	Names                                 []string // sorted, in normal form
+	// GivenNames are as in the config, for the keys of stored values.
+	GivenNames []string
 
 	Timing
-	Hosts []string // sorted, in lower case
+	Hosts []string // sorted, in normal form
 	Allow []fault.Reason
 	// Trust and SystemRoots are what each chain must verify against, if either is set.
 	Trust              *TrustOptions

@@ -3,6 +3,7 @@ package mount
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -10,72 +11,114 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A Pair is a mount of a certificate and its key.
 type Pair struct {
-	source  *source
-	reader  reader[layout.PairSelection]
-	served  atomic.Pointer[Served]
-	parsing atomic.Bool
+	group        *Group
+	reader       reader[layout.PairSelection]
+	served       atomic.Pointer[Served]
+	awaitsStaple atomic.Pointer[policy.Offer]
+	parsing      atomic.Bool
 	// absentAt is the time of the last read, if the path led to no directory.
 	absentAt atomic.Pointer[time.Time]
 
-	mu          sync.Mutex
-	state       state
-	member      membership
-	plan        layout.PairPlan // only the reader changes it
-	candidate   certfile.Parsed
-	bootstrap   *certfile.Pair // served until there is a real pair
-	cacheLocked bool
+	mu        sync.Mutex
+	state     state
+	member    membership
+	plan      layout.PairPlan // only the reader changes it
+	candidate certfile.Parsed
+	offers    offers
+	lastGood  policy.LastGood
+	// notAfter, works and ready are from the verdict on what is served.
+	notAfter     time.Time
+	works, ready bool
+	cacheLocked  bool
+	// awaited are the names that it waits for in the table.
+	awaited []string
+	// lastNameWarnings are those of the last decision.
+	lastNameWarnings []string
 }
 
-// A source is what all mounts of one configured path have in common.
-type source struct {
-	env         Env
-	options     PairOptions
-	files       *layout.PairConfig
-	pool        *watch.Pool
-	subscribers subscribers[func(*Pair)]
-	glob        *Glob // nil for a single mount
-	roots       roots
+// offers are the pairs of a mount. Any may be nil.
+type offers struct {
+	candidate, served *policy.Offer
+	bootstrap         *policy.Offer // served until there is a real pair
+	retained          []*policy.Offer
+}
+
+// edit replaces each offer by what f makes of it.
+func (o *offers) edit(f func(*policy.Offer) *policy.Offer) {
+	same := o.candidate == o.served
+	o.retained = slices.Clone(o.retained)
+	all := []**policy.Offer{&o.candidate, &o.served, &o.bootstrap}
+	for i := range o.retained {
+		all = append(all, &o.retained[i])
+	}
+	for _, offer := range all {
+		if *offer != nil {
+			*offer = f(*offer)
+		}
+	}
+	if same {
+		o.candidate = o.served
+	}
 }
 
 // NewPair returns a mount that is yet to start. It inherits from old, which may
 // be nil and otherwise has the same key.
 func NewPair(env Env, options PairOptions, old *Pair) *Pair {
-	s := &source{env: env, options: options, files: options.pairConfig(false), pool: watch.NewPool(1)}
-	m := s.newPair(options.Path, old)
-	s.followTrust(m.reader.task.Wake)
+	g := newGroup(env, options, nil, 1, old.Group())
+	m := g.newPair(options.Path, old)
+	g.followTrust(m.reader.task.Wake)
 	return m
 }
 
-func (s *source) newPair(path string, old *Pair) *Pair {
-	o := &s.options
-	m := &Pair{
-		source:    s,
-		plan:      layout.PairPlan{PairConfig: s.files},
-		candidate: certfile.Parsed{Fault: errUnread},
-	}
-	m.member.found = s.glob == nil
+func (g *Group) newPair(path string, old *Pair) *Pair {
+	o := &g.options
+	m := &Pair{group: g, plan: layout.PairPlan{PairConfig: g.files}, candidate: certfile.Parsed{Fault: errUnread}}
+	m.member.found = g.glob == nil
+	m.mu.Lock() // a poll may come before the task is assigned
+	defer m.mu.Unlock()
+	m.reader = reader[layout.PairSelection]{owner: m, path: path, timing: &o.Timing}
 	if old != nil {
 		old.mu.Lock()
-		if old.bootstrap == nil || o.Bootstrap {
-			m.state.inherit(&old.state)
-			m.plan, m.candidate, m.bootstrap, m.member.found = old.plan, old.candidate, old.bootstrap, old.member.found
-			m.served.Store(old.served.Load())
-			m.adoptConfig()
+		if old.offers.bootstrap == nil || o.Bootstrap {
+			m.inherit(old)
 		}
 		old.mu.Unlock()
 	}
-	m.reader = reader[layout.PairSelection]{owner: m, path: path, timing: &o.Timing, digest: m.state.lastRead.digest}
-	m.mu.Lock() // a poll may come before the task is assigned
-	defer m.mu.Unlock()
-	m.reader.task = s.env.Hub.NewTask(s.pool, &m.reader, o.Period(), nil)
+	m.reader.digest = m.state.lastRead.digest
+	m.reader.task = g.env.Hub.NewTask(g.pool, &m.reader, o.Period(), nil)
 	return m
 }
+
+func (m *Pair) inherit(old *Pair) {
+	m.state.inherit(&old.state)
+	m.plan, m.candidate, m.offers, m.lastGood, m.member.found = old.plan, old.candidate, old.offers, old.lastGood, old.member.found
+	m.adoptConfig()
+	if before := old.Current(); before != nil {
+		// It stands beside its predecessor in the table, so that a reload moves no name.
+		served := *before
+		served.Mount, served.Retained = m, nil
+		m.served.Store(&served)
+		m.group.env.Table.update(before, &served, true)
+	}
+}
+
+// Group returns that of the mount, which may be nil.
+func (m *Pair) Group() *Group {
+	if m == nil {
+		return nil
+	}
+	return m.group
+}
+
+// SetUse tells the mount of its config's sites.
+func (m *Pair) SetUse(use Use) { m.group.setUse(use, m) }
 
 // Wake has the mount read its files.
 func (m *Pair) Wake() { m.reader.task.Wake() }
@@ -110,14 +153,18 @@ func (m *Pair) StartDegraded() {
 }
 
 // Restore counts a pair as served by a mount that has not started.
-func (m *Pair) Restore(pair *certfile.Pair) { m.served.Store(newServed(pair)) }
+func (m *Pair) Restore(pair *certfile.Pair) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.offers.served = policy.NewOffer(pair, m.group.currentRoots())
+}
 
 // SetBootstrap sets the bootstrap certificate, unless the mount has had a real one.
 func (m *Pair) SetBootstrap(bootstrap *certfile.Pair) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.served.Load() == nil || m.bootstrap != nil {
-		m.bootstrap = bootstrap
+	if m.offers.served == nil {
+		m.offers.bootstrap = policy.NewOffer(bootstrap, m.group.currentRoots())
 		m.decide()
 	}
 }
@@ -131,7 +178,7 @@ func (m *Pair) Served() (pair *certfile.Pair, bootstrap bool) {
 
 // Check implements registry.Source.
 func (m *Pair) Check(ctx context.Context, path string, cause watch.Cause) {
-	if m.source.options.MountKey().Status().Matches(path) {
+	if m.group.options.MountKey().Status().Matches(path) {
 		watch.Check(ctx, cause, m.reader.task)
 	}
 }
@@ -143,6 +190,7 @@ func (m *Pair) Statuses() []status.Status {
 	if !m.state.started || !m.member.found {
 		return nil
 	}
+	m.refresh(time.Now())
 	return []status.Status{m.describe()}
 }
 
@@ -151,28 +199,35 @@ func (m *Pair) Probe() []status.Status { return m.Statuses() }
 
 // Close implements registry.Source. The mount keeps its last pair.
 func (m *Pair) Close() {
-	if m.source.glob == nil {
-		m.source.unfollowTrust()
+	if m.group.glob == nil {
+		m.group.unfollowTrust()
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if !m.state.closed {
+		m.group.env.Table.stopWaiting(m)
+		m.group.env.Table.update(m.Current(), nil, false)
+	}
 	m.state.closed = true
 	m.reader.task.Close()
 }
 
 func (m *Pair) key() Key {
-	return Key{Role: m.source.options.Role, Path: m.Path(), File: cmp.Or(m.source.options.Certificate, m.plan.Picked())}
+	return Key{Role: m.group.options.Role, Path: m.Path(), File: cmp.Or(m.group.options.Certificate, m.plan.Picked())}
 }
 
 func (m *Pair) describe() status.Status {
 	s, served := m.state.status(m.key()), m.served.Load().pair()
-	if m.source.glob != nil {
-		s.Glob = fault.Printable(m.source.options.Path)
+	if m.group.glob != nil {
+		s.Glob = fault.Printable(m.group.options.Path)
 	}
 	if m.candidate.Certificate != "" {
 		s.Files = status.Printable(m.fileNames())
 	}
-	s.Served = certfile.SummarizePair(served)
+	s.Served, s.Serving = certfile.SummarizePair(served), m.works
+	if served != nil {
+		s.Served.NotAfter = m.notAfter
+	}
 	switch m.candidate.Pair {
 	case nil:
 		s.OnDisk = certfile.Summarize(m.candidate.Leaf)

@@ -67,7 +67,7 @@ func TestHeldPairTakesOverAtExpiry(t *testing.T) {
 		r.Pass(time.Until(old.NotAfter))
 		r.want(m, old, status.Stale, fault.Temporary)
 		r.Pass(time.Millisecond)
-		if r.want(m, held, status.Current, fault.Temporary).Ready(time.Now()) {
+		if r.want(m, held, status.Current, fault.Temporary).Serving {
 			r.Fatal("a placeholder counts as ready")
 		}
 	})
@@ -86,7 +86,7 @@ func TestExpiryIsAnnouncedOnceAndThePairStays(t *testing.T) {
 		}
 		r.Pass(time.Hour)
 		r.WantReported(status.Expired)
-		if s := r.want(m, cert, status.Current, fault.Expired); s.Ready(time.Now()) || !s.Troubled(time.Now()) {
+		if s := r.want(m, cert, status.Current, fault.Expired); s.Serving || !s.Troubled() {
 			r.Fatalf("an expired certificate passes: %+v", s)
 		}
 		r.deliver(m, r.CA.Leaf(pki.Expired).Secret())

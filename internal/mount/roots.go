@@ -4,74 +4,73 @@ import (
 	"bytes"
 	"context"
 	"crypto/x509"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
-// systemRoots is empty if the system has none. Nobody may add to it.
-var systemRoots = sync.OnceValue(func() *x509.CertPool {
-	pool, err := x509.SystemCertPool()
-	if err != nil {
-		return x509.NewCertPool()
-	}
-	return pool
-})
-
-// roots follows the CAs of a pair's trust option.
+// roots follows the CAs that a group's chains are verified against.
 type roots struct {
-	fromTrust   atomic.Pointer[x509.CertPool]
+	last        atomic.Pointer[joinedRoots]
 	unsubscribe func()
 }
 
-// followTrust calls redecide, which must not block, whenever the CAs change.
-func (s *source) followTrust(redecide func()) {
-	if s.env.Trust == nil {
-		return
-	}
-	s.roots.unsubscribe = s.env.Trust.Subscribe(func(t *trust.Trust) {
-		pool := x509.NewCertPool()
-		if s.options.SystemRoots {
-			pool = systemRoots().Clone()
-		}
-		t.AddTo(pool)
-		if old := s.roots.fromTrust.Load(); !pool.Equal(old) {
-			s.roots.fromTrust.Store(pool)
-			if old != nil {
-				redecide()
-			}
-		}
-	})
+type joinedRoots struct {
+	*policy.Roots
+	system *x509.CertPool
+	trust  *trust.Trust
 }
 
-func (s *source) unfollowTrust() {
-	if s.roots.unsubscribe != nil {
-		s.roots.unsubscribe()
+// followTrust calls redecide, which must not block, whenever the trust option's files change.
+func (g *Group) followTrust(redecide func()) {
+	if g.env.Trust != nil {
+		g.roots.unsubscribe = g.env.Trust.subscribers.add(func(*trust.Trust) { redecide() })
 	}
 }
 
-// currentRoots returns nil for a mount with no trust option.
-func (s *source) currentRoots() *x509.CertPool {
-	if s.env.Trust == nil && s.options.SystemRoots {
-		return systemRoots()
+func (g *Group) unfollowTrust() {
+	if g.roots.unsubscribe != nil {
+		g.roots.unsubscribe()
 	}
-	return s.roots.fromTrust.Load()
+}
+
+// currentRoots returns those of the trust option, or without that the system's.
+func (g *Group) currentRoots() *policy.Roots {
+	if g.env.Trust == nil {
+		return SystemRoots().Roots
+	}
+	now := joinedRoots{trust: g.env.Trust.Current()}
+	if g.options.SystemRoots {
+		now.system = SystemRoots().Pool
+	}
+	if last := g.roots.last.Load(); last != nil && last.system == now.system && last.trust == now.trust {
+		return last.Roots
+	}
+	joined := &joinedRoots{policy.NewRoots(now.system, now.trust), now.system, now.trust}
+	g.roots.last.Store(joined)
+	return joined.Roots
+}
+
+// rootsChanged reports whether a pair of the mount was verified against other CAs.
+func (m *Pair) rootsChanged() bool {
+	roots, o := m.group.currentRoots(), &m.offers
+	return o.served != nil && !o.served.Paths.From(roots) || o.candidate != nil && !o.candidate.Paths.From(roots)
 }
 
 // awaitTrust lets the bundle catch up before a pair from another CA is decided
 // on. One Secret often brings both, and the pair must not be reported as untrusted.
 func (m *Pair) awaitTrust(next *certfile.Pair) {
 	served := m.served.Load().pair()
-	if m.source.env.Trust == nil || served == nil || next == nil {
+	if m.group.env.Trust == nil || served == nil || next == nil {
 		return
 	}
 	if a, b := served.Leaf(), next.Leaf(); !bytes.Equal(a.RawIssuer, b.RawIssuer) || !bytes.Equal(a.AuthorityKeyId, b.AuthorityKeyId) {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second/2)
 		defer cancel()
-		m.source.env.Trust.Check(ctx, "", watch.Polled)
+		m.group.env.Trust.Check(ctx, "", watch.Polled)
 	}
 }

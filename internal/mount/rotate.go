@@ -1,6 +1,8 @@
 package mount
 
 import (
+	"bytes"
+	"slices"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
@@ -8,16 +10,25 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 func (m *Pair) poll(now time.Time) bool {
+	pollSystemRoots(now)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.state.due(now) || m.member.hasDuplicate {
-		m.decide()
+	if m.state.due(now) || len(m.lastNameWarnings) > 0 || m.rootsChanged() {
+		m.refresh(now)
 	}
 	m.reader.task.WakeAt(m.state.outcome.Next)
 	return m.state.faulty()
+}
+
+// refresh decides again if anything but the files has changed.
+func (m *Pair) refresh(now time.Time) {
+	if m.state.due(now) || m.rootsChanged() || !slices.Equal(m.lastNameWarnings, m.nameWarnings()) {
+		m.decide()
+	}
 }
 
 func (m *Pair) selectFiles(s *snapshot.Snapshot) layout.PairSelection {
@@ -31,24 +42,38 @@ func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, r
 	candidate, plan := m.candidate, m.plan
 	if result.changed {
 		m.parsing.Store(true) // before the lock, so that a long wait is not blamed on the disk
-		if m.source.glob != nil && snap.Size() > largeFiles {
-			m.source.glob.large.Lock()
-			defer m.source.glob.large.Unlock()
+		if m.group.glob != nil && snap.Size() > largeFiles {
+			m.group.glob.large.Lock()
+			defer m.group.glob.large.Unlock()
 		}
 		candidate, plan = selection.Parse(snap)
 		m.parsing.Store(false)
 		m.awaitTrust(candidate.Pair)
 	}
-	if served := m.served.Load().pair(); served != nil && served.Equal(candidate.Pair) {
-		candidate.Pair, candidate.Leaf = served, served.Leaf() // one copy in memory is enough
+	var offer *policy.Offer
+	if result.changed && candidate.Pair != nil {
+		offer = policy.NewOffer(candidate.Pair, m.group.currentRoots())
 	}
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.candidate, m.plan, m.state.lastRead, m.state.hanging = candidate, plan, result, false
+	if result.changed {
+		m.setCandidate(candidate, offer)
+	}
+	m.plan, m.state.lastRead, m.state.hanging = plan, result, false
 	m.notePresence(selection.Present)
 	m.decide()
 	return m.state.faulty()
+}
+
+// setCandidate keeps a pair that the mount has already, and with it its staple.
+func (m *Pair) setCandidate(candidate certfile.Parsed, offer *policy.Offer) {
+	for _, known := range []*policy.Offer{m.offers.candidate, m.offers.served} {
+		if known != nil && known.Pair.Equal(candidate.Pair) && (known == m.offers.served || known.Pair.AwaitsIssuer() == candidate.Pair.AwaitsIssuer()) {
+			offer, candidate.Pair, candidate.Leaf = known, known.Pair, known.Pair.Leaf()
+		}
+	}
+	m.candidate, m.offers.candidate = candidate, offer
 }
 
 func (m *Pair) stalled() {
@@ -71,69 +96,121 @@ func (m *Pair) decide() {
 	if !m.state.started || !m.member.found || m.state.closed {
 		return
 	}
-	g, now, old := m.source.glob, time.Now(), m.Current().pair()
-	if m.source.options.ExclusiveNames {
-		g.names.claims.Lock()
-		defer g.names.claims.Unlock()
-	}
-	d := m.decision(now)
-	if d.Serve != old {
-		m.store(newServed(d.Serve))
+	now, old := time.Now(), m.Current().pair()
+	d, changed := m.decideAndStore(now)
+	if changed {
 		m.tell()
 	}
 
-	if d.State != status.Bootstrap {
-		m.bootstrap = nil
-	}
 	if m.cacheLocked && d.Fault == nil {
 		d.State, d.Fault = status.Stale, ErrCacheLocked
 	}
-	duplicate := m.duplicateWarning()
-	m.member.hasDuplicate = duplicate != ""
-	if duplicate != "" {
-		d.Warnings = append(d.Warnings, duplicate)
-	}
+	m.lastNameWarnings = m.nameWarnings()
+	d.Warnings = append(d.Warnings, m.lastNameWarnings...)
 	m.reader.task.WakeAt(d.Next)
-	if g != nil && (d.Fault != nil || d.ExpiredWarning != "") {
+	g := m.group.glob
+	if g != nil && d.Fault != nil {
 		g.troubled.Store(m, true)
 	} else if g != nil {
 		g.troubled.Delete(m)
 	}
-	t := transition{replaced: d.Serve != old, renewed: old != nil, inGlob: g != nil, arrived: m.member.arrived}
-	m.source.env.reportAll(m.state.record(d.Outcome, t, now), m.describe)
+	t := transition{replaced: m.Current().pair() != old, renewed: old != nil, inGlob: g != nil, arrived: m.member.arrived}
+	m.group.env.reportAll(m.state.record(d.Outcome, t, now), m.describe)
 }
 
-// decision changes nothing.
-func (m *Pair) decision(now time.Time) policy.Decision[certfile.Pair] {
-	served, candidate := m.Current().pair(), m.candidate
-	if m.bootstrap != nil {
-		served = nil
+// decideAndStore also reports whether subscribers have anything new to see.
+func (m *Pair) decideAndStore(now time.Time) (d policy.Decision, changed bool) {
+	table, o := m.group.env.Table, &m.offers
+	if o.candidate != nil && o.candidate != o.served &&
+		(m.group.options.ExclusiveNames || o.served != nil && !slices.Equal(o.candidate.Coverage, o.served.Coverage)) {
+		table.claims.Lock()
+		defer table.claims.Unlock()
+	}
+	d = m.decision(now)
+	retained, until := m.retain(d.Serve, m.demands(), now)
+	d.Next = certfile.Soonest(now, d.Next, until)
+	if d.State != status.Bootstrap {
+		o.served, o.bootstrap = d.Serve, nil
+	}
+	o.retained, m.lastGood, m.notAfter = retained, d.LastGood, d.Verdict.NotAfter
+	m.setWorks(o.served != nil && d.Verdict.Works(), o.served != nil && (d.Verdict.Works() || d.Verdict.RevokedByResponder && d.Verdict.WorksBut(fault.Revoked)))
+
+	var waiting *policy.Offer
+	if d.AwaitsStaple && (m.group.glob == nil || o.candidate.Paths.Verified(now)) {
+		waiting = o.candidate
+	}
+	changed = m.awaitsStaple.Swap(waiting) != waiting
+	if next := m.toServe(d, now); !slices.EqualFunc(next.All(), m.Current().All(), sameServed) {
+		table.update(m.served.Swap(next), next, false)
+		changed = true
+	}
+	return d, changed
+}
+
+// decision publishes nothing.
+func (m *Pair) decision(now time.Time) policy.Decision {
+	if m.rootsChanged() {
+		roots := m.group.currentRoots()
+		m.offers.edit(func(o *policy.Offer) *policy.Offer { return o.Under(roots) })
+	}
+	m.group.env.Table.stopWaiting(m)
+	in := policy.Inputs{
+		Path: m.Path(), Files: m.candidate, Candidate: m.offers.candidate, Served: m.offers.served,
+		Names: m.group.options.Names, Demands: m.demands(), Conflict: m.conflict,
 	}
 	if m.state.hanging {
-		candidate = certfile.Parsed{Fault: m.stallFault()}
+		in.Files, in.Candidate = certfile.Parsed{Fault: m.stallFault()}, nil
 	}
-	o := &m.source.options
-	d := policy.Decide(candidate, served, policy.Inputs{
-		Path: m.Path(), Role: o.Role, Names: o.Names, Hosts: o.Hosts, Allow: o.Allow,
-		Roots: m.source.currentRoots(), SystemRoots: systemRoots, Verified: m.state.outcome.Verified,
-		Revoked: served != nil && m.Current().OCSP.Revoked, Conflict: m.conflict(now),
-	}, now)
-	if d.Serve == nil && m.bootstrap != nil {
-		d.Serve, d.State = m.bootstrap, status.Bootstrap
+	d := policy.Decide(in, now)
+	if bootstrap := m.offers.bootstrap; d.Serve == nil && bootstrap != nil {
+		d.Serve, d.State, d.Verdict.NotAfter = bootstrap, status.Bootstrap, bootstrap.Pair.Leaf().NotAfter
 	}
 	return d
 }
 
-// store gives the next handshake what is to be served, which is nil for nothing.
-func (m *Pair) store(next *Served) {
-	old := m.served.Swap(next)
-	if m.source.glob != nil {
-		m.source.glob.names.update(m, old, next)
+func (m *Pair) demands() policy.Demands {
+	o, use := &m.group.options, m.group.use.Load()
+	d := policy.Demands{
+		Role: o.Role, Allow: o.Allow, HasTrust: o.Trust != nil || o.SystemRoots, Hosts: use.Hosts,
+		Covered: m.covered, KeyFits: use.KeyFits, Stapling: use.Stapling, LastGood: m.lastGood,
 	}
+	if m.group.glob == nil {
+		d.Sites = use.Sites
+	}
+	return d
+}
+
+// toServe returns what handshakes are to get, which is nil for nothing.
+func (m *Pair) toServe(d policy.Decision, now time.Time) *Served {
+	if d.Serve == nil {
+		return nil
+	}
+	next := &Served{Offer: d.Serve, Mount: m, Verified: d.Verdict.Verified}
+	if d.State == status.Bootstrap || !d.Verdict.WorksBut(fault.LostName, fault.WrongKeyType) {
+		next.Standing = Broken
+	}
+	for _, old := range m.offers.retained {
+		next.Retained = append(next.Retained, &Served{Offer: old, Mount: m, Standing: Retained, Verified: old.Paths.Verified(now)})
+	}
+	return next
+}
+
+func sameServed(a, b *Served) bool {
+	return a.Pair == b.Pair && a.Standing == b.Standing && a.Verified == b.Verified &&
+		a.OCSP.ThisUpdate.Equal(b.OCSP.ThisUpdate) && bytes.Equal(a.OCSP.Staple, b.OCSP.Staple)
+}
+
+func (m *Pair) setWorks(works, ready bool) {
+	if ready && !m.ready {
+		m.group.countReady(1)
+	} else if !ready && m.ready {
+		m.group.countReady(-1)
+	}
+	m.works, m.ready = works, ready
 }
 
 func (m *Pair) tell() {
-	for _, subscriber := range m.source.subscribers.all() {
+	for _, subscriber := range m.group.subscribers.all() {
 		(*subscriber)(m)
 	}
 }

@@ -2,7 +2,8 @@ package mount
 
 import (
 	"crypto/tls"
-	"time"
+	"slices"
+	"strings"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
@@ -11,24 +12,24 @@ import (
 
 // Served is what a pair mount serves at one moment. It never changes.
 type Served struct {
-	Pair     *certfile.Pair
-	Coverage policy.Coverage
-	OCSP     OCSP
+	*policy.Offer
+	Mount    *Pair
+	Standing Standing
+	Verified bool
+	// Retained are earlier pairs, which stay for the names that this one has dropped.
+	Retained []*Served
 }
 
-// OCSP is what a responder has said of a certificate. The zero value is nothing.
-type OCSP struct {
-	// Staple is an unexpired response that says "good", or nil.
-	Staple []byte
-	// Revoked holds until a later response says "good".
-	Revoked bool
+// A Standing ranks the pairs that have a name, the best first.
+type Standing uint8
 
-	ThisUpdate, Expires time.Time
-}
-
-func newServed(pair *certfile.Pair) *Served {
-	return &Served{Pair: pair, Coverage: policy.CoverageOf(pair.Leaf())}
-}
+// The standings. A pair that lacks some other name, or whose key only some other
+// site cannot use, still works for this one.
+const (
+	Works Standing = iota
+	Retained
+	Broken
+)
 
 func (s *Served) pair() *certfile.Pair {
 	if s == nil {
@@ -37,13 +38,25 @@ func (s *Served) pair() *certfile.Pair {
 	return s.Pair
 }
 
-// Names returns the names by which CertMagic finds the pair. Nobody may change them.
-func (s *Served) Names() []string {
-	if name := s.Pair.Leaf().Subject.CommonName; name == "" || s.Coverage.Has(name) {
-		return s.Coverage
+// All returns this pair, which may be nil, and those that are retained.
+func (s *Served) All() []*Served {
+	if s == nil {
+		return nil
 	}
-	return certfile.Names(s.Pair.Leaf())
+	return append([]*Served{s}, s.Retained...)
 }
+
+// Names returns those by which the pair is found. As in Caddy, the common name
+// stands in for a certificate that has no others. Nobody may change them.
+func (s *Served) Names() []string {
+	if name := s.Pair.Leaf().Subject.CommonName; len(s.Pair.Leaf().DNSNames) == 0 && policy.IsHostName(name) {
+		return append(slices.Clip(s.Coverage), strings.ToLower(name))
+	}
+	return s.Coverage
+}
+
+// IsUnverifiedTenant reports whether the pair is a glob's, and no CA vouches for it.
+func (s *Served) IsUnverifiedTenant() bool { return s.Mount.group.glob != nil && !s.Verified }
 
 // Certificate returns the pair with its staple.
 func (s *Served) Certificate() *tls.Certificate {
@@ -58,18 +71,24 @@ func (s *Served) Certificate() *tls.Certificate {
 // Current returns what is served, or nil. It takes no lock.
 func (m *Pair) Current() *Served { return m.served.Load() }
 
-// AppendByName appends what is served if it has exactly this name. It takes no lock.
-func (m *Pair) AppendByName(list []*Served, name string) []*Served {
-	if served := m.served.Load(); served != nil && served.Coverage.Has(name) {
-		return append(list, served)
+// ToStaple returns the pairs whose responder may be asked: the served ones, and
+// one that waits for its staple. It takes no lock.
+func (m *Pair) ToStaple() (offers []*policy.Offer) {
+	for _, served := range m.Current().All() {
+		if !served.IsUnverifiedTenant() {
+			offers = append(offers, served.Offer)
+		}
 	}
-	return list
+	if waiting := m.awaitsStaple.Load(); waiting != nil {
+		offers = append(offers, waiting)
+	}
+	return offers
 }
 
-// Subscribe calls f now if the mount serves a pair, and then whenever Current has
-// changed. f must be quick, and may call only Current and Path.
+// Subscribe calls f now if the mount serves a pair, and then whenever Current or
+// ToStaple has changed. f must be quick, and may call only those and Path.
 func (m *Pair) Subscribe(f func(*Pair)) (cancel func()) {
-	cancel = m.source.subscribers.add(f)
+	cancel = m.group.subscribers.add(f)
 	m.replay(f)
 	return cancel
 }
@@ -82,15 +101,17 @@ func (m *Pair) replay(f func(*Pair)) {
 	}
 }
 
-// SetOCSP stores what a responder said of a pair, if that is still served.
-func (m *Pair) SetOCSP(pair *certfile.Pair, ocsp OCSP) {
+// SetOCSP stores what a responder said of a pair, if the mount still has that.
+func (m *Pair) SetOCSP(pair *certfile.Pair, ocsp policy.OCSP) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if old := m.Current(); old.pair() == pair && !m.state.closed {
-		m.store(&Served{Pair: pair, Coverage: old.Coverage, OCSP: ocsp})
-		m.tell()
-		m.decide()
-	}
+	m.offers.edit(func(o *policy.Offer) *policy.Offer {
+		if o.Pair != pair {
+			return o
+		}
+		return &policy.Offer{Pair: pair, Coverage: o.Coverage, Paths: o.Paths, OCSP: ocsp}
+	})
+	m.decide()
 }
 
 // ErrCacheLocked is the fault of a mount whose pair is not in Caddy's cache yet.

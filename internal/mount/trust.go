@@ -48,6 +48,8 @@ type Trust struct {
 	state    state
 	plan     layout.TrustPlan
 	listsDue time.Time
+	// system is what subscribers have last seen of the system's CAs.
+	system *System
 	// outside are the warnings of the last decision that came from other modules.
 	outside []string
 	// changes counts the reads that found new bundles or lists.
@@ -232,7 +234,8 @@ func (m *Trust) decide() {
 	m.pendingUntil, m.listsDue = time.Time{}, d.ListsDue
 	m.publishSources()
 	old := m.served.Swap(d.Serve)
-	if d.Serve != old {
+	if system := m.systemRoots(); d.Serve != old || system != m.system {
+		m.system = system
 		for _, subscriber := range m.subscribers.all() {
 			(*subscriber)(d.Serve)
 		}
@@ -241,7 +244,7 @@ func (m *Trust) decide() {
 
 	outcome := policy.Outcome{State: status.Current}
 	if d.Fault != nil {
-		outcome = policy.Reject(d.Serve, d.Fault).Outcome
+		outcome.State, outcome.Fault = policy.StateOf(d.Fault, d.Serve != nil), d.Fault
 	}
 	m.outside = m.outsideWarnings()
 	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = slices.Concat(d.Warnings, m.outside), d.ExpiredWarning, d.Next
@@ -253,11 +256,21 @@ func (m *Trust) decide() {
 	m.env.reportAll(m.state.record(outcome, transition{replaced: d.Serve != old, renewed: old != nil}, now), m.describe)
 }
 
+// systemRoots returns nil unless the mount is used beside the system's CAs.
+func (m *Trust) systemRoots() *System {
+	if !m.options.Optional {
+		return nil
+	}
+	return SystemRoots()
+}
+
 func (m *Trust) describe() status.Status {
 	m.state.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
 	s := m.state.status(m.options.MountKey())
 	if served := m.Current(); served != nil {
 		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.listsDue
+		now := time.Now()
+		s.Serving = len(served.CAs) == 0 || !now.Before(s.Served.NotBefore) && !now.After(s.Served.NotAfter)
 	}
 	c := trust.Candidate{Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists}
 	if cas, crls := c.Content(); len(cas) > 0 {

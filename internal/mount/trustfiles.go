@@ -47,9 +47,12 @@ type trustSelection struct {
 
 func (f *trustFiles) poll(now time.Time) bool {
 	m := f.mount
+	if m.options.Optional {
+		pollSystemRoots(now)
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.state.due(now) || !m.pendingUntil.IsZero() {
+	if m.state.due(now) || m.system != m.systemRoots() || !m.pendingUntil.IsZero() {
 		m.decideTogether()
 	}
 	m.refresh()

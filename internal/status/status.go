@@ -41,7 +41,9 @@ type Status struct {
 	// Glob is the pattern that found the directory.
 	Glob string `json:"glob,omitempty"`
 
-	State    State        `json:"state"`
+	State State `json:"state"`
+	// Serving is set while what is served works.
+	Serving  bool         `json:"serving"`
 	Since    time.Time    `json:"since"`
 	Reason   fault.Reason `json:"reason"`
 	Error    string       `json:"error"`
@@ -72,49 +74,22 @@ func (s Status) Expiry() (time.Time, bool) {
 	return s.Served.NotAfter, !s.Served.NotAfter.IsZero()
 }
 
-// Expired reports whether what is served has expired.
-func (s Status) Expired(now time.Time) bool {
-	expiry, ok := s.Expiry()
-	return ok && now.After(expiry)
-}
-
 // Troubled reports whether the mount needs an operator.
-func (s Status) Troubled(now time.Time) bool {
-	return s.State == Stale || s.State == Failed || s.Reason == fault.Revoked || s.Expired(now)
+func (s Status) Troubled() bool {
+	return !s.Serving || s.State == Stale
 }
 
 // IsGlob reports whether this is the row of a glob as a whole.
 func (s Status) IsGlob() bool { return s.Glob != "" && s.Glob == s.Path }
 
-// hasContent reports whether what is served is real and within its dates.
-func (s Status) hasContent(now time.Time) bool {
-	if s.IsGlob() {
-		return s.State != Failed
-	}
-	return s.Served != nil && s.State != Bootstrap && !s.Served.Temporary &&
-		!now.Before(s.Served.NotBefore) && !s.Expired(now)
-}
-
-// Serving reports whether the mount serves real, valid content.
-func (s Status) Serving(now time.Time) bool { return s.hasContent(now) && s.Reason != fault.Revoked }
-
-// Ready is false only for a configured server mount with no real pair within
-// its dates, and for a glob that cannot be listed and has nothing to serve.
-// Anything stricter would let one junk Secret take out every replica.
-func (s Status) Ready(now time.Time) bool {
-	return s.Role != RoleServer || s.Glob != "" && !s.IsGlob() || s.hasContent(now)
-}
-
 // Urgency orders mounts, the worst highest.
-func (s Status) Urgency(now time.Time) int {
+func (s Status) Urgency() int {
 	switch {
 	case s.State == Failed:
-		return 6
-	case s.Expired(now), s.Reason == fault.Revoked:
 		return 5
-	case s.State == Stale:
+	case !s.Serving:
 		return 4
-	case !s.Ready(now):
+	case s.State == Stale:
 		return 3
 	case s.Reason != "":
 		return 2
@@ -139,7 +114,7 @@ func compare(a, b Status) int {
 
 // Fold sorts statuses and leaves one for each row: the worst,
 // where a config uses the same files under different options.
-func Fold(statuses []Status, now time.Time) []Status {
+func Fold(statuses []Status) []Status {
 	slices.SortStableFunc(statuses, compare)
 	folded := make([]Status, 0, len(statuses))
 	for _, s := range statuses {
@@ -148,7 +123,7 @@ func Fold(statuses []Status, now time.Time) []Status {
 			continue
 		}
 		kept := &folded[len(folded)-1]
-		if cmp.Or(cmp.Compare(kept.Urgency(now), s.Urgency(now)), cmp.Compare(s.Glob, kept.Glob)) < 0 {
+		if cmp.Or(cmp.Compare(kept.Urgency(), s.Urgency()), cmp.Compare(s.Glob, kept.Glob)) < 0 {
 			*kept, s = s, *kept
 		}
 		if kept.ListsDue.IsZero() || !s.ListsDue.IsZero() && s.ListsDue.Before(kept.ListsDue) {

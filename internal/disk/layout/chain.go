@@ -8,6 +8,9 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
+// upperChain is the one side file that also extends a chain which has its first issuer.
+const upperChain = "chain.pem"
+
 // complete extends the chain from the file that the configuration names. With
 // none, it turns to the side files, but only for a leaf without its issuer.
 func (p PairPlan) complete(s *snapshot.Snapshot, parsed certfile.Parsed, sideFiles []string) (certfile.Parsed, PairPlan) {
@@ -16,6 +19,8 @@ func (p PairPlan) complete(s *snapshot.Snapshot, parsed certfile.Parsed, sideFil
 		parsed = parsed.CompleteFrom(s.File(p.Chain))
 	case parsed.Pair != nil && parsed.Pair.LacksIssuer():
 		parsed = parsed.Complete(contents(s, sideFiles), p.completed)
+	case slices.Contains(sideFiles, upperChain):
+		parsed = parsed.Complete([]certfile.File{s.File(upperChain)}, false)
 	}
 	if parsed.Pair != nil {
 		p.completed = len(parsed.Chain) > 0 || parsed.Pair.AwaitsIssuer()

@@ -84,6 +84,9 @@ func (p PairPlan) Read(s *snapshot.Snapshot) PairSelection {
 		sel.sideFiles = sel.search.names
 	case p.Chain == "" && s.File(p.chosen.Certificate).MayLackIssuer():
 		sel.sideFiles = readSideFiles(s, p.chosen.Certificate)
+	case p.Chain == "" && !(p.OnlyDirectories && s.Atomic()):
+		// A fleet of Secrets is spared this look for an upper intermediate.
+		sel.sideFiles = readExisting(s, []string{upperChain})
 	}
 	return sel
 }

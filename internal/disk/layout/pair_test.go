@@ -99,11 +99,11 @@ func TestLeafAheadOfItsSideFile(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			dir, old, plan := t.TempDir(), upperCA.Leaf(), planFor()
 			old.Secret().With("tls.crt", pki.Bundle(old)).With("ca.crt", pki.Bundle(upperCA, rootCA)).Write(dir)
-			served := readPair(dir, plan).Pair
+			readPair(dir, plan)
 			pki.Files{"tls.crt": nil}.Write(dir)
 			readPair(dir, plan)
 			c.next.Secret().With("tls.crt", pki.Bundle(c.next)).Write(dir)
-			if held := readPair(dir, plan).Pair.LostIssuer(served) != nil; held != c.held {
+			if held := readPair(dir, plan).Pair.AwaitsIssuer(); held != c.held {
 				t.Errorf("held back: %t, want %t", held, c.held)
 			}
 		})

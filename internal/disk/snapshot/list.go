@@ -21,6 +21,31 @@ type Listing struct {
 	Targets []watch.Target
 	// Err is set if Names may be incomplete.
 	Err error
+
+	id directoryID // zero within a kubelet's generation, which is replaced at each update
+}
+
+// A directoryID has the time of birth, since a new directory may get an old one's inode.
+type directoryID struct {
+	watch.FileID
+	born int64
+}
+
+// A Volume is a directory that has had entries. If an empty one takes its place,
+// as after an unmount, the entries have not been removed: the volume is lost.
+type Volume struct{ id directoryID }
+
+// Check returns the error of a listing, which includes a lost volume.
+func (v *Volume) Check(l Listing, path string, wanted func(name string) bool) error {
+	switch {
+	case l.Err != nil:
+		return l.Err
+	case slices.ContainsFunc(l.Names, wanted):
+		v.id = l.id
+	case v.id != directoryID{} && l.id != directoryID{} && v.id != l.id:
+		return fmt.Errorf("%s has been replaced by an empty directory, so its volume is gone: %w", path, fs.ErrNotExist)
+	}
+	return nil
 }
 
 // List lists a directory. One that has vanished is an error, since a lost
@@ -39,7 +64,17 @@ func List(task *watch.Task, path string) Listing {
 	if err != nil {
 		err = fmt.Errorf("%s: %w", path, withoutPath(err))
 	}
-	return Listing{Names: names, Targets: r.targets, Err: err}
+	return Listing{Names: names, Targets: r.targets, Err: err, id: r.identify(dir)}
+}
+
+func (r *resolver) identify(dir resolved) (id directoryID) {
+	if dir.generation == "" && dir.metadata.kind.IsDir() {
+		_ = r.task.Call(dir.gate, func() error { // a file system that hangs has failed the listing
+			id = directoryID{dir.metadata.id, birth(dir.path)}
+			return nil
+		})
+	}
+	return id
 }
 
 // Absent reports whether the listing failed because there is no such directory.

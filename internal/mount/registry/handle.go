@@ -116,7 +116,7 @@ func open[S Source](s *Scope, o options, report func(status.Change), start func(
 	r.mu.Unlock()
 
 	if isNew {
-		source, err := start(mount.Env{Hub: r.hub, Report: func(c status.Change) { r.route(e, c) }}, old)
+		source, err := start(mount.Env{Hub: r.hub, Table: &r.Table, Report: func(c status.Change) { r.route(e, c) }}, old)
 		r.mu.Lock()
 		e.source, e.err = source, err
 		r.mu.Unlock()

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -31,6 +30,8 @@ type Source interface {
 // scopes and entries, and is never held while a source is called.
 type Registry struct {
 	hub *watch.Hub
+	// Table has the names of all its server mounts.
+	Table mount.Table
 
 	mu      sync.Mutex
 	entries map[mount.Key][]*entry
@@ -162,7 +163,7 @@ func Statuses(sources ...Source) (statuses []status.Status) {
 	for _, source := range sources {
 		statuses = append(statuses, source.Statuses()...)
 	}
-	return status.Fold(statuses, time.Now())
+	return status.Fold(statuses)
 }
 
 // Probe is Statuses without the healthy mounts of globs.
@@ -170,7 +171,7 @@ func Probe(sources ...Source) (statuses []status.Status) {
 	for _, source := range sources {
 		statuses = append(statuses, source.Probe()...)
 	}
-	return status.Fold(statuses, time.Now())
+	return status.Fold(statuses)
 }
 
 func (r *Registry) rows() map[status.Row]bool {

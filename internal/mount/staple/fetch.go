@@ -18,8 +18,8 @@ import (
 	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 )
 
 const (
@@ -32,7 +32,7 @@ const (
 // fetch returns the latest of what is known, what is stored and what the
 // responder says. It returns that also with an error, which tells why there is
 // nothing newer.
-func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, responder string, known mount.OCSP) (mount.OCSP, error) {
+func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, responder string, known policy.OCSP) (policy.OCSP, error) {
 	// Storage is only a cache, so its errors are dropped. It is trusted as it is
 	// with private keys, so no signature is checked.
 	key := storageKey(cert)
@@ -60,26 +60,26 @@ func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, responder str
 	return result, nil
 }
 
-func (f *Fetcher) ask(ctx context.Context, cert tls.Certificate, responder string) (mount.OCSP, error) {
+func (f *Fetcher) ask(ctx context.Context, cert tls.Certificate, responder string) (policy.OCSP, error) {
 	issuer, err := f.issuer(ctx, cert)
 	if err != nil {
-		return mount.OCSP{}, err
+		return policy.OCSP{}, err
 	}
 	request, err := ocsp.CreateRequest(cert.Leaf, issuer, nil)
 	if err != nil {
-		return mount.OCSP{}, err
+		return policy.OCSP{}, err
 	}
 	answer, err := f.get(ctx, strings.TrimSuffix(responder, "/")+"/"+url.QueryEscape(base64.StdEncoding.EncodeToString(request)))
 	if err != nil {
-		return mount.OCSP{}, err
+		return policy.OCSP{}, err
 	}
 	// Given an issuer, the parser would refuse a response that embeds that issuer.
 	resp, err := ocsp.ParseResponseForCert(answer, cert.Leaf, nil)
 	if err != nil {
-		return mount.OCSP{}, fmt.Errorf("reading the response: %w", err)
+		return policy.OCSP{}, fmt.Errorf("reading the response: %w", err)
 	}
 	if err := checkSigner(resp, issuer); err != nil {
-		return mount.OCSP{}, fmt.Errorf("the response is not from the issuer or its responder: %w", err)
+		return policy.OCSP{}, fmt.Errorf("the response is not from the issuer or its responder: %w", err)
 	}
 	return resultOf(resp, cert.Leaf)
 }
@@ -150,8 +150,8 @@ func checkSigner(resp *ocsp.Response, issuer *x509.Certificate) error {
 }
 
 // resultOf refuses a response that would be of no use as a staple.
-func resultOf(resp *ocsp.Response, leaf *x509.Certificate) (mount.OCSP, error) {
-	result := mount.OCSP{ThisUpdate: resp.ThisUpdate, Expires: resp.NextUpdate}
+func resultOf(resp *ocsp.Response, leaf *x509.Certificate) (policy.OCSP, error) {
+	result := policy.OCSP{ThisUpdate: resp.ThisUpdate, Expires: resp.NextUpdate}
 	if resp.NextUpdate.IsZero() {
 		result.Expires = resp.ThisUpdate.Add(defaultLife)
 	}
@@ -162,11 +162,11 @@ func resultOf(resp *ocsp.Response, leaf *x509.Certificate) (mount.OCSP, error) {
 	case resp.Status == ocsp.Revoked:
 		result.Revoked = true
 	case resp.Status != ocsp.Good:
-		return mount.OCSP{}, errors.New("the responder does not know the certificate")
+		return policy.OCSP{}, errors.New("the responder does not know the certificate")
 	case !time.Now().Before(result.Expires):
-		return mount.OCSP{}, errors.New("the response has expired")
+		return policy.OCSP{}, errors.New("the response has expired")
 	case resp.NextUpdate.After(leaf.NotAfter.Add(time.Second)): // some clients refuse that
-		return mount.OCSP{}, errors.New("the response outlives the certificate")
+		return policy.OCSP{}, errors.New("the response outlives the certificate")
 	default:
 		result.Staple = resp.Raw
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
@@ -128,12 +128,12 @@ type observer struct {
 	stop func()
 
 	mu      sync.Mutex
-	updates []mount.OCSP
+	updates []policy.OCSP
 }
 
-func (r *rig) follow(cert *pki.Cert, last mount.OCSP) *observer {
+func (r *rig) follow(cert *pki.Cert, last policy.OCSP) *observer {
 	o := new(observer)
-	o.stop = r.Fetcher.follow(cert.TLS(), cert.OCSPServer[0], last, func(result mount.OCSP) {
+	o.stop = r.Fetcher.follow(cert.TLS(), cert.OCSPServer[0], last, func(result policy.OCSP) {
 		o.mu.Lock()
 		defer o.mu.Unlock()
 		o.updates = append(o.updates, result)
@@ -142,17 +142,17 @@ func (r *rig) follow(cert *pki.Cert, last mount.OCSP) *observer {
 	return o
 }
 
-func (o *observer) all() []mount.OCSP {
+func (o *observer) all() []policy.OCSP {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return slices.Clone(o.updates)
 }
 
-func (o *observer) last() mount.OCSP {
+func (o *observer) last() policy.OCSP {
 	if all := o.all(); len(all) > 0 {
 		return all[len(all)-1]
 	}
-	return mount.OCSP{}
+	return policy.OCSP{}
 }
 
 // pass moves the fake clock, and lets all that is due happen.

@@ -20,6 +20,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 )
 
 // pauses lie between failed tries. The last one repeats.
@@ -40,25 +41,23 @@ type Fetcher struct {
 	client  *http.Client
 	storage certmagic.Storage
 	warn    func(*x509.Certificate, error)
-	trying  sync.RWMutex // held for reading by each try
+	trying  *semaphore.Weighted // each try holds one unit
 
 	mu       sync.Mutex
-	followed map[*mount.Pair]followed
+	followed map[*mount.Pair]stops
 	// slots has a semaphore for each host, so that one that hangs holds up no other.
 	slots map[string]*semaphore.Weighted
 }
 
-type followed struct {
-	pair *certfile.Pair
-	stop func()
-}
+// stops has, for each pair that is followed, the function that ends that.
+type stops map[*certfile.Pair]func()
 
 // NewFetcher returns a fetcher that shares staples with CertMagic through
 // storage. It calls warn once for a run of failures, and when a staple expires.
 func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *x509.Certificate, err error)) *Fetcher {
 	return &Fetcher{
-		ctx: ctx, storage: storage, warn: warn,
-		followed: make(map[*mount.Pair]followed), slots: make(map[string]*semaphore.Weighted),
+		ctx: ctx, storage: storage, warn: warn, trying: semaphore.NewWeighted(math.MaxInt64),
+		followed: make(map[*mount.Pair]stops), slots: make(map[string]*semaphore.Weighted),
 		client: &http.Client{
 			Timeout: requestTimeout,
 			// Requests are hours apart, so no connection is kept.
@@ -74,22 +73,25 @@ func (f *Fetcher) Subscriber(responder func(leaf *x509.Certificate) string) func
 	return func(m *mount.Pair) {
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		served := m.Current()
-		if last, ok := f.followed[m]; ok {
-			if served != nil && served.Pair == last.pair {
-				return
+		last, next := f.followed[m], make(stops)
+		for _, offer := range m.ToStaple() {
+			update := func(result policy.OCSP) { m.SetOCSP(offer.Pair, result) }
+			if stop := last[offer.Pair]; stop != nil {
+				next[offer.Pair] = stop
+			} else if address := responder(offer.Pair.Leaf()); address != "" {
+				next[offer.Pair] = f.follow(offer.Pair.TLS, address, offer.OCSP, update)
+			} else if !offer.OCSP.Expires.IsZero() { // from an earlier config
+				go update(policy.OCSP{})
 			}
-			last.stop()
+		}
+		for pair, stop := range last {
+			if next[pair] == nil {
+				stop()
+			}
+		}
+		f.followed[m] = next
+		if len(next) == 0 {
 			delete(f.followed, m)
-		}
-		if served == nil {
-			return
-		}
-		update := func(result mount.OCSP) { m.SetOCSP(served.Pair, result) }
-		if address := responder(served.Pair.Leaf()); address != "" {
-			f.followed[m] = followed{served.Pair, f.follow(served.Pair.TLS, address, served.OCSP, update)}
-		} else if !served.OCSP.Expires.IsZero() { // from an earlier config
-			go update(mount.OCSP{})
 		}
 	}
 }
@@ -97,8 +99,7 @@ func (f *Fetcher) Subscriber(responder func(leaf *x509.Certificate) string) func
 // Wait returns when the context has ended and no call to storage is under way.
 func (f *Fetcher) Wait() {
 	<-f.ctx.Done()
-	f.trying.Lock()
-	defer f.trying.Unlock()
+	_ = f.trying.Acquire(context.Background(), math.MaxInt64) // that context never ends
 }
 
 // A job keeps one certificate stapled. Only its timer runs it, so it needs no lock.
@@ -108,14 +109,14 @@ type job struct {
 	responder string
 	slots     *semaphore.Weighted
 
-	result   mount.OCSP
+	result   policy.OCSP
 	failures int
 	due      time.Time // of the next try
 }
 
 // follow refreshes a staple at half its life, starting from the last result. It
 // calls update after every try, and when the staple expires.
-func (f *Fetcher) follow(cert tls.Certificate, responder string, last mount.OCSP, update func(mount.OCSP)) (stop func()) {
+func (f *Fetcher) follow(cert tls.Certificate, responder string, last policy.OCSP, update func(policy.OCSP)) (stop func()) {
 	var host string
 	if u, err := url.Parse(responder); err == nil {
 		host = u.Host
@@ -139,7 +140,7 @@ func (f *Fetcher) follow(cert tls.Certificate, responder string, last mount.OCSP
 }
 
 // untilRefresh returns the time that is left of the first half of a result's life.
-func untilRefresh(r mount.OCSP) time.Duration {
+func untilRefresh(r policy.OCSP) time.Duration {
 	return max(0, time.Until(r.ThisUpdate.Add(r.Expires.Sub(r.ThisUpdate)/2)))
 }
 
@@ -166,7 +167,7 @@ func (j *job) run(ctx context.Context) {
 		}
 	}
 	if j.result.Staple != nil && !time.Now().Before(j.result.Expires) {
-		j.result = mount.OCSP{}
+		j.result = policy.OCSP{}
 		j.fetcher.warn(j.cert.Leaf, errExpired)
 	}
 }
@@ -182,8 +183,10 @@ func (j *job) try(ctx context.Context) (err error) {
 		return err
 	}
 	defer j.slots.Release(1)
-	j.fetcher.trying.RLock()
-	defer j.fetcher.trying.RUnlock()
+	if err := j.fetcher.trying.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer j.fetcher.trying.Release(1)
 	// OCSP names a certificate by SHA-1 digests, on which FIPS 140-only mode panics.
 	// They protect nothing, and the client verifies the staple itself.
 	fips140.WithoutEnforcement(func() { j.result, err = j.fetcher.fetch(ctx, j.cert, j.responder, j.result) })

@@ -13,15 +13,15 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/crypto/ocsp"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
 func TestRefreshAtHalfLife(t *testing.T) {
 	run(t, func(t *testing.T, r *rig) {
 		cert := r.leaf("ocsp.test")
-		o := r.follow(cert, mount.OCSP{})
+		o := r.follow(cert, policy.OCSP{})
 		pass(life)
 		r.wantAsked(0, life/2, life)
 		resp, err := ocsp.ParseResponseForCert(o.last().Staple, cert.Certificate, r.ca.Certificate)
@@ -40,7 +40,7 @@ func TestRefreshAtHalfLife(t *testing.T) {
 func TestRetriesWithGrowingPauses(t *testing.T) {
 	run(t, func(t *testing.T, r *rig) {
 		r.set(down)
-		o := r.follow(r.leaf("ocsp.test"), mount.OCSP{})
+		o := r.follow(r.leaf("ocsp.test"), policy.OCSP{})
 		pass(time.Minute)
 		if warnings := r.warned(); len(warnings) > 0 {
 			t.Errorf("it warned early: %v", warnings)
@@ -74,7 +74,7 @@ func TestStapleIsDroppedWhenItExpires(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			run(t, func(t *testing.T, r *rig) {
-				o := r.follow(r.leaf("ocsp.test"), mount.OCSP{})
+				o := r.follow(r.leaf("ocsp.test"), policy.OCSP{})
 				r.set(failure(r))
 				if pass(life - time.Second); o.last().Staple == nil {
 					t.Error("the staple was dropped early")
@@ -95,7 +95,7 @@ func TestStapleIsDroppedWhenItExpires(t *testing.T) {
 
 func TestStapleExpiresWhileARequestHangs(t *testing.T) {
 	run(t, func(t *testing.T, r *rig) {
-		o := r.follow(r.leaf("hung.test"), mount.OCSP{Staple: []byte("old"), ThisUpdate: time.Now().Add(-life), Expires: time.Now().Add(time.Second)})
+		o := r.follow(r.leaf("hung.test"), policy.OCSP{Staple: []byte("old"), ThisUpdate: time.Now().Add(-life), Expires: time.Now().Add(time.Second)})
 		pass(time.Second)
 		if updates := o.all(); len(updates) != 1 || updates[0].Staple != nil {
 			t.Errorf("want one update with no staple, got %v", updates)
@@ -106,7 +106,7 @@ func TestStapleExpiresWhileARequestHangs(t *testing.T) {
 func TestRevocation(t *testing.T) {
 	run(t, func(t *testing.T, r *rig) {
 		cert := r.leaf("ocsp.test")
-		o := r.follow(cert, mount.OCSP{})
+		o := r.follow(cert, policy.OCSP{})
 		r.set(r.revoked)
 		if pass(life / 2); !o.last().Revoked {
 			t.Fatal("the revocation is not reported")
@@ -170,7 +170,7 @@ func TestWhichResponsesAreStapled(t *testing.T) {
 					test.edit(resp)
 					return r.ca
 				})
-				o := r.follow(r.leaf("ocsp.test"), mount.OCSP{})
+				o := r.follow(r.leaf("ocsp.test"), policy.OCSP{})
 				r.wantAsked(0)
 				if got := o.last().Staple != nil; got != test.stapled {
 					t.Errorf("stapled is %v, want %v", got, test.stapled)
@@ -184,7 +184,7 @@ func TestIssuerIsFetchedWhenTheChainLacksIt(t *testing.T) {
 	run(t, func(t *testing.T, r *rig) {
 		cert := r.leaf("ocsp.test", func(c *pki.Cert) { c.IssuingCertificateURL = []string{"http://ca.test"} })
 		cert.Parent = nil
-		if r.follow(cert, mount.OCSP{}).last().Staple == nil {
+		if r.follow(cert, policy.OCSP{}).last().Staple == nil {
 			t.Error("there is no staple")
 		}
 	})
@@ -193,7 +193,7 @@ func TestIssuerIsFetchedWhenTheChainLacksIt(t *testing.T) {
 func TestLastResultSparesARequest(t *testing.T) {
 	run(t, func(t *testing.T, r *rig) {
 		cert := r.leaf("ocsp.test")
-		last := r.follow(cert, mount.OCSP{}).last()
+		last := r.follow(cert, policy.OCSP{}).last()
 		pass(time.Hour)
 		r.storage = &certmagic.FileStorage{Path: t.TempDir()}
 		r.restart()
@@ -216,11 +216,11 @@ func TestStoredStapleServesAfterARestart(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			run(t, func(t *testing.T, r *rig) {
 				cert := r.leaf("ocsp.test")
-				r.follow(cert, mount.OCSP{})
+				r.follow(cert, policy.OCSP{})
 				r.restart()
 				r.set(down)
 				pass(test.age)
-				if got := r.follow(cert, mount.OCSP{}).last().Staple != nil; got != test.stapled {
+				if got := r.follow(cert, policy.OCSP{}).last().Staple != nil; got != test.stapled {
 					t.Errorf("stapled is %v, want %v", got, test.stapled)
 				}
 				r.wantAsked(test.asked...)
@@ -238,7 +238,7 @@ func TestCertMagicFindsTheStoredStaple(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			run(t, func(t *testing.T, r *rig) {
 				cert := r.leaf("127.0.0.1:0", option) // CertMagic can reach no responder there
-				want := r.follow(cert, mount.OCSP{}).last().Staple
+				want := r.follow(cert, policy.OCSP{}).last().Staple
 
 				cache := certmagic.NewCache(certmagic.CacheOptions{
 					GetConfigForCert: func(certmagic.Certificate) (*certmagic.Config, error) { return nil, errors.ErrUnsupported },
@@ -259,10 +259,10 @@ func TestCertMagicFindsTheStoredStaple(t *testing.T) {
 func TestHungResponderHoldsUpNoOther(t *testing.T) {
 	run(t, func(t *testing.T, r *rig) {
 		for range 3 * maxRequests {
-			r.follow(r.leaf("hung.test"), mount.OCSP{})
+			r.follow(r.leaf("hung.test"), policy.OCSP{})
 		}
 		r.wantAsked(make([]time.Duration, maxRequests)...)
-		if r.follow(r.leaf("ocsp.test"), mount.OCSP{}).last().Staple == nil {
+		if r.follow(r.leaf("ocsp.test"), policy.OCSP{}).last().Staple == nil {
 			t.Error("the healthy responder's certificate has no staple")
 		}
 	})
@@ -275,7 +275,7 @@ func TestStop(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			run(t, func(t *testing.T, r *rig) {
-				o := r.follow(r.leaf("ocsp.test"), mount.OCSP{})
+				o := r.follow(r.leaf("ocsp.test"), policy.OCSP{})
 				stop(r, o)
 				pass(2 * life)
 				r.wantAsked(0)
@@ -307,7 +307,7 @@ func TestWaitForStorage(t *testing.T) {
 			run(t, func(t *testing.T, r *rig) {
 				r.storage = slowStorage{r.storage, test.delay}
 				r.restart()
-				r.follow(r.leaf("ocsp.test"), mount.OCSP{})
+				r.follow(r.leaf("ocsp.test"), policy.OCSP{})
 				r.cancel()
 				r.Wait()
 				if got := time.Since(r.began); got != test.want {

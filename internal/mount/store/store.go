@@ -47,7 +47,7 @@ type Store struct {
 // newStore spells out the key. Its id is the SHA-256, in hex, of the JSON array of
 // the path, certificate, key and password_file options followed by the sorted names.
 func newStore(storage Storage, purpose string, o mount.PairOptions, warn func(error)) *Store {
-	fields := append([]string{o.Path, o.Certificate, o.Key, o.PasswordFile}, slices.Sorted(slices.Values(o.Names))...)
+	fields := append([]string{o.Path, o.Certificate, o.Key, o.PasswordFile}, slices.Sorted(slices.Values(o.GivenNames))...)
 	id, _ := json.Marshal(fields) // strings always encode
 	key := fmt.Sprintf("certmount/v1/%s/%x.pem", purpose, sha256.Sum256(id))
 	return &Store{storage: storage, key: key, names: o.Names, warn: warn}

@@ -216,7 +216,7 @@ func TestPersistTriesAgain(t *testing.T) {
 
 // The value and its key are spelled out here, since later releases must open them.
 func TestFormatVersion1(t *testing.T) {
-	identity := mount.PairOptions{Path: "/etc/tls", Key: "k.pem", Names: []string{"b.test", "a.test"}}
+	identity := mount.PairOptions{Path: "/etc/tls", Key: "k.pem", GivenNames: []string{"b.test", "a.test"}}
 	const key = "certmount/v1/persist/ff786f54b36f1f4f57f08bcdb48b82b99573a12cbd52df9616b2c6eeff1ad786.pem"
 	if got := newStore(nil, persist, identity, nil).key; got != key {
 		t.Fatalf("got %s, want %s", got, key)

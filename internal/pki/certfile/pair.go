@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
@@ -141,17 +142,6 @@ func (p *Pair) ExtraSubjects() []string {
 	return subjects
 }
 
-// ExtrasExpire returns when the first of those expires, or the zero time.
-func (p *Pair) ExtrasExpire() time.Time {
-	var first time.Time
-	for i, cert := range p.issuers {
-		if i == 0 || cert.NotAfter.Before(first) {
-			first = cert.NotAfter
-		}
-	}
-	return first
-}
-
 // Equal compares the chains. Equal leaves imply equal keys.
 func (p *Pair) Equal(other *Pair) bool {
 	return p == other || p != nil && other != nil && slices.EqualFunc(p.TLS.Certificate, other.TLS.Certificate, bytes.Equal)
@@ -165,29 +155,6 @@ func (p *Pair) LacksIssuer() bool { return !SelfIssued(p.Leaf()) && !namesIssuer
 
 // AwaitsIssuer reports whether the leaf has come ahead of its side file.
 func (p *Pair) AwaitsIssuer() bool { return p.awaitsIssuer }
-
-// LostIssuer returns the intermediate that issued p's leaf, if old carries it
-// and p does not. If p is ahead of its side file, it returns old's issuer.
-func (p *Pair) LostIssuer(old *Pair) *x509.Certificate {
-	if len(old.issuers) == 0 {
-		return nil
-	}
-	if p.awaitsIssuer {
-		return old.issuers[0]
-	}
-	// Nearly every rotation keeps the issuers, and needs no signature checked.
-	if slices.EqualFunc(p.TLS.Certificate[1:], old.TLS.Certificate[1:], bytes.Equal) {
-		return nil
-	}
-	if i, _ := FindIssuer(p.Leaf(), p.issuers); i >= 0 {
-		return nil
-	}
-	carried := old.issuers
-	if i, _ := FindIssuer(p.Leaf(), carried); i >= 0 && !SelfIssued(carried[i]) {
-		return carried[i]
-	}
-	return nil
-}
 
 // PEM encodes the chain and then the key, so that a cut value has no key.
 func (p *Pair) PEM() ([]byte, error) {
@@ -235,4 +202,14 @@ func Covers(cert *x509.Certificate, name string) bool {
 // CoversAll is Covers for every one of the names.
 func CoversAll(cert *x509.Certificate, names []string) bool {
 	return !slices.ContainsFunc(names, func(name string) bool { return !Covers(cert, name) })
+}
+
+// Permits reports whether a certificate's extended key usage allows a role.
+func Permits(cert *x509.Certificate, role status.Role) bool {
+	usage := x509.ExtKeyUsageServerAuth
+	if role == status.RoleClient {
+		usage = x509.ExtKeyUsageClientAuth
+	}
+	return len(cert.ExtKeyUsage)+len(cert.UnknownExtKeyUsage) == 0 ||
+		slices.Contains(cert.ExtKeyUsage, usage) || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageAny)
 }

@@ -2,27 +2,63 @@ package policy
 
 import (
 	"crypto/x509"
+	"net"
+	"net/netip"
 	"slices"
 	"strings"
+
+	"golang.org/x/net/idna"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// Coverage is a certificate's subject alternative names, sorted. Unlike
-// VerifyHostname, a lookup does not go through all of them. Nobody may change it.
+// Coverage is the subject alternative names that a client can match, in normal
+// form and sorted. Unlike VerifyHostname, a lookup does not go through all of
+// them. Nobody may change it.
 type Coverage []string
 
 // CoverageOf leaves out the common name, which clients ignore.
 func CoverageOf(leaf *x509.Certificate) Coverage {
-	if len(leaf.DNSNames) == 1 && len(leaf.IPAddresses)+len(leaf.URIs)+len(leaf.EmailAddresses) == 0 && leaf.DNSNames[0] == strings.ToLower(leaf.DNSNames[0]) {
-		return leaf.DNSNames // the usual case needs no copy
+	if names := leaf.DNSNames; len(names) == 1 && len(leaf.IPAddresses)+len(leaf.URIs)+len(leaf.EmailAddresses) == 0 &&
+		names[0] == strings.ToLower(names[0]) && IsHostName(names[0]) {
+		return names // the usual case needs no copy
 	}
-	withoutCommonName := *leaf
-	withoutCommonName.Subject.CommonName = ""
-	return certfile.Names(&withoutCommonName)
+	return certfile.Names(&x509.Certificate{
+		DNSNames:    slices.DeleteFunc(slices.Clone(leaf.DNSNames), func(name string) bool { return !IsHostName(name) }),
+		IPAddresses: leaf.IPAddresses, URIs: leaf.URIs, EmailAddresses: leaf.EmailAddresses,
+	})
 }
 
-// Has reports whether the certificate has exactly this name, in lower case.
+// IsHostName reports whether clients can match a DNS name. CertMagic would also
+// match an address that is written as one, and *.*.* to any name of three labels.
+func IsHostName(name string) bool {
+	return name != "" && !strings.ContainsAny(strings.TrimPrefix(name, "*."), "* @/") && !isAddress(name)
+}
+
+func isAddress(name string) bool {
+	// The first test spares most names the cost of an error.
+	return (strings.Trim(name, "0123456789.") == "" || strings.Contains(name, ":")) && net.ParseIP(name) != nil
+}
+
+// Normal returns the one form in which names are compared: ASCII in lower case
+// with no trailing dot, or an address as Go prints it. A URI stays as it is.
+func Normal(name string) string {
+	if ip, err := netip.ParseAddr(strings.Trim(name, "[]")); err == nil {
+		return ip.Unmap().WithZone("").String()
+	}
+	if strings.Contains(name, ":") {
+		return name
+	}
+	if ascii, err := lookupProfile.ToASCII(name); err == nil && !strings.Contains(name, "@") {
+		name = ascii
+	}
+	return strings.ToLower(strings.TrimSuffix(name, "."))
+}
+
+// lookupProfile maps names as browsers do, but lets wildcards and underscores pass.
+var lookupProfile = idna.New(idna.MapForLookup(), idna.StrictDomainName(false))
+
+// Has reports whether the certificate has exactly this name.
 func (c Coverage) Has(name string) bool {
 	_, found := slices.BinarySearch(c, name)
 	return found
@@ -31,28 +67,25 @@ func (c Coverage) Has(name string) bool {
 // Covers reports whether it has the name or a wildcard for it.
 func (c Coverage) Covers(name string) bool { return c.Has(name) || c.Has(Wildcard(name)) }
 
-// Wildcard returns the wildcard that covers a name, or "" if it has one label.
+// Serves reports whether it covers a site's host or, if that is a wildcard, any name under it.
+func (c Coverage) Serves(host string) bool {
+	return c.Covers(host) || strings.Contains(host, "*") && slices.ContainsFunc(c, func(name string) bool { return Matches(host, name) })
+}
+
+// Without returns the names that another certificate does not cover.
+func (c Coverage) Without(other Coverage) []string {
+	return slices.DeleteFunc(slices.Clone(c), other.Covers)
+}
+
+// Matches reports whether a name fits a site's host, in which any label may be a star.
+func Matches(host, name string) bool {
+	return slices.EqualFunc(strings.Split(host, "."), strings.Split(name, "."), func(a, b string) bool { return a == "*" || a == b })
+}
+
+// Wildcard returns the wildcard that covers a name, or "" if none can.
 func Wildcard(name string) string {
-	if dot := strings.IndexByte(name, '.'); dot > 0 {
+	if dot := strings.IndexByte(name, '.'); dot > 0 && !strings.ContainsAny(name, "@/") && !isAddress(name) {
 		return "*" + name[dot:]
 	}
 	return ""
-}
-
-func droppedNames(old, leaf *x509.Certificate) []string {
-	return slices.DeleteFunc(slices.Clone(CoverageOf(old)), CoverageOf(leaf).Covers)
-}
-
-// lostHosts returns the hosts that old covers and leaf does not.
-func lostHosts(hosts []string, old, leaf *x509.Certificate) (lost []string) {
-	if len(hosts) == 0 || len(droppedNames(old, leaf)) == 0 {
-		return nil
-	}
-	had, has := CoverageOf(old), CoverageOf(leaf)
-	for _, host := range hosts {
-		if had.Covers(host) && !has.Covers(host) {
-			lost = append(lost, host)
-		}
-	}
-	return lost
 }

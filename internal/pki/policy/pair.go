@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"crypto/x509"
 	"slices"
 	"time"
 
@@ -10,142 +9,130 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Inputs are all that bears on a pair besides the files and the clock.
+// Inputs are all that bears on a decision besides the clock.
 type Inputs struct {
-	Path  string
-	Role  status.Role
-	Names []string
-	Hosts []string // in lower case
-	Allow []fault.Reason
-	// Roots are those of the trust option, or nil.
-	Roots *x509.CertPool
-	// SystemRoots is called only when a chain has to be verified against them.
-	SystemRoots func() *x509.CertPool
-	// Verified is that of the last outcome.
-	Verified *Verified
-	// Revoked is set if the OCSP responder says so of the served certificate.
-	Revoked bool
-	// Conflict, if set, says that another mount has one of the candidate's names.
-	Conflict *fault.Fault
+	Path string
+	// Files are what the mount's files parsed into, and Candidate is their pair, if any.
+	Files             certfile.Parsed
+	Candidate, Served *Offer
+	Names             []string
+	Demands
+	// Conflict returns the fault of a candidate that adds a name of another mount, or nil.
+	Conflict func(verified bool) *fault.Fault
 }
 
-// Decide chooses between the candidate on disk and the served pair, which may be nil.
-func Decide(candidate certfile.Parsed, served *certfile.Pair, in Inputs, now time.Time) Decision[certfile.Pair] {
-	c := &comparison{candidate, in, now}
-	d := c.choose(served)
-	d.Verified = c.Verified
-	if candidate.Pair != nil {
-		d.Next = certfile.NextDate([]*x509.Certificate{candidate.Leaf}, now)
-	}
-	if d.Serve == nil {
-		return d
-	}
+// A Decision says what a mount is to serve, which is nil for nothing, and why.
+type Decision struct {
+	Serve   *Offer
+	Verdict Verdict // on Serve
+	// LastGood is for the next decision.
+	LastGood LastGood
+	// AwaitsStaple is set if only its OCSP responder holds the candidate back.
+	AwaitsStaple bool
+	Outcome
+}
 
-	if d.State == status.Current {
-		d.Warnings = slices.Clone(candidate.Repairs)
-		if d.Fault != nil && d.Fault.Reason != fault.Expired {
-			d.Warnings = append(d.Warnings, "served for lack of a better pair: "+d.Fault.Message(in.Path))
+// Decide chooses between the candidate on disk and the served pair.
+func Decide(in Inputs, now time.Time) Decision {
+	d := Decision{Serve: in.Served, LastGood: in.LastGood, Outcome: Outcome{State: status.Current}}
+	if in.Served != nil {
+		d.Verdict = Check(in.Served, &in.Demands, now)
+		d.noteGood(in.HasTrust)
+		in.LastGood = d.LastGood
+		if in.LastGood.Leaf == nil { // none has worked, so the served one is the measure
+			in.LastGood = d.asGood(in.HasTrust)
 		}
 	}
-	if served != nil && d.Serve != served {
-		d.Notes = c.rotationNotes(served)
+	refusal := in.unusable()
+	if refusal == nil && in.Candidate != in.Served {
+		v := Check(in.Candidate, &in.Demands, now)
+		d.Next = v.Next
+		if !in.improves(v, d.Verdict) {
+			refusal = in.blame(v.Faults[0])
+			d.AwaitsStaple = v.WorksBut(fault.NoStaple) || v.RevokedByResponder
+		} else if refusal = in.Conflict(v.Verified); refusal == nil {
+			d.Serve, d.Verdict, d.Notes = in.Candidate, v, in.rotationNotes(v)
+			d.noteGood(in.HasTrust)
+		}
 	}
-	if d.Serve == served && in.Revoked {
-		d.markRevoked(in.Path)
+	if refusal != nil {
+		d.State, d.Fault = StateOf(refusal, d.Serve != nil), refusal
 	}
-	d.warnOfChain(d.Serve)
-	d.warnOfDates(d.Serve, now)
+	if d.Serve != nil {
+		d.report(&in, now)
+	}
 	return d
 }
 
-// A comparison holds the arguments of Decide.
-type comparison struct {
-	certfile.Parsed
-	Inputs
-	now time.Time
+func (d *Decision) asGood(hasTrust bool) LastGood {
+	return LastGood{d.Serve.Pair.Leaf(), d.Serve.Pair.Issuers(), len(d.Serve.Paths.chains) > 0 && !hasTrust}
 }
 
-func (c *comparison) choose(served *certfile.Pair) Decision[certfile.Pair] {
-	if f := c.unusable(); f != nil {
-		return Reject(served, f)
+func (d *Decision) noteGood(hasTrust bool) {
+	if d.Verdict.Works() {
+		d.LastGood = d.asGood(hasTrust)
 	}
-	serve := served
-	if !c.Pair.Equal(served) {
-		// A pair that is held back takes over when it alone is valid.
-		if f := c.hold(served); f != nil && served != nil && (certfile.InDate(served.Leaf(), c.now) || !certfile.InDate(c.Leaf, c.now)) {
-			return Reject(served, f)
-		}
-		if c.Conflict != nil {
-			return Reject(served, c.Conflict)
-		}
-		serve = c.Pair
+}
+
+// improves reports whether clients are no worse off with the candidate.
+func (in *Inputs) improves(candidate, served Verdict) bool {
+	switch {
+	case in.Served == nil, candidate.Works():
+		return true
+	case served.Works(), !candidate.InDate:
+		return false
+	case !served.InDate, certfile.IsTemporary(in.Served.Pair.Leaf()):
+		return true
 	}
-	return Decision[certfile.Pair]{Serve: serve, Outcome: Outcome{State: status.Current, Fault: c.hold(nil)}}
+	var reasons []fault.Reason
+	for _, f := range served.Faults {
+		reasons = append(reasons, f.Reason)
+	}
+	return candidate.WorksBut(reasons...) && len(in.Candidate.LostHosts(in.Served.Pair.Leaf(), &in.Demands)) == 0
 }
 
 // unusable returns why the candidate must never be served.
-func (c *comparison) unusable() *fault.Fault {
-	if c.Pair == nil {
-		return c.Fault
+func (in *Inputs) unusable() *fault.Fault {
+	if in.Candidate == nil {
+		return in.Files.Fault
 	}
-	if c.Role == status.RoleServer && len(c.Leaf.DNSNames) == 0 && len(certfile.Names(c.Leaf)) == 0 {
-		return fault.New(fault.Malformed, c.Certificate, "the certificate has no name to be served under").
+	leaf := in.Files.Leaf
+	if in.Role == status.RoleServer && len(leaf.DNSNames) == 0 && len(certfile.Names(leaf)) == 0 {
+		return fault.New(fault.Malformed, in.Files.Certificate, "the certificate has no name to be served under").
 			Fix("issue it with a subject alternative name")
 	}
-	for _, name := range c.Names {
-		if !certfile.Covers(c.Leaf, name) {
-			return fault.New(fault.MissingName, c.Certificate, "the certificate does not cover %s", name).
+	for _, name := range in.Names {
+		if !in.Candidate.Coverage.Covers(name) {
+			return fault.New(fault.MissingName, in.Files.Certificate, "the certificate does not cover %s; it has %s", name, Abridge(in.Candidate.Coverage)).
 				Fix("issue it with that subject alternative name, or change the names option")
 		}
 	}
 	return nil
 }
 
-// hold returns the first reason, not allowed, to hold the candidate back. The
-// start date comes last, since it alone passes by waiting.
-func (c *comparison) hold(served *certfile.Pair) *fault.Fault {
-	counts := func(reason fault.Reason) bool { return !slices.Contains(c.Allow, reason) }
-	leaf, file := c.Leaf, c.Certificate
-	if counts(fault.Expired) && c.now.After(leaf.NotAfter) {
-		return fault.New(fault.Expired, file, "the certificate expired at %s", date(leaf.NotAfter)).Fix("renew it")
-	}
-	if counts(fault.Temporary) && certfile.IsTemporary(leaf) && (served == nil || !certfile.IsTemporary(served.Leaf())) {
-		return fault.New(fault.Temporary, file, "the certificate is cert-manager's placeholder").
-			Fix("see why the Certificate is not ready")
-	}
-	if counts(fault.WrongUsage) && !permits(leaf, c.Role) {
-		return fault.New(fault.WrongUsage, file, "the certificate's extended key usage rules out a TLS %s", c.Role).
-			Fix("issue it with the usage " + string(c.Role) + " auth")
-	}
-	if counts(fault.LostIntermediate) && served != nil {
-		if c.Pair.LostIssuer(served) != nil {
-			return fault.New(fault.LostIntermediate, file, "the chain lacks its issuer %q, and the served one is whole", leaf.Issuer).
-				Fix("deliver the full chain")
-		}
-	}
-	if counts(fault.LostName) && served != nil {
-		if lost := lostHosts(c.Hosts, served.Leaf(), leaf); len(lost) > 0 {
-			return fault.New(fault.LostName, file, "the certificate does not cover %s, which the served one does", abridge(lost)).
-				Fix("issue it for that name, take the name out of the site, or set allow lost_name")
-		}
-	}
-	if !counts(fault.Untrusted) {
-		c.Verified = nil
-	} else if f := c.untrusted(served); f != nil {
-		return f
-	}
-	if counts(fault.NotYetValid) && c.now.Before(leaf.NotBefore) {
-		return fault.New(fault.NotYetValid, file, "the certificate is not valid before %s", date(leaf.NotBefore)).
-			Fix("wait, or check the clocks")
-	}
-	return nil
+// blame names the candidate's file in one of its faults.
+func (in *Inputs) blame(f *fault.Fault) *fault.Fault {
+	f.File = in.Files.Certificate
+	return f
 }
 
-func permits(cert *x509.Certificate, role status.Role) bool {
-	usage := x509.ExtKeyUsageServerAuth
-	if role == status.RoleClient {
-		usage = x509.ExtKeyUsageClientAuth
+// report gives the outcome the fault and the warnings of what is served. A fault
+// of the files comes first, unless what is served is revoked.
+func (d *Decision) report(in *Inputs, now time.Time) {
+	if d.State == status.Current {
+		d.Warnings = slices.Clone(in.Files.Repairs)
 	}
-	return len(cert.ExtKeyUsage)+len(cert.UnknownExtKeyUsage) == 0 ||
-		slices.Contains(cert.ExtKeyUsage, usage) || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageAny)
+	if !d.Verdict.Works() {
+		own := d.Verdict.Faults[0]
+		if d.State == status.Current {
+			d.Fault = in.blame(own)
+		} else if own.Reason == fault.Revoked {
+			d.Warnings, d.Fault = append(d.Warnings, d.Fault.Message(in.Path)), own
+		}
+		if own.Reason != fault.Expired {
+			d.Warnings = append(d.Warnings, "served for lack of a better pair: "+own.Message(in.Path))
+		}
+	}
+	d.warnOfChain(d.Serve)
+	d.warnOfDates(now)
 }

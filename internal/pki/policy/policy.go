@@ -1,5 +1,5 @@
-// Package policy decides what replaces what. Its functions do no I/O, read no
-// clock and change nothing.
+// Package policy says whether a pair works, in [Check], and from that what
+// replaces what, in [Decide]. It does no I/O, and is given the time.
 package policy
 
 import (
@@ -8,12 +8,6 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
-
-// A Decision says what a mount is to serve, which is nil for nothing, and why.
-type Decision[T any] struct {
-	Serve *T
-	Outcome
-}
 
 // An Outcome is what a decision has to report.
 type Outcome struct {
@@ -26,22 +20,19 @@ type Outcome struct {
 	// ExpiredWarning is the warning that what is served has expired.
 	ExpiredWarning string
 
-	// Verified is for the inputs of the next decision.
-	Verified *Verified
-
 	// Next is when the decision may change by the clock alone, or the zero time.
 	Next time.Time
 }
 
-// Reject is the decision on files that must not replace what is served.
-func Reject[T any](served *T, f *fault.Fault) Decision[T] {
-	d := Decision[T]{Serve: served, Outcome: Outcome{State: status.Stale, Fault: f}}
-	if served == nil {
-		d.State = status.Failed
-	} else if f.Reason == fault.NotYetValid {
-		d.State = status.Pending
+// StateOf returns the state of a mount whose files have been refused.
+func StateOf(refusal *fault.Fault, serving bool) status.State {
+	switch {
+	case !serving:
+		return status.Failed
+	case refusal.Reason == fault.NotYetValid:
+		return status.Pending
 	}
-	return d
+	return status.Stale
 }
 
 func date(t time.Time) string { return t.UTC().Format(time.RFC3339) }

@@ -2,82 +2,169 @@ package policy
 
 import (
 	"bytes"
+	"cmp"
+	"crypto/fips140"
+	"crypto/sha256"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
+	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
-// Verified is the last chain of a mount that was found to verify. It spares a
-// renewal the signature checks. It never changes.
-type Verified struct {
-	pair  *certfile.Pair
-	roots *x509.CertPool
-	// public is set if the roots are the system's, for want of a trust option.
-	public bool
-	// until is when the first CA on the path expires.
-	until time.Time
+// maxRemembered bounds the chains of issuers whose paths are remembered.
+const maxRemembered = 1024
+
+// Roots are the CAs that chains are verified against. They never change.
+type Roots struct {
+	pool *x509.CertPool
+	// trust is nil without a trust mount.
+	trust *trust.Trust
+	// dated leads from the copies in the pool to the CAs themselves.
+	dated map[*x509.Certificate]*x509.Certificate
+	// pinsLeaves is set if a leaf may be trusted without its issuer.
+	pinsLeaves bool
+
+	mu         sync.Mutex
+	remembered map[[sha256.Size]byte]*Paths
 }
 
-// untrusted returns the fault of a candidate that does not verify and should.
-func (c *comparison) untrusted(served *certfile.Pair) *fault.Fault {
-	if c.Roots != nil {
-		if err := c.verify(c.Pair, c.Roots); err != nil {
-			return fault.New(fault.Untrusted, c.Certificate, "the chain from %q does not verify against the trust option: %v", c.Leaf.Issuer, err).
-				Fix("deliver the full chain from a trusted CA, add its root to the bundle, or set allow untrusted")
+// NewRoots joins the system's CAs and those of a trust mount. Either may be nil.
+func NewRoots(system *x509.CertPool, t *trust.Trust) *Roots {
+	r := &Roots{pool: cmp.Or(system, x509.NewCertPool()), trust: t, dated: make(map[*x509.Certificate]*x509.Certificate)}
+	if t != nil {
+		r.pool = r.pool.Clone()
+		for _, ca := range t.CAs {
+			r.pool.AddCert(undated(ca, r.dated))
+			r.pinsLeaves = r.pinsLeaves || !ca.IsCA
 		}
-		return nil
 	}
-
-	// With no served pair to compare with, it matters whether an earlier one verified.
-	if served == nil && (c.Verified == nil || !c.Verified.public) ||
-		served != nil && (renews(c.Pair, served) || c.verify(served, c.SystemRoots()) != nil) {
-		return nil
-	}
-	if err := c.verify(c.Pair, c.SystemRoots()); err != nil {
-		return fault.New(fault.Untrusted, c.Certificate, "the chain from %q does not verify against the system's CAs, as the last one did: %v", c.Leaf.Issuer, err).
-			Fix("deliver the full chain from a public CA; for a private one, set trust or allow untrusted")
-	}
-	return nil
+	return r
 }
 
-// verify leaves the leaf's own dates and usage to the other rules.
-func (c *comparison) verify(pair *certfile.Pair, roots *x509.CertPool) error {
-	if last := c.Verified; last != nil && last.roots == roots && c.now.Before(last.until) && (last.pair == pair || renews(pair, last.pair)) {
-		c.Verified = &Verified{pair, roots, last.public, last.until}
-		return nil
-	}
-	leaf, at := pair.Leaf(), c.now
-	if at.Before(leaf.NotBefore) {
-		at = leaf.NotBefore
-	} else if at.After(leaf.NotAfter) {
-		at = leaf.NotAfter
-	}
-	options := x509.VerifyOptions{Roots: roots, Intermediates: x509.NewCertPool(), CurrentTime: at, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
-	for _, issuer := range pair.Issuers() {
-		options.Intermediates.AddCert(issuer)
-	}
-	chains, err := leaf.Verify(options)
-	if invalid, ok := err.(x509.CertificateInvalidError); ok { //nolint:errorlint // Verify does not wrap it
-		invalid.Detail = "" // it has the time, which would make the fault new at each poll
-		return invalid
-	} else if err != nil {
-		return err
-	}
-	c.Verified = &Verified{pair: pair, roots: roots, public: c.Roots == nil, until: certfile.NextDate(chains[0][min(1, len(chains[0])-1):], at)}
-	return nil
+// Paths are the ways from a leaf to some roots, whatever their dates and usages.
+// So they hold for as long as the roots do, and no chain is verified twice.
+type Paths struct {
+	roots *Roots
+	// chains have the CAs above the leaf.
+	chains [][]*x509.Certificate
+	// failure says why there are none, and defect why there would be none under any root.
+	failure, defect string
+	// general is set if they hold for any leaf of the same issuers.
+	general bool
 }
 
-// renews reports whether pair verifies wherever old does: it has the same issuers
-// and signature algorithm, and no new name that a constraint could rule out.
-func renews(pair, old *certfile.Pair) bool {
-	a, b := pair.Leaf(), old.Leaf()
-	// The reader has checked the signature of an issuer in the chain. For one
-	// outside it, the key ID tells it from a namesake.
-	sameSigner := hasIssuer(pair) || len(a.AuthorityKeyId) > 0 && !certfile.SelfIssued(a)
-	return sameSigner && bytes.Equal(a.RawIssuer, b.RawIssuer) && bytes.Equal(a.AuthorityKeyId, b.AuthorityKeyId) &&
-		slices.EqualFunc(pair.TLS.Certificate[1:], old.TLS.Certificate[1:], bytes.Equal) &&
-		a.SignatureAlgorithm == b.SignatureAlgorithm && len(a.UnhandledCriticalExtensions) == 0 && len(droppedNames(a, b)) == 0
+// From reports whether the paths, which may be nil, were found under these roots.
+func (p *Paths) From(r *Roots) bool { return p != nil && p.roots == r }
+
+// Verified reports whether the CAs on some path are all valid.
+func (p *Paths) Verified(now time.Time) bool {
+	return slices.ContainsFunc(p.chains, func(chain []*x509.Certificate) bool { return firstOutOfDate(chain, now) == nil })
+}
+
+// PathsOf is Verify for a pair, whose leaf's signature the reader has checked. So
+// a fleet under one issuer costs one verification.
+func (r *Roots) PathsOf(pair *certfile.Pair) *Paths {
+	leaf, issuers := pair.Leaf(), pair.Issuers()
+	// With no key ID, the reader takes a signature that does not fit for a namesake's.
+	if r.pinsLeaves || !hasIssuer(pair) || len(leaf.AuthorityKeyId) == 0 || !bytes.Equal(leaf.AuthorityKeyId, issuers[0].SubjectKeyId) ||
+		!bytes.Equal(leaf.RawIssuer, issuers[0].RawSubject) || len(leaf.UnhandledCriticalExtensions) > 0 {
+		return r.Verify(leaf, issuers)
+	}
+	key := sha256.Sum256(append(slices.Concat(pair.TLS.Certificate[1:]...), byte(leaf.SignatureAlgorithm)))
+	r.mu.Lock()
+	paths := r.remembered[key]
+	r.mu.Unlock()
+	if paths != nil {
+		return paths
+	}
+	if paths = r.Verify(leaf, issuers); paths.general {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if r.remembered == nil || len(r.remembered) >= maxRemembered {
+			r.remembered = make(map[[sha256.Size]byte]*Paths)
+		}
+		r.remembered[key] = paths
+	}
+	return paths
+}
+
+// Verify finds the paths of a leaf.
+func (r *Roots) Verify(leaf *x509.Certificate, issuers []*x509.Certificate) *Paths {
+	dated := make(map[*x509.Certificate]*x509.Certificate)
+	options := x509.VerifyOptions{Roots: r.pool, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
+	for _, issuer := range issuers {
+		options.Intermediates.AddCert(undated(issuer, dated))
+	}
+	chains, err := verify(undated(leaf, dated), options)
+	_, unknown := errors.AsType[x509.UnknownAuthorityError](err)
+	p := &Paths{roots: r, general: (err == nil || unknown) && !slices.ContainsFunc(issuers, hasConstraints)}
+	for _, chain := range chains {
+		above := make([]*x509.Certificate, len(chain)-1)
+		for i, ca := range chain[1:] {
+			above[i] = cmp.Or(dated[ca], r.dated[ca], ca)
+		}
+		p.chains = append(p.chains, above)
+		p.general = p.general && len(above) > 0 && !slices.ContainsFunc(above, hasConstraints)
+	}
+	if err == nil {
+		return p
+	}
+	// The root is unknown here, but the links that were delivered must hold.
+	p.failure, options.Roots = err.Error(), x509.NewCertPool()
+	options.Roots.AddCert(undated(top(leaf, linked(leaf, issuers)), dated))
+	if _, err := verify(undated(leaf, dated), options); err != nil {
+		p.defect, p.general = err.Error(), false
+	}
+	return p
+}
+
+// verify describes what clients will do, so FIPS 140-only mode has no say in it.
+func verify(leaf *x509.Certificate, options x509.VerifyOptions) (chains [][]*x509.Certificate, err error) {
+	fips140.WithoutEnforcement(func() { chains, err = leaf.Verify(options) })
+	return chains, err
+}
+
+// undated returns a copy that is always valid, and files the original under it.
+func undated(cert *x509.Certificate, originals map[*x509.Certificate]*x509.Certificate) *x509.Certificate {
+	always := *cert
+	always.NotBefore, always.NotAfter = time.Time{}, time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC)
+	originals[&always] = cert
+	return &always
+}
+
+func hasConstraints(ca *x509.Certificate) bool {
+	nameConstraints := asn1.ObjectIdentifier{2, 5, 29, 30}
+	return slices.ContainsFunc(ca.Extensions, func(e pkix.Extension) bool { return e.Id.Equal(nameConstraints) })
+}
+
+// linked returns the issuers that lead up from a leaf. A chain has them first.
+func linked(leaf *x509.Certificate, issuers []*x509.Certificate) []*x509.Certificate {
+	for i, ca := range issuers {
+		if below := top(leaf, issuers[:i]); certfile.SelfIssued(below) || !certfile.MayHaveIssued(ca, below.RawIssuer, below.AuthorityKeyId) {
+			return issuers[:i]
+		}
+	}
+	return issuers
+}
+
+func top(leaf *x509.Certificate, path []*x509.Certificate) *x509.Certificate {
+	if len(path) == 0 {
+		return leaf
+	}
+	return path[len(path)-1]
+}
+
+func firstOutOfDate(certs []*x509.Certificate, now time.Time) *x509.Certificate {
+	for _, cert := range certs {
+		if !certfile.InDate(cert, now) {
+			return cert
+		}
+	}
+	return nil
 }

@@ -2,12 +2,13 @@ package policy
 
 import (
 	"crypto/rsa"
+	"crypto/x509"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 const (
@@ -21,24 +22,37 @@ func hasIssuer(pair *certfile.Pair) bool {
 	return !pair.LacksIssuer() && !certfile.SelfIssued(pair.Leaf())
 }
 
-// rotationNotes says how the candidate, which replaces old, is likely to fail clients.
-func (c *comparison) rotationNotes(old *certfile.Pair) (notes []string) {
-	if dropped := droppedNames(old.Leaf(), c.Leaf); len(dropped) > 0 {
-		notes = append(notes, "the certificate no longer covers "+abridge(dropped))
+// rotationNotes says how the candidate, which replaces the served pair, is likely to fail clients.
+func (in *Inputs) rotationNotes(v Verdict) (notes []string) {
+	if in.Served == nil {
+		return nil
 	}
-	verified := c.Verified != nil && c.Verified.pair == c.Pair
+	old, pair := in.Served.Pair, in.Candidate.Pair
+	if dropped := in.Served.Coverage.Without(in.Candidate.Coverage); len(dropped) > 0 {
+		notes = append(notes, "the certificate no longer covers "+Abridge(dropped))
+	}
+	if pair.Leaf().PublicKeyAlgorithm == x509.Ed25519 && old.Leaf().PublicKeyAlgorithm != x509.Ed25519 {
+		notes = append(notes, "the key is now Ed25519, which browsers refuse; use ECDSA or RSA, unless all clients support it")
+	}
 	switch {
-	case verified:
-	case certfile.SelfIssued(c.Leaf) && !certfile.SelfIssued(old.Leaf()):
+	case v.Verified:
+	case certfile.SelfIssued(pair.Leaf()) && !certfile.SelfIssued(old.Leaf()):
 		notes = append(notes, "a self-signed certificate has replaced an issued one; deliver an issued one, unless clients trust this one")
-	case c.Pair.Bare() && hasIssuer(old) && !certfile.SelfIssued(old.Issuers()[0]):
-		notes = append(notes, fmt.Sprintf("the chain has lost its intermediate; deliver the full chain, unless clients trust %q itself", c.Leaf.Issuer))
+	case pair.Bare() && hasIssuer(old) && !certfile.SelfIssued(old.Issuers()[0]):
+		notes = append(notes, fmt.Sprintf("the chain has lost its intermediate; deliver the full chain, unless clients trust %q itself", pair.Leaf().Issuer))
 	}
 	return notes
 }
 
-func (o *Outcome) warnOfChain(served *certfile.Pair) {
-	leaf := served.Leaf()
+// warnOfChain names what only some clients refuse.
+func (o *Outcome) warnOfChain(offer *Offer) {
+	served, leaf := offer.Pair, offer.Pair.Leaf()
+	if i := slices.IndexFunc(offer.Coverage, func(name string) bool { return strings.HasPrefix(name, "*.") && strings.Count(name, ".") == 1 }); i >= 0 {
+		o.Warnings = append(o.Warnings, "the wildcard "+offer.Coverage[i]+" is over one label, which browsers and curl refuse; list the names")
+	}
+	if leaf.KeyUsage != 0 && leaf.KeyUsage&x509.KeyUsageDigitalSignature == 0 {
+		o.Warnings = append(o.Warnings, "the key usage lacks digital signature, which browsers demand; issue the certificate with it")
+	}
 	if len(served.Issuers()) > 0 && served.LacksIssuer() {
 		o.Warnings = append(o.Warnings, fmt.Sprintf("the chain has %q, which did not issue the leaf; deliver it with the intermediate %q", served.Issuers()[0].Subject, leaf.Issuer))
 	}
@@ -54,33 +68,27 @@ func (o *Outcome) warnOfChain(served *certfile.Pair) {
 	}
 }
 
-// markRevoked puts the revocation ahead of any fault of the files.
-func (o *Outcome) markRevoked(path string) {
-	if o.Fault != nil {
-		o.Warnings = append(o.Warnings, o.Fault.Message(path))
-	}
-	o.Fault = fault.New(fault.Revoked, "", "the OCSP responder says that the served certificate is revoked").Fix("deliver a new one")
-	o.Warnings = append(o.Warnings, o.Fault.Message(path))
-}
-
-func (o *Outcome) warnOfDates(served *certfile.Pair, now time.Time) {
-	leaf, extras := served.Leaf(), served.ExtrasExpire()
-	lastTenth := leaf.NotAfter.Add(-leaf.NotAfter.Sub(leaf.NotBefore) / 10)
+func (d *Decision) warnOfDates(now time.Time) {
+	start, end := d.Serve.Pair.Leaf().NotBefore, d.Verdict.NotAfter
+	lastTenth := end.Add(-end.Sub(start) / 10)
 	switch {
-	case now.After(leaf.NotAfter):
-		o.ExpiredWarning = "the served certificate expired at " + date(leaf.NotAfter) + "; renew it"
+	case now.After(end):
+		d.ExpiredWarning = "the served certificate expired at " + date(end) + "; renew it"
 	case !now.Before(lastTenth):
-		o.Warnings = append(o.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(leaf.NotAfter))
+		d.Warnings = append(d.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(end))
 	}
-	if !extras.IsZero() && now.After(extras) {
-		o.Warnings = append(o.Warnings, "a certificate in the chain expired at "+date(extras))
+	if ca := firstOutOfDate(d.Serve.Pair.Issuers(), now); ca != nil && now.After(ca.NotAfter) && d.Verdict.InDate {
+		d.Warnings = append(d.Warnings, "a certificate in the chain expired at "+date(ca.NotAfter))
 	}
-	o.Next = certfile.Soonest(now, o.Next, leaf.NotBefore, lastTenth, leaf.NotAfter.Add(time.Nanosecond), extras.Add(time.Nanosecond))
+	d.Next = certfile.Soonest(now, d.Next, d.Verdict.Next, lastTenth)
 }
 
-// abridge keeps a message short when a certificate has thousands of names.
-func abridge(names []string) string {
+// Abridge keeps a message short when a certificate has thousands of names.
+func Abridge(names []string) string {
 	const shown = 10
+	if len(names) == 0 {
+		return "no name"
+	}
 	if len(names) <= shown {
 		return strings.Join(names, ", ")
 	}

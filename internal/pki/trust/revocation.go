@@ -20,6 +20,15 @@ type path struct {
 	delegates []*x509.Certificate
 }
 
+// CheckRevocation is for a chain of our own. Its paths have the CAs above the leaf.
+func (t *Trust) CheckRevocation(leaf *x509.Certificate, issuers []*x509.Certificate, paths [][]*x509.Certificate, now time.Time) error {
+	chains := make([][]*x509.Certificate, len(paths))
+	for i, above := range paths {
+		chains[i] = append([]*x509.Certificate{leaf}, above...)
+	}
+	return t.checkRevocation(chains, append([]*x509.Certificate{leaf}, issuers...), false, now)
+}
+
 // checkRevocation accepts a peer if one of its verified chains has no revoked
 // certificate and, where that is required, no certificate without a list.
 func (t *Trust) checkRevocation(chains [][]*x509.Certificate, presented []*x509.Certificate, requireCRL bool, now time.Time) error {

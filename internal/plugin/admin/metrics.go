@@ -3,7 +3,6 @@ package admin
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/prometheus/client_golang/prometheus"
@@ -17,7 +16,7 @@ var (
 	notAfterMetric   = newMetric("not_after_timestamp_seconds", "When what the mount serves expires. Absent if it serves nothing.")
 	notBeforeMetric  = newMetric("not_before_timestamp_seconds", "When what the mount serves became valid. Absent if it serves nothing.")
 	listsDueMetric   = newMetric("crl_next_update_timestamp_seconds", "The earliest next update of the mount's revocation lists. Absent if it has none.")
-	servingMetric    = newMetric("serving", "1 while the mount serves real content that is valid, else 0.")
+	servingMetric    = newMetric("serving", "1 while what the mount serves works, else 0.")
 	staleMetric      = newMetric("stale", "1 while the mount serves its last good content instead of its files.")
 	rotationsMetric  = newMetric("rotations_total", "Times that the mount replaced what it serves.")
 	rejectionsMetric = newMetric("rejections_total", "Updates that the mount refused.", "reason")
@@ -55,7 +54,6 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 
 func (collector) Collect(out chan<- prometheus.Metric) {
 	mtls.Refusals.Collect(out)
-	now := time.Now()
 	for _, s := range activeStatuses(registry.Statuses) {
 		// A status has only printable text, so no label can be refused.
 		send := func(metric *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) {
@@ -68,7 +66,7 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 		if !s.ListsDue.IsZero() {
 			send(listsDueMetric, prometheus.GaugeValue, float64(s.ListsDue.Unix()))
 		}
-		send(servingMetric, prometheus.GaugeValue, oneIf(s.Serving(now)))
+		send(servingMetric, prometheus.GaugeValue, oneIf(s.Serving))
 		send(staleMetric, prometheus.GaugeValue, oneIf(s.State == status.Stale))
 		send(rotationsMetric, prometheus.CounterValue, float64(s.Rotations))
 		for reason, count := range s.Rejections {

@@ -3,22 +3,23 @@ package admin
 import (
 	"io"
 	"net/http"
-	"slices"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/certmount/caddy-certmount/internal/mount/registry"
-	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
-	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/plugin/site"
 )
 
-// ReadyHandler answers a readiness probe by the rule of `caddy certmount status
-// --probe`: 503 if a configured server mount has no real, valid certificate, or
-// a glob cannot be listed and has none; otherwise 200. It reveals no path or name.
-type ReadyHandler struct{}
+// ReadyHandler answers a readiness probe with 200 or 503, and reveals no path or
+// name. It fails until each server mount of the first config has worked, and after
+// that only while none works and Caddy has no other certificate.
+type ReadyHandler struct {
+	// Look only at the mounts that have any of these tags.
+	Tags []string `json:"tags,omitempty"`
+
+	probe *site.Probe
+}
 
 // CaddyModule returns the Caddy module information.
 func (ReadyHandler) CaddyModule() caddy.ModuleInfo {
@@ -28,12 +29,20 @@ func (ReadyHandler) CaddyModule() caddy.ModuleInfo {
 	}
 }
 
-func (ReadyHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhttp.Handler) error {
-	code, now := http.StatusServiceUnavailable, time.Now()
+// Provision fails for a tag that no mount has.
+func (h *ReadyHandler) Provision(ctx caddy.Context) error {
+	config, err := scope.Of(ctx)
+	if err == nil {
+		h.probe, err = site.NewProbe(config, h.Tags)
+	}
+	return err
+}
+
+func (h *ReadyHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhttp.Handler) error {
+	code := http.StatusServiceUnavailable
 	if awaitFirstConfig(r.Context()) == nil {
 		scope.CommitActiveConfig()
-		// While Caddy stops, no config is active and the list is empty.
-		if !slices.ContainsFunc(registry.Probe(scope.Sources()...), func(s status.Status) bool { return !s.Ready(now) }) && private.ActiveConfigID() != nil {
+		if h.probe.Ready() {
 			code = http.StatusOK
 		}
 	}
@@ -44,5 +53,8 @@ func (ReadyHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhtt
 	return err
 }
 
-// Interface guard
-var _ caddyhttp.MiddlewareHandler = ReadyHandler{}
+// Interface guards
+var (
+	_ caddyhttp.MiddlewareHandler = (*ReadyHandler)(nil)
+	_ caddy.Provisioner           = (*ReadyHandler)(nil)
+)

@@ -16,10 +16,12 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
@@ -36,6 +38,8 @@ type API struct{}
 // A MountList is the answer of both routes, and the output of --json.
 type MountList struct {
 	Mounts []status.Status `json:"mounts"`
+	// Ready is the answer of the readiness probe.
+	Ready bool `json:"ready"`
 }
 
 // CaddyModule returns the Caddy module information.
@@ -85,22 +89,20 @@ func listMounts(method string, prepare func(ctx context.Context, path string)) c
 			return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("no mount has the path %q", path)}
 		}
 		w.Header().Set("Content-Type", "application/json")
-		return json.NewEncoder(w).Encode(MountList{list})
+		probe, _ := site.NewProbe(scope.CommitActiveConfig(), nil) // only a tag can fail it
+		return json.NewEncoder(w).Encode(MountList{list, probe.Ready()})
 	}
 }
 
 // activeStatuses is the one value that the routes and the metrics render.
 func activeStatuses(describe func(...registry.Source) []status.Status) []status.Status {
-	config := scope.CommitActiveConfig()
-	statuses := describe(scope.Sources()...)
-	for i := 0; config != nil && config.Warnings != nil && i < len(statuses); i++ {
-		statuses[i].Warnings = append(statuses[i].Warnings, config.Warnings(statuses[i])...)
-	}
-	return statuses
+	scope.CommitActiveConfig()
+	return describe(scope.Sources()...)
 }
 
 func checkMounts(ctx context.Context, path string) {
 	scope.CommitActiveConfig()
+	mount.RereadSystemRoots()
 	var group errgroup.Group
 	group.SetLimit(256) // far more than the cores, since some may hang
 	for _, source := range scope.Sources() {

@@ -15,6 +15,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
@@ -94,8 +95,9 @@ func (c *checker) run(cmd *cobra.Command, paths []string) error {
 			list = append(list, c.review(s, validFor))
 		}
 	}
-	return conclude(cmd.OutOrStdout(), list, c.json, details, func(s status.Status) bool {
-		return s.Reason != "" || s.Troubled(time.Now())
+	ready := !slices.ContainsFunc(list, func(s status.Status) bool { return !s.Serving })
+	return conclude(cmd.OutOrStdout(), admin.MountList{Mounts: list, Ready: ready}, c.json, details, func(s status.Status) bool {
+		return s.Reason != "" || s.Troubled()
 	})
 }
 
@@ -141,7 +143,11 @@ func (c *checker) inspect(path string) (registry.Source, error) {
 			}
 		}
 		if !o.Glob {
-			return start(mount.NewPair(env, o, nil)), nil
+			m := start(mount.NewPair(env, o, nil))
+			if len(o.Hosts) > 0 {
+				m.SetUse(mount.Use{Hosts: o.Hosts, Sites: [][]string{o.Hosts}})
+			}
+			return m, nil
 		}
 		glob := mount.NewGlob(env, o, nil)
 		return glob, glob.Start()

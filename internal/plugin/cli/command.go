@@ -40,13 +40,13 @@ func statusCommand() *cobra.Command {
 	cmd := q.command(http.MethodGet, admin.StatusRoute)
 	cmd.Use, cmd.Short = "status [--probe] [--json]", "Shows the mounts of the running Caddy, problems first"
 	cmd.Long = `Shows the mounts of the running Caddy, problems first. It fails if one is stale
-or failed, or serves an expired or revoked certificate.
+or failed, or serves a certificate that does not work.
 
-With --probe it fails only if a configured server mount has no real certificate
-that is valid, or a glob cannot be listed and has nothing to serve. Use that for
-readiness: a bad update reaches every replica at once, and must not take them
-all out of service. It leaves out the healthy directories of a glob.`
-	cmd.Flags().BoolVar(&q.probe, "probe", false, "Fail only if there is nothing real to serve")
+With --probe it fails until each server mount of the first config has worked, and
+after that only while nothing works. Use that for readiness: a bad update reaches
+every replica at once, and must not take them all out of service. It leaves out
+the healthy directories of a glob.`
+	cmd.Flags().BoolVar(&q.probe, "probe", false, "Fail only if the process should get no traffic")
 	return cmd
 }
 
@@ -62,12 +62,14 @@ func (q *query) command(method, route string) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		now := time.Now()
-		fails := func(s status.Status) bool { return s.Troubled(now) }
+		fails := status.Status.Troubled
 		if q.probe {
-			fails = func(s status.Status) bool { return !s.Ready(now) }
+			fails = func(s status.Status) bool { return !list.Ready && s.Role == status.RoleServer && !s.Serving }
 		}
-		return conclude(cmd.OutOrStdout(), list, q.json, table, fails)
+		if err := conclude(cmd.OutOrStdout(), *list, q.json, table, fails); err != nil || !q.probe || list.Ready || q.path != "" {
+			return err
+		}
+		return errors.New("not ready")
 	}}
 	flags := cmd.Flags()
 	flags.StringVar(&q.address, "address", "", "Address of the admin endpoint, if it is not the default")
@@ -78,7 +80,7 @@ func (q *query) command(method, route string) *cobra.Command {
 	return cmd
 }
 
-func (q *query) ask(method, route string) ([]status.Status, error) {
+func (q *query) ask(method, route string) (*admin.MountList, error) {
 	address, err := q.findAdmin()
 	if err != nil {
 		return nil, fmt.Errorf("finding the admin endpoint: %w", err)
@@ -101,7 +103,7 @@ func (q *query) ask(method, route string) ([]status.Status, error) {
 	if err := json.NewDecoder(resp.Body).Decode(&answer); err != nil || answer.Mounts == nil {
 		return nil, errors.Join(fmt.Errorf("%s gave no list of mounts", address), err)
 	}
-	return answer.Mounts, nil
+	return &answer, nil
 }
 
 // findAdmin does as caddy reload does, which also looks for ./Caddyfile.
@@ -117,11 +119,12 @@ func (q *query) findAdmin() (string, error) {
 }
 
 // conclude prints the mounts, and returns an error if any of them fails.
-func conclude(out io.Writer, list []status.Status, asJSON bool, format func([]status.Status, time.Time) string, fails func(status.Status) bool) (err error) {
+func conclude(out io.Writer, answer admin.MountList, asJSON bool, format func([]status.Status, time.Time) string, fails func(status.Status) bool) (err error) {
+	list := answer.Mounts
 	if asJSON {
 		encoder := json.NewEncoder(out)
 		encoder.SetIndent("", "  ")
-		err = encoder.Encode(admin.MountList{Mounts: list})
+		err = encoder.Encode(answer)
 	} else {
 		_, err = io.WriteString(out, format(list, time.Now()))
 	}

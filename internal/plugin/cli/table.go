@@ -20,7 +20,7 @@ func table(mounts []status.Status, now time.Time) string {
 		return "No mounts are configured.\n"
 	}
 	mounts = slices.Clone(mounts)
-	slices.SortStableFunc(mounts, func(a, b status.Status) int { return cmp.Compare(b.Urgency(now), a.Urgency(now)) })
+	slices.SortStableFunc(mounts, func(a, b status.Status) int { return cmp.Compare(b.Urgency(), a.Urgency()) })
 
 	var rows, notes strings.Builder
 	columns := tabwriter.NewWriter(&rows, 0, 0, 2, ' ', 0)

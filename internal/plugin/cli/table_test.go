@@ -13,8 +13,8 @@ func TestTablePutsProblemsFirstAndFitsATerminal(t *testing.T) {
 	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 	until := func(d time.Duration) *status.Summary { return &status.Summary{NotAfter: now.Add(d)} }
 	got := table([]status.Status{
-		{Path: "/a", Role: status.RoleTrust, File: "my.pem", State: status.Current, Served: &status.Summary{NotAfter: now.AddDate(1000, 0, 0)}},
-		{Path: "/b", Role: status.RoleServer, State: status.Stale, Served: until(5 * time.Hour), Reason: fault.KeyMismatch, Error: "/b:" + strings.Repeat(" word", 20)},
+		{Path: "/a", Role: status.RoleTrust, File: "my.pem", State: status.Current, Serving: true, Served: &status.Summary{NotAfter: now.AddDate(1000, 0, 0)}},
+		{Path: "/b", Role: status.RoleServer, State: status.Stale, Serving: true, Served: until(5 * time.Hour), Reason: fault.KeyMismatch, Error: "/b:" + strings.Repeat(" word", 20)},
 		{Path: "/c", Role: status.RoleClient, State: status.Current, Served: until(-90 * time.Second)},
 		{Path: "/d", Role: status.RoleServer, State: status.Failed, Reason: fault.Missing},
 	}, now)

@@ -4,7 +4,6 @@ package mtls
 
 import (
 	"context"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
@@ -58,12 +57,13 @@ var Refusals = prometheus.NewCounterVec(prometheus.CounterOpts{
 
 // A Check applies one module's rules to the trust of each moment.
 type Check struct {
-	config   *scope.Config
-	handle   *registry.Handle[*mount.Trust]
-	row      status.Row
-	rules    trust.Rules
-	verifier atomic.Pointer[trust.Verifier]
-	cancels  []func()
+	config      *scope.Config
+	handle      *registry.Handle[*mount.Trust]
+	row         status.Row
+	rules       trust.Rules
+	systemRoots bool
+	verifier    atomic.Pointer[trust.Verifier]
+	cancels     []func()
 	// hooked is set if it sees each handshake of its policy by itself.
 	hooked bool
 	// streams is nil without close_streams.
@@ -79,11 +79,7 @@ func Open(ctx caddy.Context, o mount.TrustOptions, r Rules, systemRoots bool) (_
 	if c.rules, err = r.resolve(); err != nil {
 		return nil, fmt.Errorf("%s: %w", o.Path, err)
 	}
-	if systemRoots {
-		if c.rules.ExtraRoots, err = x509.SystemCertPool(); err != nil {
-			return nil, fmt.Errorf("loading the system's CAs: %w", err)
-		}
-	}
+	c.systemRoots = systemRoots
 	o.Optional, o.RequireCRL = systemRoots, r.RequireCRL
 	if o, err = resolve.Trust(o); err != nil {
 		return nil, err
@@ -128,10 +124,18 @@ func (c *Check) current() (*trust.Verifier, error) {
 	}
 	v := c.verifier.Load()
 	if v == nil || v.Trust() != t {
-		v = trust.NewVerifier(t, c.rules)
+		v = c.newVerifier(t)
 		c.verifier.Store(v)
 	}
 	return v, nil
+}
+
+func (c *Check) newVerifier(t *trust.Trust) *trust.Verifier {
+	rules := c.rules
+	if c.systemRoots {
+		rules.ExtraRoots = mount.SystemRoots().Pool
+	}
+	return trust.NewVerifier(t, rules)
 }
 
 func (c *Check) refusals(reason trust.Reason) prometheus.Counter {

@@ -52,7 +52,14 @@ func NewSwitch(newPool func(Credentials) (Pool, error)) *Switch { return &Switch
 func (s *Switch) SetTrust(trust *trust.Trust) { s.change(func() { s.credentials.Trust = trust }) }
 
 // SetIdentity applies to all requests that begin after it.
-func (s *Switch) SetIdentity(pair *certfile.Pair) { s.change(func() { s.credentials.Identity = pair }) }
+func (s *Switch) SetIdentity(pair *certfile.Pair) {
+	s.mu.Lock()
+	same := s.credentials.Identity == pair
+	s.mu.Unlock()
+	if !same {
+		s.change(func() { s.credentials.Identity = pair })
+	}
+}
 
 // Close lets requests in flight finish. Later ones keep no connection open.
 func (s *Switch) Close() { s.change(func() { s.closed = true }) }

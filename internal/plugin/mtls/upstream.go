@@ -104,7 +104,7 @@ func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, er
 			c.Certificates = []tls.Certificate{pair.TLS}
 		}
 		if credentials.Trust != nil {
-			u.verifyWith(c, trust.NewVerifier(credentials.Trust, u.check.rules))
+			u.verifyWith(c, u.check.newVerifier(credentials.Trust))
 		}
 	}
 	return connectionPool{&clone, h3}, nil

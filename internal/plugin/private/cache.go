@@ -2,12 +2,14 @@ package private
 
 import (
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"math/big"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,6 +17,12 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
+)
+
+const (
+	keyPrefix = "certmount:"
+	// readWait outlasts any writer that is making progress.
+	readWait = 20 * time.Millisecond
 )
 
 // lastCache is Caddy's present cache, which outlives configs.
@@ -31,6 +39,8 @@ type Cache struct {
 	mu      *sync.RWMutex
 	entries *map[string]certmagic.Certificate
 	index   *map[string][]string // from a name to the keys of its entries
+
+	filed int64 // our entries; guarded by mu
 
 	guard  maintenanceGuard
 	tested bool // loads are serial, and only they use it
@@ -102,7 +112,7 @@ func NewEntryTemplate() (entry certmagic.Certificate, err error) {
 	if err := errors.Join(hashErr, responseErr); err != nil {
 		return entry, err
 	}
-	*hash, *response = "certmount:"+rand.Text(), freshForever
+	*hash, *response = keyPrefix+rand.Text(), freshForever
 	return entry, nil
 }
 
@@ -138,23 +148,54 @@ func (c *Cache) selfTest(app *caddytls.TLS) error {
 	return nil
 }
 
-// Leaves returns the certificates that have exactly this name, in the order in
-// which CertMagic tries them. It returns none rather than wait for the lock.
-func (c *Cache) Leaves(name string) (leaves []*x509.Certificate) {
-	if !c.mu.TryRLock() {
+// An Entry is a certificate in the cache.
+type Entry struct {
+	tls.Certificate
+	// Mounted is set for one of ours.
+	Mounted bool
+}
+
+// Entries returns the first few that have exactly this name, in the order in which
+// CertMagic tries them. It returns none rather than wait for long.
+func (c *Cache) Entries(name string) (entries []Entry) {
+	if !acquire(c.mu.TryRLock, readWait) {
 		return nil
 	}
 	defer c.mu.RUnlock()
-	for _, key := range (*c.index)[name] {
-		leaves = append(leaves, (*c.entries)[key].Leaf)
+	keys := (*c.index)[name]
+	for _, key := range keys[:min(len(keys), 16)] {
+		entries = append(entries, Entry{(*c.entries)[key].Certificate, strings.HasPrefix(key, keyPrefix)})
 	}
-	return leaves
+	return entries
+}
+
+// HasOthers reports whether the cache has any certificate that is not ours.
+func (c *Cache) HasOthers() bool {
+	if !acquire(c.mu.TryRLock, readWait) {
+		return true
+	}
+	defer c.mu.RUnlock()
+	return int64(len(*c.entries)) > c.filed
 }
 
 // Try runs steps under the cache's lock, and reports whether it got that in time.
-// It never queues for the lock, since a queued writer blocks every handshake.
 func (c *Cache) Try(timeout time.Duration, steps ...func()) bool {
-	for start := time.Now(); !c.mu.TryLock(); {
+	if !acquire(c.mu.TryLock, timeout) {
+		return false
+	}
+	defer c.mu.Unlock()
+	for _, step := range steps {
+		step()
+	}
+	return true
+}
+
+// acquire never queues for a lock, since a queued writer blocks every handshake.
+func acquire(try func() bool, timeout time.Duration) bool {
+	if try() {
+		return true
+	}
+	for start := time.Now(); !try(); {
 		switch elapsed := time.Since(start); {
 		case elapsed >= timeout:
 			return false
@@ -163,10 +204,6 @@ func (c *Cache) Try(timeout time.Duration, steps ...func()) bool {
 		default:
 			time.Sleep(100 * time.Microsecond)
 		}
-	}
-	defer c.mu.Unlock()
-	for _, step := range steps {
-		step()
 	}
 	return true
 }
@@ -177,6 +214,19 @@ type Slot struct {
 	Names []string
 }
 
+// NewSlot returns a slot of its own for a serial number. Of the entries for a name,
+// those of a lower rank are tried first. Caddy's own have rank 0.
+func NewSlot(serial int, rank uint8, names []string) Slot {
+	return Slot{fmt.Sprintf("%s%d:%d", keyPrefix, serial, rank), names}
+}
+
+func rankOf(key string) byte {
+	if !strings.HasPrefix(key, keyPrefix) {
+		return '0'
+	}
+	return key[len(key)-1]
+}
+
 // Swap returns the steps that replace one entry by another. Each is short, since
 // handshakes wait for it, and for each name they see either the old or the new entry.
 func (c *Cache) Swap(old, next Slot, entry certmagic.Certificate) (steps []func()) {
@@ -184,14 +234,20 @@ func (c *Cache) Swap(old, next Slot, entry certmagic.Certificate) (steps []func(
 	entry.Names = next.Names
 	for names := range slices.Chunk(next.Names, namesPerStep) {
 		steps = append(steps, func() {
+			before := len(*c.entries)
 			(*c.entries)[next.Key] = entry
+			c.filed += int64(len(*c.entries) - before)
 			for _, name := range names {
 				// The first entry that fits is served, so the new one takes the old one's place.
-				if at := slices.Index((*c.index)[name], old.Key); at >= 0 {
-					(*c.index)[name][at] = next.Key
-				} else {
-					(*c.index)[name] = append((*c.index)[name], next.Key)
+				keys := (*c.index)[name]
+				at := slices.Index(keys, old.Key)
+				if at < 0 || rankOf(old.Key) != rankOf(next.Key) {
+					at = len(keys)
+					for at > 0 && rankOf(keys[at-1]) > rankOf(next.Key) {
+						at--
+					}
 				}
+				(*c.index)[name] = slices.Insert(keys, at, next.Key)
 			}
 		})
 	}
@@ -205,7 +261,11 @@ func (c *Cache) Swap(old, next Slot, entry certmagic.Certificate) (steps []func(
 			}
 		})
 	}
-	return append(steps, func() { delete(*c.entries, old.Key) })
+	return append(steps, func() {
+		before := len(*c.entries)
+		delete(*c.entries, old.Key)
+		c.filed += int64(len(*c.entries) - before)
+	})
 }
 
 // SetMounted says how many entries are ours, and so do not count against the capacity.

@@ -3,11 +3,14 @@
 package private
 
 import (
+	"encoding/json"
 	"fmt"
 	"reflect"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/quic-go/quic-go/http3"
@@ -60,4 +63,22 @@ func HTTP3Transport(transport *reverseproxy.HTTPTransport) (*http3.Transport, er
 // Matchers returns where a provisioned policy keeps its matchers.
 func Matchers(policy *caddytls.ConnectionPolicy) (*[]caddytls.ConnectionMatcher, error) {
 	return field[[]caddytls.ConnectionMatcher](policy, "matchers")
+}
+
+// LeaveUnmanaged keeps automatic HTTPS from obtaining a certificate for a host.
+func LeaveUnmanaged(app *caddyhttp.App, host string) error {
+	managed, err := field[map[string]struct{}](app, "allCertDomains")
+	if err == nil {
+		delete(*managed, host)
+	}
+	return err
+}
+
+// RawApp returns the JSON of an app that has not been provisioned yet.
+func RawApp(ctx caddy.Context, name string) (json.RawMessage, error) {
+	config, err := field[*caddy.Config](&ctx, "cfg")
+	if err != nil {
+		return nil, err
+	}
+	return (*config).AppsRaw[name], nil
 }

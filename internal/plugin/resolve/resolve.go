@@ -6,16 +6,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"golang.org/x/net/idna"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 )
 
 const (
@@ -33,6 +32,10 @@ func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 	}
 	if err := Path(&o.Path, values...); err != nil {
 		return o, err
+	}
+	o.GivenNames = slices.Sorted(slices.Values(o.Names))
+	for i, name := range o.Names {
+		o.Names[i] = policy.Normal(name)
 	}
 	slices.Sort(o.Names)
 	if err := errors.Join(Validate(o), timing(&o.Timing)); err != nil {
@@ -101,16 +104,9 @@ func timing(t *mount.Timing) error {
 func Hosts(hosts []string) (resolved []string) {
 	replacer := caddy.NewReplacer()
 	for _, host := range hosts {
-		host, err := replacer.ReplaceOrErr(host, true, true)
-		if err != nil {
-			continue
+		if host, err := replacer.ReplaceOrErr(host, true, true); err == nil {
+			resolved = append(resolved, policy.Normal(host))
 		}
-		if ip, err := netip.ParseAddr(host); err == nil {
-			host = ip.Unmap().String()
-		} else if ascii, err := idna.ToASCII(host); err == nil {
-			host = ascii
-		}
-		resolved = append(resolved, strings.ToLower(host))
 	}
 	slices.Sort(resolved)
 	return slices.Compact(resolved)

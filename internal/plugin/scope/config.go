@@ -15,10 +15,10 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
-	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 // mounts holds the running mounts of the process.
@@ -38,14 +38,13 @@ type Config struct {
 	Logger *zap.Logger
 	// Running ends when the config stops or fails to load.
 	Running context.Context
-	// Warnings, if set while the config loads, adds to those of a mount.
-	Warnings func(status.Status) []string
+	// First is set if no config ran before, so that there is none to disturb.
+	First bool
 
-	// first is set if no config ran before, so that there is none to disturb.
-	first  bool
-	stop   context.CancelFunc
-	work   sync.WaitGroup
-	values sync.Map // by type
+	onCommit []func() // guarded by the lock of configs
+	stop     context.CancelFunc
+	work     sync.WaitGroup
+	values   sync.Map // by type
 }
 
 // Value returns the config's one T, which starts as the zero value. For a nil
@@ -74,8 +73,8 @@ func Of(ctx caddy.Context) (*Config, error) {
 		return c, nil
 	}
 
-	c := &Config{Events: events, Logger: ctx.Logger(logName{}), first: private.ActiveConfigID() == nil}
-	c.Scope = mounts.NewScope(c.first)
+	c := &Config{Events: events, Logger: ctx.Logger(logName{}), First: private.ActiveConfigID() == nil}
+	c.Scope = mounts.NewScope(c.First)
 	c.Running, c.stop = context.WithCancel(ctx)
 	if err := errors.Join(events.On("started", c), events.On("stopping", c)); err != nil {
 		return nil, fmt.Errorf("joining the config: %w", err)
@@ -126,6 +125,10 @@ func CommitActiveConfig() *Config {
 	if c == nil {
 		mounts.Commit(nil)
 	} else {
+		for _, f := range c.onCommit {
+			f()
+		}
+		c.onCommit = nil
 		mounts.Commit(c.Scope)
 	}
 	private.GuardMaintenance()
@@ -148,6 +151,13 @@ func (c *Config) awaitCommit() bool {
 	return c.IsCommitted()
 }
 
+// OnCommit runs f if the load succeeds, before anyone is shown the config's mounts.
+func (c *Config) OnCommit(f func()) {
+	configs.Lock()
+	defer configs.Unlock()
+	c.onCommit = append(c.onCommit, f)
+}
+
 // AfterCommit runs work in the background if the load succeeds. The config's
 // stop ends its context and waits for it.
 func (c *Config) AfterCommit(work func(context.Context)) {
@@ -160,7 +170,7 @@ func (c *Config) AfterCommit(work func(context.Context)) {
 
 // Warn logs nothing for a reload that fails.
 func (c *Config) Warn(message string, fields ...zap.Field) {
-	if c.first || c.IsCommitted() {
+	if c.First || c.IsCommitted() {
 		c.Logger.Warn(message, fields...)
 	} else {
 		c.AfterCommit(func(context.Context) { c.Logger.Warn(message, fields...) })
@@ -178,3 +188,6 @@ func (c *Config) Successor() *Config {
 
 // Sources returns those of the active config.
 func Sources() []registry.Source { return mounts.Sources() }
+
+// Table returns the names of all server mounts.
+func Table() *mount.Table { return &mounts.Table }

@@ -30,22 +30,9 @@ func (c *Config) Reporter(origin caddy.Context) func(status.Change) {
 			logger = activeLogger()
 		}
 		logChange(logger, change)
-		if change.Kind == status.Rotated {
-			c.LogWarnings(change.Status)
-		}
 		if eventNames[change.Kind] != "" {
 			emit(queuedEvent{c, origin, change})
 		}
-	}
-}
-
-// LogWarnings logs what the config adds to the warnings of a mount.
-func (c *Config) LogWarnings(of status.Status) {
-	if !c.IsCommitted() || c.Warnings == nil {
-		return
-	}
-	for _, warning := range c.Warnings(of) {
-		logChange(c.Logger, status.Change{Kind: status.Warned, Status: of, Warning: warning})
 	}
 }
 

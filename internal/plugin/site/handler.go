@@ -14,6 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
@@ -64,10 +65,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 			server.TLSConnPolicies = slices.Insert(server.TLSConnPolicies, i, own)
 		}
 	}
-	if x.servers[server] != nil {
+	if _, hooked := x.servers[server]; hooked {
 		return nil
 	}
-	x.servers[server] = new(serverSites)
+	x.servers[server] = nil
 	hook := &caddytls.ConnectionPolicy{Drop: true, MatchersRaw: caddy.ModuleMap{Hook{}.CaddyModule().ID.Name(): json.RawMessage("{}")}}
 	server.TLSConnPolicies = append(server.TLSConnPolicies, hook)
 	return nil
@@ -100,11 +101,12 @@ func (Hook) Provision(ctx caddy.Context) error {
 		return err
 	}
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	sites := scope.Value[index](config).servers[server]
-	if sites == nil {
+	x := scope.Value[index](config)
+	if _, hooked := x.servers[server]; !hooked {
 		return errors.New("this matcher is for the tls_mount handler's own use")
 	}
-	sites.index(server.Routes)
+	sites := x.indexRoutes(server)
+	x.servers[server] = sites
 	sites.announce = slices.ContainsFunc(config.Events.Subscriptions, func(sub *caddyevents.Subscription) bool {
 		return len(sub.Events) == 0 || slices.Contains(sub.Events, "") || slices.Contains(sub.Events, "tls_get_certificate")
 	})
@@ -118,7 +120,23 @@ func (Hook) Provision(ctx caddy.Context) error {
 		}
 		policy.TLSConfig.GetCertificate = sites.wrap(policy, policy.TLSConfig.GetCertificate)
 	}
-	return nil
+	return sites.leaveUnmanaged(ctx)
+}
+
+// leaveUnmanaged keeps automatic HTTPS from the hosts that their own site's glob
+// serves. It has not seen those pairs that are not in the cache.
+func (s *serverSites) leaveUnmanaged(ctx caddy.Context) error {
+	app, err := ctx.App("http")
+	for host, own := range s.byHost {
+		if err != nil || !own.hasGlob {
+			continue
+		}
+		served, givesWay := own.choose(host, func(*tls.Certificate) bool { return true })
+		if served != nil && (!givesWay || len(own.index.cached(host)) == 0) {
+			err = private.LeaveUnmanaged(app.(*caddyhttp.App), host)
+		}
+	}
+	return err
 }
 
 func isMarker(p *caddytls.CustomCertSelectionPolicy) bool {

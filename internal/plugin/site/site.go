@@ -3,14 +3,19 @@
 package site
 
 import (
-	"context"
+	"encoding/json"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
-	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 // TagPrefix begins the tags by which a Caddyfile's sites name their mounts.
@@ -19,51 +24,89 @@ const TagPrefix = "certmount:"
 // A Source is a server mount or a glob that a config has opened.
 type Source struct {
 	Pairs
-	Options mount.PairOptions
-	Tags    []string
+	Tags []string
+	// inSite is set if a handler names it.
+	inSite bool
 }
 
 // Pairs is what a mount and a glob have in common.
 type Pairs interface {
 	Subscribe(func(*mount.Pair)) (cancel func())
-	AppendByName(list []*mount.Served, name string) []*mount.Served
+	Group() *mount.Group
+	SetUse(mount.Use)
 }
 
-func (s *Source) isGlob() bool { return s.Options.Glob }
+// Equal reports whether two configs have the same source.
+func (s *Source) Equal(other *Source) bool {
+	return s.Pairs == other.Pairs && s.inSite == other.inSite && slices.Equal(s.Tags, other.Tags)
+}
 
-// An index knows how one config uses its server mounts. It changes only while the
-// config is loading.
+func (s *Source) isGlob() bool { return s.Group().Options().Glob }
+
+// KeepsToItsSite reports whether a pair stays out of Caddy's cache, where it could
+// take the handshakes of other sites and keep them from automatic HTTPS.
+func (s *Source) KeepsToItsSite(served *mount.Served) bool {
+	return s.inSite && s.isGlob() && (!served.Verified || served.Standing == mount.Broken)
+}
+
+// An index knows how one config uses its server mounts. It changes only until the
+// config is committed.
 type index struct {
-	cache         *private.Cache
-	byTag, byHost map[string][]*Source
-	byRow         map[status.Row][]*Source // a glob is under its pattern
-	servers       map[*caddyhttp.Server]*serverSites
+	sources []*Source
+	tls     *caddytls.TLS
+	cache   *private.Cache
+	byTag   map[string][]*Source
+	// all is the sources as one site, for the names that are found in Caddy's cache.
+	all     *site
+	servers map[*caddyhttp.Server]*serverSites
+	// order has the place of each group in each of its sites.
+	order map[membership]int
+	// verified has the paths of certificates in Caddy's cache, by a weak pointer to their leaf.
+	verified sync.Map
+}
+
+type membership struct {
+	site  *site
+	group *mount.Group
 }
 
 // Register makes the server mounts of a config known to its sites.
-func Register(config *scope.Config, sources []*Source, cache *private.Cache) {
+func Register(ctx caddy.Context, config *scope.Config, sources []*Source, app *caddytls.TLS, cache *private.Cache) error {
 	x := scope.Value[index](config)
-	*x = index{
-		cache: cache, byTag: make(map[string][]*Source), byHost: make(map[string][]*Source),
-		byRow: make(map[status.Row][]*Source), servers: make(map[*caddyhttp.Server]*serverSites),
-	}
+	x.sources, x.tls, x.cache = sources, app, cache
+	x.byTag, x.servers, x.order = make(map[string][]*Source), make(map[*caddyhttp.Server]*serverSites), make(map[membership]int)
+	x.all = &site{index: x}
+	x.all.add(sources)
 	for _, m := range sources {
 		for _, tag := range m.Tags {
 			x.byTag[tag] = append(x.byTag[tag], m)
+			m.inSite = m.inSite || strings.HasPrefix(tag, TagPrefix)
 		}
-		for _, host := range m.Options.Hosts {
-			x.byHost[host] = append(x.byHost[host], m)
-		}
-		row := m.Options.MountKey().Status().Row()
-		x.byRow[row] = append(x.byRow[row], m)
 	}
-	config.Warnings = x.warnings
-	// Globs are left out, so that a reload does no work for each tenant.
-	config.AfterCommit(func(context.Context) {
-		for _, mounts := range x.byRow {
-			if pair, ok := mounts[0].Pairs.(*mount.Pair); ok {
-				config.LogWarnings(pair.Statuses()[0])
+	if config.First {
+		awaitReadiness(sources)
+	}
+	config.OnCommit(func() { x.tellMounts(ctx) })
+	return x.findSiteGlobs(ctx)
+}
+
+var handlerJSON = regexp.MustCompile(`\{[^{}]*"handler"\s*:\s*"tls_mount"[^{}]*\}`)
+
+// findSiteGlobs is for JSON that names a glob by a tag of its own. Automatic HTTPS
+// looks in the cache before any handler is provisioned, so their text is searched.
+func (x *index) findSiteGlobs(ctx caddy.Context) error {
+	if !slices.ContainsFunc(x.sources, func(m *Source) bool { return m.isGlob() && !m.inSite && len(m.Tags) > 0 }) {
+		return nil
+	}
+	raw, err := private.RawApp(ctx, "http")
+	for _, text := range handlerJSON.FindAll(raw, -1) {
+		var h Handler
+		_ = json.Unmarshal(text, &h) // Caddy reports the error
+		for _, tag := range h.Tags {
+			for _, m := range x.byTag[tag] {
+				m.inSite = true
 			}
 		}
-	})
+	}
+	return err
 }

@@ -31,27 +31,26 @@ const (
 	CacheLocked  Reason = "cache_locked"
 )
 
-// Reasons that hold a usable pair back while the served one is valid.
+// Reasons for which a usable pair does not work.
 const (
 	Expired          Reason = "expired"
 	NotYetValid      Reason = "not_yet_valid"
 	Temporary        Reason = "temporary"
 	WrongUsage       Reason = "wrong_usage"
+	WrongKeyType     Reason = "wrong_key_type"
+	NoStaple         Reason = "no_staple"
 	LostIntermediate Reason = "lost_intermediate"
 	LostName         Reason = "lost_name"
 	Untrusted        Reason = "untrusted"
+	Revoked          Reason = "revoked"
 )
 
-// Reasons that concern the served certificate itself.
-const (
-	Revoked Reason = "revoked"
-	// ExpiresSoon is only given by the command that checks files.
-	ExpiresSoon Reason = "expires_soon"
-)
+// ExpiresSoon is only given by the commands, for --valid-for.
+const ExpiresSoon Reason = "expires_soon"
 
 // CheckAllowable returns an error unless the allow option takes the reason.
 func (r Reason) CheckAllowable() error {
-	allowed := []Reason{Expired, NotYetValid, Temporary, WrongUsage, LostIntermediate, LostName, Untrusted}
+	allowed := []Reason{Expired, NotYetValid, Temporary, WrongUsage, WrongKeyType, NoStaple, LostIntermediate, LostName, Untrusted, Revoked}
 	if !slices.Contains(allowed, r) {
 		return fmt.Errorf("%q cannot be allowed; choose from %v", r, allowed)
 	}

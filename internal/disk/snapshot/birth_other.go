@@ -1,0 +1,5 @@
+//go:build !linux
+
+package snapshot
+
+func birth(string) int64 { return 0 }

@@ -1,0 +1,166 @@
+package policy
+
+import (
+	"cmp"
+	"crypto/x509"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+// An Offer is a pair, and what is known of it. It never changes.
+type Offer struct {
+	Pair     *certfile.Pair
+	Coverage Coverage
+	Paths    *Paths
+	OCSP     OCSP
+}
+
+// OCSP is what a responder has said of a certificate. The zero value is nothing.
+type OCSP struct {
+	// Staple is an unexpired response that says "good", or nil.
+	Staple []byte
+	// Revoked holds until a later response says "good".
+	Revoked bool
+
+	ThisUpdate, Expires time.Time
+}
+
+// NewOffer verifies a pair.
+func NewOffer(pair *certfile.Pair, roots *Roots) *Offer {
+	return &Offer{Pair: pair, Coverage: CoverageOf(pair.Leaf()), Paths: roots.PathsOf(pair)}
+}
+
+// Under returns the offer, which may be nil, as it stands under these roots.
+func (o *Offer) Under(roots *Roots) *Offer {
+	if o == nil || o.Paths.From(roots) {
+		return o
+	}
+	return &Offer{o.Pair, o.Coverage, roots.PathsOf(o.Pair), o.OCSP}
+}
+
+// LastGood is the public part of the last pair that worked. The zero value is none.
+type LastGood struct {
+	Leaf    *x509.Certificate
+	Issuers []*x509.Certificate
+	// Public is set if it verified against the system's CAs, for want of a trust option.
+	Public bool
+}
+
+// Demands are what a mount's options and sites ask of its pairs.
+type Demands struct {
+	Role  status.Role
+	Allow []fault.Reason
+	// HasTrust is set if the roots are those of a trust option.
+	HasTrust bool
+	// Hosts must not be lost, and of each of the Sites one host must be covered.
+	Hosts []string
+	Sites [][]string
+	// Covered reports whether a host has a certificate that works from elsewhere.
+	Covered func(host string) bool
+	// KeyFits reports whether the site of a name can use a leaf's key, and
+	// Stapling whether the leaf is to be stapled. Nil stands for yes, and for no.
+	KeyFits  func(name string, leaf *x509.Certificate) bool
+	Stapling func(leaf *x509.Certificate) bool
+	LastGood LastGood
+}
+
+// A Verdict says whether a pair works.
+type Verdict struct {
+	// Faults are all the reasons that are not allowed, the gravest first.
+	Faults []*fault.Fault
+	// Verified is set if the chain verifies, and InDate if all of its path is valid.
+	Verified, InDate bool
+	// RevokedByResponder tells an OCSP response from a list.
+	RevokedByResponder bool
+	// NotAfter is when the first certificate on the path expires.
+	NotAfter time.Time
+	// Next is when the verdict may change by the clock alone, or the zero time.
+	Next time.Time
+}
+
+// Works reports whether the pair has no fault.
+func (v Verdict) Works() bool { return len(v.Faults) == 0 }
+
+// WorksBut reports whether the pair has no fault other than these.
+func (v Verdict) WorksBut(reasons ...fault.Reason) bool {
+	return !slices.ContainsFunc(v.Faults, func(f *fault.Fault) bool { return !slices.Contains(reasons, f.Reason) })
+}
+
+// Check is the one function that says whether a pair works, and why not.
+func Check(o *Offer, d *Demands, now time.Time) Verdict {
+	leaf, path := o.Pair.Leaf(), o.path(d.Role, now)
+	v := Verdict{Verified: o.Paths.Verified(now), NotAfter: earliestEnd(leaf, path), RevokedByResponder: o.OCSP.Revoked}
+	v.Next = certfile.NextDate(slices.Concat([]*x509.Certificate{leaf}, path, o.Pair.Issuers()), now)
+	dated := firstOutOfDate(append([]*x509.Certificate{leaf}, path...), now)
+	v.InDate = dated == nil
+
+	var expired, early *fault.Fault
+	if dated != nil && now.After(dated.NotAfter) {
+		expired = fault.New(fault.Expired, "", "%s expired at %s", describe(dated, leaf), date(dated.NotAfter)).Fix("renew it")
+	} else if dated != nil {
+		early = fault.New(fault.NotYetValid, "", "%s is not valid before %s", describe(dated, leaf), date(dated.NotBefore)).
+			Fix("wait, or check the clocks")
+	}
+	// The last two pass by waiting.
+	for _, f := range []*fault.Fault{
+		o.revoked(now), expired, temporary(leaf), wrongUsage(leaf, path, d.Role), o.lostIntermediate(d, now), o.lostName(d),
+		o.untrusted(d), o.wrongKeyType(d), early, o.noStaple(d),
+	} {
+		if f != nil && !slices.Contains(d.Allow, f.Reason) {
+			v.Faults = append(v.Faults, f)
+		}
+	}
+	return v
+}
+
+// path returns the CAs on which a client will rely. If none verifies, that is the
+// leaf's issuer and those above it that are valid: the client may not need the rest.
+func (o *Offer) path(role status.Role, now time.Time) []*x509.Certificate {
+	leaf, paths := o.Pair.Leaf(), o.Paths.chains
+	if len(paths) == 0 {
+		issuers := o.Pair.Issuers()
+		for i := range issuers { // a chain may carry an old and a renewed issuer
+			if path := linked(leaf, issuers[i:]); len(path) > 0 {
+				end := 1
+				for end < len(path) && certfile.InDate(path[end], now) && !certfile.SelfIssued(path[end]) {
+					end++
+				}
+				paths = append(paths, path[:end])
+			}
+		}
+	}
+	if len(paths) == 0 {
+		return nil
+	}
+	sound := func(path []*x509.Certificate) int {
+		if firstOutOfDate(path, now) == nil && wrongUsage(leaf, path, role) == nil {
+			return 1
+		}
+		return 0
+	}
+	return slices.MaxFunc(paths, func(a, b []*x509.Certificate) int {
+		return cmp.Or(cmp.Compare(sound(a), sound(b)), earliestEnd(leaf, a).Compare(earliestEnd(leaf, b)))
+	})
+}
+
+func earliestEnd(leaf *x509.Certificate, path []*x509.Certificate) time.Time {
+	end := leaf.NotAfter
+	for _, ca := range path {
+		if ca.NotAfter.Before(end) {
+			end = ca.NotAfter
+		}
+	}
+	return end
+}
+
+func describe(cert, leaf *x509.Certificate) string {
+	if cert == leaf {
+		return "the certificate"
+	}
+	return fmt.Sprintf("its issuer %q", cert.Subject)
+}

@@ -1,0 +1,153 @@
+package site
+
+import (
+	"crypto/x509"
+	"iter"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+)
+
+// tellMounts tells each mount how the config uses it. All apps are provisioned by then.
+func (x *index) tellMounts(ctx caddy.Context) {
+	module, _ := ctx.AppIfConfigured("http")
+	if app, ok := module.(*caddyhttp.App); ok {
+		for _, server := range app.Servers {
+			if x.servers[server] == nil && len(server.TLSConnPolicies) > 0 {
+				x.servers[server] = x.indexRoutes(server)
+			}
+		}
+	}
+	sites, adopted, restricted := make(map[*mount.Group][][]string), x.adoptedHosts(), false
+	for _, server := range x.servers {
+		restricted = restricted || server.policies != nil
+		for _, route := range server.routes {
+			for _, m := range route.mounts {
+				sites[m.Group()] = append(sites[m.Group()], route.hosts)
+			}
+		}
+	}
+	// These are the same for all mounts, of which there may be thousands.
+	use := mount.Use{Covered: x.covered, Warnings: x.warnings, Stapling: func(leaf *x509.Certificate) bool {
+		_, on := responder(x.tls, leaf)
+		return on
+	}}
+	for _, m := range x.all.mounts {
+		g := m.Group()
+		use.Hosts, use.Sites, use.KeyFits = g.Options().Hosts, x.demandedHosts(m, sites[g]), nil
+		if len(adopted[g]) > 0 {
+			use.Hosts = slices.Compact(slices.Sorted(slices.Values(slices.Concat(use.Hosts, adopted[g]))))
+		}
+		if restricted {
+			use.KeyFits = func(name string, leaf *x509.Certificate) bool { return x.keyFits(m, name, leaf) }
+		}
+		m.SetUse(use)
+	}
+}
+
+// demandedHosts returns, for each site of a mount, its hosts that are also the mount's.
+func (x *index) demandedHosts(m *Source, sites [][]string) (demanded [][]string) {
+	hosts := policy.Coverage(m.Group().Options().Hosts)
+	if len(sites) == 0 {
+		sites = [][]string{hosts}
+	}
+	for _, own := range sites {
+		own = slices.DeleteFunc(slices.Clone(own), func(host string) bool {
+			// A glob need not cover a wildcard, or what Caddy obtains at the first handshake.
+			return !hosts.Has(host) || m.isGlob() && (strings.Contains(host, "*") || x.isOnDemand(host))
+		})
+		if len(own) > 0 {
+			demanded = append(demanded, own)
+		}
+	}
+	return demanded
+}
+
+func (x *index) isOnDemand(host string) bool {
+	p := automationPolicy(x.tls, host)
+	return p != nil && (p.OnDemand || len(p.Managers) > 0)
+}
+
+// adoptedHosts returns the hosts of sites with no mount that live on another's pair.
+func (x *index) adoptedHosts() map[*mount.Group][]string {
+	adopted := make(map[*mount.Group][]string)
+	for _, server := range x.servers {
+		for host, s := range server.byHost {
+			if host == "" || len(s.mounts) > 0 {
+				continue
+			}
+			for served := range x.shared(host) {
+				adopted[served.Mount.Group()] = append(adopted[served.Mount.Group()], host)
+			}
+		}
+	}
+	return adopted
+}
+
+// shared yields the config's pairs that cover a name and are in Caddy's cache.
+func (x *index) shared(name string) iter.Seq[*mount.Served] {
+	return func(yield func(*mount.Served) bool) {
+		for _, name := range []string{name, policy.Wildcard(name)} {
+			for _, served := range x.all.ranked(name) {
+				if !x.sourceOf(served).KeepsToItsSite(served) && !yield(served) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (x *index) sourceOf(served *mount.Served) *Source {
+	return x.all.mounts[x.order[membership{x.all, served.Mount.Group()}]]
+}
+
+// covered reports whether every site of a host would serve it a certificate that
+// works, if one mount were not there.
+func (x *index) covered(host string, but *mount.Pair) bool {
+	var leaving *mount.Served
+	if but != nil {
+		leaving = but.Current()
+	}
+	works := func(served *mount.Served) bool {
+		// A tenant's word does not free a verified pair of a name.
+		return served.Mount != but && (served.Standing == mount.Works || but == nil && served.Standing == mount.Retained) &&
+			(leaving == nil || !leaving.Verified || !isDoubtful(served))
+	}
+	inCache := slices.ContainsFunc(x.cached(host), func(e private.Entry) bool { return !e.Mounted && certfile.InDate(e.Leaf, time.Now()) })
+	for served := range x.shared(host) {
+		if inCache = inCache || works(served); inCache {
+			break
+		}
+	}
+	found := false
+	for _, server := range x.servers {
+		s := server.closest(host)
+		if s == nil || len(s.mounts) == 0 || but != nil && !s.has(but.Group()) {
+			continue
+		}
+		found = slices.ContainsFunc(s.ranked(host), works) || slices.ContainsFunc(s.ranked(policy.Wildcard(host)), works)
+		// Only a site with a glob turns to the cache.
+		if !found && (!s.hasGlob || !inCache) {
+			return false
+		}
+	}
+	return found || inCache
+}
+
+// keyFits reports whether each server that would serve a mount's pair for a name can use its key.
+func (x *index) keyFits(m *Source, name string, leaf *x509.Certificate) bool {
+	for _, server := range x.servers {
+		if s := server.closest(name); s != nil && (len(s.mounts) == 0 || s.has(m.Group())) && !server.keyFits(name, leaf) {
+			return false
+		}
+	}
+	return true
+}
