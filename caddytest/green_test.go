@@ -296,6 +296,7 @@ func TestReadyHandlerNeedsNoAdminEndpoint(t *testing.T) {
 	t.Parallel()
 	v, tenants, c := newVolume(t, pki.Files{}), t.TempDir(), New(t)
 	junk.Publish(tenants + "/broken")
+	Issuer.Leaf(pki.Names("tenant.test")).Secret().Publish(tenants + "/sound")
 	health, wantReady := readiness(t)
 	c.Globals = "admin off"
 	c.Start(app(v.dir, "bootstrap", "names "+pki.Name) + site("", mount(tenants+"/*")) + health)

@@ -69,8 +69,8 @@ func TestSlowKeystoresDelayNoOtherTenant(t *testing.T) {
 		pki.Files{"keystore.p12": store, "password": []byte(password)}.Publish(dir + "/" + tenantName(i+1))
 	}
 	c.AwaitServed(deliver(0))
-	if c.Cached("slow.test") > 0 {
+	if c.Serves(cert) {
 		t.Error("the healthy tenant was served only after a keystore had been opened")
 	}
-	Eventually(t, "a keystore is opened", func() bool { return c.Cached("slow.test") > 0 })
+	Eventually(t, "a keystore is opened", func() bool { return c.Serves(cert) })
 }

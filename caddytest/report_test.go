@@ -174,8 +174,8 @@ func TestStatesWithNothingRealToServe(t *testing.T) {
 		config, path, state, reason string
 		healthy, ready              bool
 	}{
-		{site("", mount(tenants+"/*")), tenants + "/a", "failed", "malformed", false, true},
-		{app(empty, "bootstrap", "names "+pki.Name), empty, "bootstrap", "missing", true, false},
+		{site("", mount(tenants+"/*")), tenants + "/a", "failed", "malformed", false, false},
+		{app(empty, "bootstrap", "names "+pki.Name), empty, "bootstrap", "missing", false, false},
 		{app(expired.dir), expired.dir, "current", "expired", false, false},
 	} {
 		c := New(t)
@@ -207,8 +207,8 @@ func TestRoutes(t *testing.T) {
 		code          int
 		answer        string
 	}{
-		{"GET", "/certmount/status", 200, `{"mounts":[]}`},
-		{"POST", "/certmount/reload", 200, `{"mounts":[]}`},
+		{"GET", "/certmount/status", 200, `{"mounts":[],"ready":true}`},
+		{"POST", "/certmount/reload", 200, `{"mounts":[],"ready":true}`},
 		{"POST", "/certmount/status", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/reload", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/status?path=/none", 404, `{"error":"no mount has the path`},

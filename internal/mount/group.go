@@ -62,7 +62,7 @@ func newGroup(env Env, options PairOptions, glob *Glob, workers int, old *Group)
 			return policy.Coverage(old.options.Hosts).Has(host) && !policy.Coverage(options.Hosts).Has(host)
 		})
 	}
-	use.Sites, use.Warnings, use.final = nil, nil, false
+	use.Sites, use.Covered, use.Warnings, use.final = nil, nil, nil, false
 	g.use.Store(&use)
 	return g
 }

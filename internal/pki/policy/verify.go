@@ -117,11 +117,28 @@ func (r *Roots) Verify(leaf *x509.Certificate, issuers []*x509.Certificate) *Pat
 	}
 	// The root is unknown here, but the links that were delivered must hold.
 	p.failure, options.Roots = err.Error(), x509.NewCertPool()
-	options.Roots.AddCert(undated(top(leaf, linked(leaf, issuers)), dated))
+	options.Roots.AddCert(undated(topOfCheckable(leaf, linked(leaf, issuers)), dated))
 	if _, err := verify(undated(leaf, dated), options); err != nil {
 		p.defect, p.general = err.Error(), false
 	}
 	return p
+}
+
+// topOfCheckable stops at a link that Go refuses and other clients take: a weak
+// signature, or an issuer's name in another encoding.
+func topOfCheckable(cert *x509.Certificate, path []*x509.Certificate) *x509.Certificate {
+	for _, ca := range path {
+		if hasWeakSignature(cert) || !bytes.Equal(cert.RawIssuer, ca.RawSubject) {
+			break
+		}
+		cert = ca
+	}
+	return cert
+}
+
+func hasWeakSignature(cert *x509.Certificate) bool {
+	weak := []x509.SignatureAlgorithm{x509.UnknownSignatureAlgorithm, x509.MD5WithRSA, x509.SHA1WithRSA, x509.DSAWithSHA1, x509.DSAWithSHA256, x509.ECDSAWithSHA1}
+	return slices.Contains(weak, cert.SignatureAlgorithm) && !certfile.SelfIssued(cert)
 }
 
 // verify describes what clients will do, so FIPS 140-only mode has no say in it.

@@ -59,6 +59,9 @@ func (o *Outcome) warnOfChain(offer *Offer) {
 	if key, ok := leaf.PublicKey.(*rsa.PublicKey); ok && key.N.BitLen() < minRSABits {
 		o.Warnings = append(o.Warnings, fmt.Sprintf("the RSA key has %d bits, which many clients refuse; use one of at least %d", key.N.BitLen(), minRSABits))
 	}
+	if hasWeakSignature(leaf) || slices.ContainsFunc(linked(leaf, served.Issuers()), hasWeakSignature) {
+		o.Warnings = append(o.Warnings, "the chain has a signature that many clients refuse, such as SHA-1; have it issued again")
+	}
 	size := 0
 	for _, der := range served.TLS.Certificate {
 		size += len(der)
