@@ -1,7 +1,10 @@
 package certmount
 
 import (
+	"context"
+	"crypto/x509"
 	"errors"
+	"math/big"
 	"slices"
 	"sync"
 	"time"
@@ -11,6 +14,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 )
 
@@ -68,6 +72,36 @@ func (own *feeds) start(sources []*site.Source, active feeds, cache *private.Cac
 	return nil
 }
 
+// reserve keeps automatic HTTPS from the names of mounts that have worked before and
+// are broken now, by an entry with no certificate that lasts while the config loads.
+func reserve(config *scope.Config, sources []*site.Source, cache *private.Cache, app *caddytls.TLS) error {
+	var names []string
+	for _, source := range sources {
+		if m, ok := source.Pairs.(*mount.Pair); ok {
+			names = append(names, m.Reserved()...)
+		}
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	entry, err := private.NewEntryTemplate()
+	entry.Leaf = &x509.Certificate{SerialNumber: new(big.Int)} // it counts as expired, so maintenance passes over it
+	writer.Lock()
+	defer writer.Unlock()
+	writer.lastKey++
+	slices.Sort(names)
+	slot := private.NewSlot(writer.lastKey, 9, slices.Compact(names))
+	writer.queue(cache, nil, cache.Swap(private.Slot{}, slot, entry))
+	release := sync.OnceFunc(func() {
+		writer.Lock()
+		defer writer.Unlock()
+		writer.queue(cache, nil, cache.Swap(slot, private.Slot{}, entry))
+	})
+	context.AfterFunc(config.Running, release)
+	config.AfterCommit(func(context.Context) { release() })
+	return errors.Join(err, private.MarkLoaded(app, entry.Hash()))
+}
+
 // stop takes the entries out of the cache, but for those that the next config has taken over.
 func (own *feeds) stop(next feeds) {
 	for i, f := range *own {
@@ -116,13 +150,7 @@ func (f *feed) put(m *mount.Pair, served *mount.Served) {
 		delete(f.slots, m)
 	}
 	f.cache.SetMounted(writer.entries)
-	for _, run := range steps {
-		writer.backlog = append(writer.backlog, step{f.cache, m, run})
-	}
-	if !writer.behind && !writer.drain(inlineWait) {
-		writer.behind = true
-		go writer.catchUp()
-	}
+	writer.queue(f.cache, m, steps)
 }
 
 // writer makes all changes to the cache, in order.
@@ -140,6 +168,17 @@ type step struct {
 	cache *private.Cache
 	mount *mount.Pair
 	run   func()
+}
+
+// queue runs steps now if it can, and otherwise in the background. The mount may be nil.
+func (w *cacheWriter) queue(cache *private.Cache, m *mount.Pair, steps []func()) {
+	for _, run := range steps {
+		w.backlog = append(w.backlog, step{cache, m, run})
+	}
+	if !w.behind && !w.drain(inlineWait) {
+		w.behind = true
+		go w.catchUp()
+	}
 }
 
 // drain reports whether it got the cache's lock for each step.
@@ -165,7 +204,7 @@ func (w *cacheWriter) catchUp() {
 		waiting := w.backlog
 		w.Unlock()
 		for _, s := range waiting {
-			if !late[s.mount] && time.Since(start) > lockedAfter {
+			if s.mount != nil && !late[s.mount] && time.Since(start) > lockedAfter {
 				late[s.mount] = true
 				s.mount.SetCacheLocked(true)
 			}

@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
@@ -46,12 +45,13 @@ type Mount struct {
 	// directory serves.
 	ExclusiveNames bool `json:"exclusive_names,omitempty"`
 
-	// Serve a self-signed certificate for `names` until the first real one
-	// arrives. Replicas share it through Caddy's storage.
+	// Serve a self-signed certificate for `names`, or else `hosts`, until the first
+	// real one arrives. Replicas share it through Caddy's storage.
 	Bootstrap bool `json:"bootstrap,omitempty"`
 
 	// Keep the last good pair, private key included, in Caddy's storage, so
-	// that Caddy can start while the mount is broken. Needs `names`.
+	// that Caddy can serve it after a restart while the mount is broken. Needs
+	// `names` or `hosts`.
 	Persist bool `json:"persist,omitempty"`
 
 	config *scope.Config
@@ -96,6 +96,9 @@ func (l Loader) Provision(ctx caddy.Context) error {
 		return err
 	}
 	config.AfterCommit(func(running context.Context) { site.KeepStapled(running, sources, app, ctx.Storage(), config.Logger) })
+	if err := reserve(config, sources, cache, app); err != nil {
+		return err
+	}
 	return scope.Value[feeds](config).start(sources, *scope.Value[feeds](scope.CommitActiveConfig()), cache, app)
 }
 
@@ -128,7 +131,7 @@ func (m *Mount) open(ctx caddy.Context, report func(status.Change)) (*site.Sourc
 		return nil, err
 	}
 	if o.Glob {
-		glob, err := m.config.OpenGlob(o, report)
+		glob, err := m.config.OpenGlob(ctx, o, m.config.Keeper, report)
 		if err != nil {
 			return nil, err
 		}
@@ -139,21 +142,20 @@ func (m *Mount) open(ctx caddy.Context, report func(status.Change)) (*site.Sourc
 	if m.RemoveAfter != 0 || m.ExclusiveNames {
 		m.config.Warn("remove_after and exclusive_names have no effect outside a glob", zap.String("path", o.Path))
 	}
-	stores := store.New(ctx.Storage(), o, func(err error) { m.config.Warn("storage", zap.String("path", o.Path), zap.Error(err)) })
-	pair, err := m.config.OpenPair(ctx, o, stores, report)
+	pair, err := m.config.OpenPair(ctx, o, m.config.Keeper, report)
 	if err != nil {
 		return nil, err
 	}
 	m.close = pair.Close
-	if o.Bootstrap || o.Persist {
-		m.config.AfterCommit(func(running context.Context) { stores.Follow(running, pair.Source) })
-	}
 	return &site.Source{Pairs: pair.Source, Tags: m.Tags}, nil
 }
 
 func (m *Mount) options() mount.PairOptions {
 	o := m.PairMount.options(status.RoleServer)
 	o.Hosts, o.Bootstrap, o.Persist = m.Hosts, m.Bootstrap, m.Persist
+	if o.Trust != nil && o.Bootstrap {
+		o.Trust.Optional = true
+	}
 	o.RemoveAfter, o.ExclusiveNames = time.Duration(m.RemoveAfter), m.ExclusiveNames
 	return o
 }

@@ -38,6 +38,8 @@ type Glob struct {
 	found atomic.Int64
 	// troubled has the mounts with a fault, which are all that a probe describes.
 	troubled sync.Map
+	// contests has, by mount, the names that it wants and another has.
+	contests sync.Map
 
 	mu              sync.Mutex // also guards the listings' entries
 	mounts          map[string]*Pair
@@ -66,8 +68,8 @@ func NewGlob(env Env, options PairOptions, old *Glob) *Glob {
 }
 
 // Start returns when each directory has been read. It fails only if there are
-// too many.
-func (g *Glob) Start() error {
+// too many. Contested names go to their holders, which are as Holders gave them.
+func (g *Glob) Start(holders map[string]string) error {
 	g.relist(context.Background())
 	g.mu.Lock()
 	crowded := g.crowded
@@ -80,7 +82,13 @@ func (g *Glob) Start() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.started = true
-	// In path order, so that every start gives a contested name to the same mount.
+	for _, name := range slices.Sorted(maps.Keys(holders)) {
+		if m := g.mounts[holders[name]]; m != nil {
+			m.StartDegraded()
+			g.group.env.Table.putFirst(name, m)
+		}
+	}
+	// In path order, so that every start gives a new contest the same end.
 	for _, path := range slices.Sorted(maps.Keys(g.mounts)) {
 		g.mounts[path].StartDegraded()
 	}
@@ -143,7 +151,7 @@ func (g *Glob) all() []*Pair {
 // Subscribe is as for one mount, and begins with the present ones. Of those
 // that share a name, the one that came to serve it first comes first.
 func (g *Glob) Subscribe(f func(*Pair)) (cancel func()) {
-	cancel = g.group.subscribers.add(f)
+	cancel = g.OnChange(f)
 	mounts := g.all()
 	slices.SortFunc(mounts, func(a, b *Pair) int { return cmp.Compare(a.Path(), b.Path()) })
 	for _, m := range mounts {
@@ -153,6 +161,16 @@ func (g *Glob) Subscribe(f func(*Pair)) (cancel func()) {
 		m.replay(f)
 	}
 	return cancel
+}
+
+// OnChange is Subscribe without the present mounts.
+func (g *Glob) OnChange(f func(*Pair)) (cancel func()) { return g.group.subscribers.add(f) }
+
+// Has reports whether a path is that of one of the mounts.
+func (g *Glob) Has(path string) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.mounts[path] != nil
 }
 
 // holders yields the other mounts that are first in line for a mount's names.

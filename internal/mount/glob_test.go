@@ -41,7 +41,7 @@ type fleet struct {
 
 func (r *rig) fleet(old *Glob, edits ...func(*PairOptions)) *fleet {
 	f := &fleet{rig: r, Glob: r.glob(old, edits...), served: make(map[string]bool)}
-	pki.Check(f.Start())
+	pki.Check(f.Start(nil))
 	f.Subscribe(func(m *Pair) {
 		f.servedMu.Lock()
 		defer f.servedMu.Unlock()
@@ -135,7 +135,7 @@ func TestGlobRefusesMoreThanItsLimit(t *testing.T) {
 		}
 		g := r.glob(nil)
 		g.limit = 2
-		if err := g.Start(); err == nil || !strings.Contains(err.Error(), "more than 2 directories") {
+		if err := g.Start(nil); err == nil || !strings.Contains(err.Error(), "more than 2 directories") {
 			r.Fatalf("got %v", err)
 		}
 	})

@@ -42,6 +42,7 @@ func (g *Glob) remove(m *Pair) {
 	}
 	last := m.describe()
 	g.found.Add(-1)
+	g.contests.Delete(m)
 	g.troubled.Delete(m)
 	m.served.Store(nil)
 	m.awaitsStaple.Store(nil)
@@ -79,7 +80,8 @@ func (m *Pair) notePresence(present bool) {
 		absentAt = new(time.Now())
 	}
 	before := m.absentAt.Swap(absentAt)
-	if (before == nil) != (absentAt == nil) && m.member.listing != nil {
+	// One that is gone may have stayed for a host, which another has brought since.
+	if (before != nil && m.Current() != nil || (before == nil) != (absentAt == nil)) && m.member.listing != nil {
 		m.member.listing.Poll()
 	}
 }

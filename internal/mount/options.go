@@ -1,10 +1,12 @@
 package mount
 
 import (
+	"crypto/x509"
 	"strings"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
@@ -70,7 +72,12 @@ type PairOptions struct {
 
 // MountKey returns the key of the mount.
 func (o PairOptions) MountKey() Key {
-	return Key{o.Role, o.Path, o.Certificate, strings.Join(append([]string{o.Key, o.Chain, o.PasswordFile}, o.Names...), "\x00")}
+	return Key{o.Role, o.Path, o.Certificate, strings.Join([]string{o.Key, o.Chain, o.PasswordFile}, "\x00")}
+}
+
+// Fits reports whether a leaf covers the names option.
+func (o *PairOptions) Fits(leaf *x509.Certificate) bool {
+	return len(o.Names) == 0 || len(policy.Coverage(o.Names).Without(policy.CoverageOf(leaf))) == 0
 }
 
 // Status returns a status that only names the mount, or the glob.

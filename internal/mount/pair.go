@@ -31,8 +31,11 @@ type Pair struct {
 	member    membership
 	plan      layout.PairPlan // only the reader changes it
 	candidate certfile.Parsed
+	leaves    []leafChoice // nil unless the key has several
 	offers    offers
 	lastGood  policy.LastGood
+	// recalled is set once storage has answered.
+	recalled bool
 	// notAfter, works and ready are from the verdict on what is served.
 	notAfter     time.Time
 	works, ready bool
@@ -99,8 +102,12 @@ func (g *Group) newPair(path string, old *Pair) *Pair {
 func (m *Pair) inherit(old *Pair) {
 	m.state.inherit(&old.state)
 	m.plan, m.candidate, m.offers, m.lastGood, m.member.found = old.plan, old.candidate, old.offers, old.lastGood, old.member.found
+	m.leaves, m.recalled = old.leaves, old.recalled
 	m.adoptConfig()
-	if before := old.Current(); before != nil {
+	if leaf := cmp.Or(old.Current().leaf(), old.lastGood.Leaf); leaf != nil && !m.group.options.Fits(leaf) {
+		m.offers.served, m.offers.retained, m.lastGood, m.recalled = nil, nil, policy.LastGood{}, false
+		m.state.history = history{}
+	} else if before := old.Current(); before != nil {
 		// It stands beside its predecessor in the table, so that a reload moves no name.
 		served := *before
 		served.Mount, served.Retained = m, nil
@@ -150,13 +157,6 @@ func (m *Pair) StartDegraded() {
 		// The first read may not have finished, and a faulty mount watches more files.
 		m.reader.task.Poll()
 	}
-}
-
-// Restore counts a pair as served by a mount that has not started.
-func (m *Pair) Restore(pair *certfile.Pair) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.offers.served = policy.NewOffer(pair, m.group.currentRoots())
 }
 
 // SetBootstrap sets the bootstrap certificate, unless the mount has had a real one.

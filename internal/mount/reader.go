@@ -66,8 +66,8 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	}
 
 	result := readResult{digest: digest, changed: digest != r.digest, warnings: snap.BindWarnings()}
-	watched := r.follow(snap, r.owner.update(selection, snap, result))
-	r.digest, r.records, r.readAt = digest, snap.Records(watched), now
+	r.follow(snap, r.owner.update(selection, snap, result))
+	r.digest, r.records, r.readAt = digest, snap.Records(), now
 	return true
 }
 
@@ -79,12 +79,8 @@ func (r *reader[S]) rereadDue(now time.Time) bool {
 	return now.Sub(r.readAt) > rereadInterval-r.timing.Period()
 }
 
-// follow reports whether events will show a change.
-func (r *reader[S]) follow(snap *snapshot.Snapshot, faulty bool) bool {
-	if r.timing.PollOnly {
-		return false
+func (r *reader[S]) follow(snap *snapshot.Snapshot, faulty bool) {
+	if !r.timing.PollOnly {
+		r.owner.watched(r.task.Follow(snap.Targets(faulty)))
 	}
-	err := r.task.Follow(snap.Targets(faulty))
-	r.owner.watched(err)
-	return err == nil
 }

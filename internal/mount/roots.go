@@ -65,7 +65,7 @@ func (m *Pair) rootsChanged() bool {
 // on. One Secret often brings both, and the pair must not be reported as untrusted.
 func (m *Pair) awaitTrust(next *certfile.Pair) {
 	served := m.served.Load().pair()
-	if m.group.env.Trust == nil || served == nil || next == nil {
+	if m.group.env.Trust == nil || served == nil {
 		return
 	}
 	if a, b := served.Leaf(), next.Leaf(); !bytes.Equal(a.RawIssuer, b.RawIssuer) || !bytes.Equal(a.AuthorityKeyId, b.AuthorityKeyId) {

@@ -39,41 +39,28 @@ func (m *Pair) selectFiles(s *snapshot.Snapshot) layout.PairSelection {
 }
 
 func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, result readResult) bool {
-	candidate, plan := m.candidate, m.plan
-	if result.changed {
-		m.parsing.Store(true) // before the lock, so that a long wait is not blamed on the disk
-		if m.group.glob != nil && snap.Size() > largeFiles {
-			m.group.glob.large.Lock()
-			defer m.group.glob.large.Unlock()
-		}
-		candidate, plan = selection.Parse(snap)
-		m.parsing.Store(false)
-		m.awaitTrust(candidate.Pair)
-	}
-	var offer *policy.Offer
-	if result.changed && candidate.Pair != nil {
-		offer = policy.NewOffer(candidate.Pair, m.group.currentRoots())
+	m.mu.Lock()
+	// A fault that is not in the content may pass while that stays the same.
+	parse, plan := result.changed || m.candidate.Fault != nil && (!m.candidate.Fault.InContent() || snap.Size() == 0), m.plan
+	m.mu.Unlock()
+	var leaves []leafChoice
+	if parse {
+		leaves, plan = m.parse(selection, snap)
 	}
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if result.changed {
-		m.setCandidate(candidate, offer)
+	if parse {
+		m.setCandidate(leaves[0])
+		m.leaves = nil
+		if len(leaves) > 1 {
+			m.leaves = leaves
+		}
 	}
 	m.plan, m.state.lastRead, m.state.hanging = plan, result, false
 	m.notePresence(selection.Present)
 	m.decide()
 	return m.state.faulty()
-}
-
-// setCandidate keeps a pair that the mount has already, and with it its staple.
-func (m *Pair) setCandidate(candidate certfile.Parsed, offer *policy.Offer) {
-	for _, known := range []*policy.Offer{m.offers.candidate, m.offers.served} {
-		if known != nil && known.Pair.Equal(candidate.Pair) && (known == m.offers.served || known.Pair.AwaitsIssuer() == candidate.Pair.AwaitsIssuer()) {
-			offer, candidate.Pair, candidate.Leaf = known, known.Pair, known.Pair.Leaf()
-		}
-	}
-	m.candidate, m.offers.candidate = candidate, offer
 }
 
 func (m *Pair) stalled() {
@@ -98,14 +85,14 @@ func (m *Pair) decide() {
 	}
 	now, old := time.Now(), m.Current().pair()
 	d, changed := m.decideAndStore(now)
-	if changed {
+	m.lastNameWarnings = m.nameWarnings()
+	if m.noteContest(d.Fault) || changed {
 		m.tell()
 	}
 
 	if m.cacheLocked && d.Fault == nil {
 		d.State, d.Fault = status.Stale, ErrCacheLocked
 	}
-	m.lastNameWarnings = m.nameWarnings()
 	d.Warnings = append(d.Warnings, m.lastNameWarnings...)
 	m.reader.task.WakeAt(d.Next)
 	g := m.group.glob
@@ -132,6 +119,7 @@ func (m *Pair) decideAndStore(now time.Time) (d policy.Decision, changed bool) {
 	if d.State != status.Bootstrap {
 		o.served, o.bootstrap = d.Serve, nil
 	}
+	changed = d.LastGood.Leaf != m.lastGood.Leaf || d.LastGood.Public != m.lastGood.Public || o.served != nil && d.Verdict.Works() && !m.works
 	o.retained, m.lastGood, m.notAfter = retained, d.LastGood, d.Verdict.NotAfter
 	m.setWorks(o.served != nil && d.Verdict.Works(), o.served != nil && (d.Verdict.Works() || d.Verdict.RevokedByResponder && d.Verdict.WorksBut(fault.Revoked)))
 
@@ -139,7 +127,7 @@ func (m *Pair) decideAndStore(now time.Time) (d policy.Decision, changed bool) {
 	if d.AwaitsStaple && (m.group.glob == nil || o.candidate.Paths.Verified(now)) {
 		waiting = o.candidate
 	}
-	changed = m.awaitsStaple.Swap(waiting) != waiting
+	changed = m.awaitsStaple.Swap(waiting) != waiting || changed
 	if next := m.toServe(d, now); !slices.EqualFunc(next.All(), m.Current().All(), sameServed) {
 		table.update(m.served.Swap(next), next, false)
 		changed = true
@@ -149,6 +137,7 @@ func (m *Pair) decideAndStore(now time.Time) (d policy.Decision, changed bool) {
 
 // decision publishes nothing.
 func (m *Pair) decision(now time.Time) policy.Decision {
+	next := m.chooseLeaf(now)
 	if m.rootsChanged() {
 		roots := m.group.currentRoots()
 		m.offers.edit(func(o *policy.Offer) *policy.Offer { return o.Under(roots) })
@@ -162,6 +151,10 @@ func (m *Pair) decision(now time.Time) policy.Decision {
 		in.Files, in.Candidate = certfile.Parsed{Fault: m.stallFault()}, nil
 	}
 	d := policy.Decide(in, now)
+	d.Next = certfile.Soonest(now, d.Next, next)
+	if in.Files.Pair == nil {
+		d.Warnings = append(d.Warnings, in.Files.Repairs...)
+	}
 	if bootstrap := m.offers.bootstrap; d.Serve == nil && bootstrap != nil {
 		d.Serve, d.State, d.Verdict.NotAfter = bootstrap, status.Bootstrap, bootstrap.Pair.Leaf().NotAfter
 	}

@@ -2,6 +2,7 @@ package mount
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"slices"
 	"strings"
 
@@ -36,6 +37,13 @@ func (s *Served) pair() *certfile.Pair {
 		return nil
 	}
 	return s.Pair
+}
+
+func (s *Served) leaf() *x509.Certificate {
+	if s == nil {
+		return nil
+	}
+	return s.Pair.Leaf()
 }
 
 // All returns this pair, which may be nil, and those that are retained.
@@ -86,7 +94,8 @@ func (m *Pair) ToStaple() (offers []*policy.Offer) {
 }
 
 // Subscribe calls f now if the mount serves a pair, and then whenever Current or
-// ToStaple has changed. f must be quick, and may call only those and Path.
+// ToStaple has changed, or what is to be remembered. f must be quick, and may call
+// only those two and Path.
 func (m *Pair) Subscribe(f func(*Pair)) (cancel func()) {
 	cancel = m.group.subscribers.add(f)
 	m.replay(f)

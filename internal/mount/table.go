@@ -53,6 +53,15 @@ func (t *Table) update(old, next *Served, keep bool) {
 	}
 }
 
+func (t *Table) putFirst(name string, m *Pair) {
+	t.edit(name, func(list []*Served) []*Served {
+		if at := slices.IndexFunc(list, func(s *Served) bool { return s.Mount == m }); at > 0 {
+			list[0], list[at] = list[at], list[0]
+		}
+		return list
+	})
+}
+
 func (t *Table) edit(name string, change func([]*Served) []*Served) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -27,6 +27,10 @@ type TrustOptions struct {
 	Timing
 	// Optional lets the mount serve no CAs until its first good bundle.
 	Optional bool
+	// SystemRoots is set if the system's CAs are trusted beside the mount's.
+	SystemRoots bool
+	// Degraded lets the mount start with no CAs whatever its fault.
+	Degraded bool
 	// RequireCRL makes a fault of a list that is missing or overdue.
 	RequireCRL bool
 }
@@ -65,7 +69,7 @@ func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
 	m.files[bundles].candidate.Bundles = []trust.BundleFile{{Fault: errUnread}}
 	if old != nil {
 		old.mu.Lock()
-		if served := old.Current(); len(served.CAs) > 0 || options.Optional {
+		if served := old.Current(); served != nil && (len(served.CAs) > 0 || options.Optional) {
 			m.state.inherit(&old.state)
 			m.plan = old.plan
 			for p := range parts {
@@ -93,7 +97,7 @@ func (m *Trust) Start() error {
 	m.read(context.Background(), watch.Requested)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if d := m.decision(time.Now()); d.Serve == nil {
+	if d := m.decision(time.Now()); d.Serve == nil && !m.options.Degraded {
 		return &StartError{Path: m.options.Path, Fault: d.Fault}
 	}
 	m.start()
@@ -258,7 +262,7 @@ func (m *Trust) decide() {
 
 // systemRoots returns nil unless the mount is used beside the system's CAs.
 func (m *Trust) systemRoots() *System {
-	if !m.options.Optional {
+	if !m.options.SystemRoots {
 		return nil
 	}
 	return SystemRoots()

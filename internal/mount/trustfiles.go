@@ -47,7 +47,7 @@ type trustSelection struct {
 
 func (f *trustFiles) poll(now time.Time) bool {
 	m := f.mount
-	if m.options.Optional {
+	if m.options.SystemRoots {
 		pollSystemRoots(now)
 	}
 	m.mu.Lock()

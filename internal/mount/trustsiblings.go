@@ -45,7 +45,9 @@ func (m *Trust) siblings() (siblings []*Trust) {
 // so that a change of options lifts no revocation.
 func (m *Trust) earlier() (served []*trust.Trust) {
 	for _, sibling := range m.siblings() {
-		served = append(served, sibling.Current())
+		if t := sibling.Current(); t != nil {
+			served = append(served, t)
+		}
 	}
 	return served
 }

@@ -29,7 +29,16 @@ func (p PairPlan) complete(s *snapshot.Snapshot, parsed certfile.Parsed, sideFil
 }
 
 // readSideFiles reads the files of a directory that may hold intermediates.
-func readSideFiles(s *snapshot.Snapshot, certificate string) []string {
+func (c *PairConfig) readSideFiles(s *snapshot.Snapshot, certificate string) []string {
+	switch {
+	case c.Chain != "":
+		return nil
+	case s.File(certificate).MayLackIssuer():
+	case s.GenerationLacks(certificate, upperChain):
+		return nil
+	default:
+		return readExisting(s, []string{upperChain})
+	}
 	names, f := candidates(s, nil, func(name string) bool {
 		return certfile.HasCertificateName(name) && !strings.HasSuffix(name, ".key") && !backupName.MatchString(name)
 	})
@@ -43,10 +52,14 @@ func readSideFiles(s *snapshot.Snapshot, certificate string) []string {
 // certificate's intermediates.
 func chainNames(certificate string) []string {
 	site := stem(certificate)
-	return []string{
-		site + ".issuer.crt", site + ".ca-bundle", site + ".chain.pem", site + "-chain.pem", site + ".p7b",
+	names := []string{
+		site + ".issuer.crt", site + ".ca-bundle", site + ".chain.pem", site + "-chain.pem", site + ".chain.crt", site + ".fullchain.crt", site + ".p7b",
 		"chain.pem", "ca.crt", "ca.cer", "ca_bundle.crt", "intermediate.crt",
 	}
+	if prefix, ok := strings.CutSuffix(certificate, "cert.pem"); ok {
+		names = append(names, prefix+"chain.pem", prefix+"fullchain.pem")
+	}
+	return names
 }
 
 func readExisting(s *snapshot.Snapshot, names []string) []string {

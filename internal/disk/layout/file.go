@@ -77,9 +77,10 @@ func keyNames(certificate string) []string {
 		names, site = append(names, short+".key"), short
 	}
 	names = append(names, site+"-key.pem", site+"_key.pem", site+".key.pem")
-	switch certificate {
-	case "fullchain.pem", "cert.pem", "cert-chain.pem":
-		names = append(names, "privkey.pem", "key.pem")
+	for _, known := range []string{"fullchain.pem", "cert.pem", "cert-chain.pem"} {
+		if prefix, ok := strings.CutSuffix(certificate, known); ok {
+			names = append(names, prefix+"privkey.pem", prefix+"key.pem")
+		}
 	}
 	return names
 }

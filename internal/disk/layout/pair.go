@@ -3,6 +3,8 @@ package layout
 
 import (
 	"cmp"
+	"fmt"
+	"strings"
 
 	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -28,16 +30,15 @@ type PairConfig struct {
 	OnlyDirectories bool
 }
 
-// A PairPlan says which files of a mount make its pair.
+// A PairPlan is a mount's config, and the little that it remembers of its files.
+// The files alone decide which are chosen; see [PairPlan.keep] for the exception.
 type PairPlan struct {
 	*PairConfig
-	// chosen was detected earlier, and stays while either file exists.
-	chosen PairFiles
-	// searched is set if it was found by content, and picked if by its names.
-	searched, picked bool
-	// improvable is set if it was found by content and is a leaf without its
-	// issuers, or one file for everything. A better pair of files may come.
-	improvable bool
+	// last made the last pair, whose leaf began at lastStart. picked is set if the
+	// names told it from others.
+	last      PairFiles
+	lastStart int64
+	picked    bool
 	// completed is set while the leaf's issuer is known to come in a side file.
 	completed bool
 }
@@ -45,7 +46,7 @@ type PairPlan struct {
 // Picked returns the certificate file, if the names picked it among several.
 func (p PairPlan) Picked() string {
 	if p.picked {
-		return p.chosen.Certificate
+		return p.last.Certificate
 	}
 	return ""
 }
@@ -56,39 +57,39 @@ type PairSelection struct {
 	Present bool
 
 	plan PairPlan
-	// files is zero until a search has found them.
+	// files are those of a known name. Without them, search has the candidates.
 	files     PairFiles
+	search    *search
 	sideFiles []string
-	search    *search // nil unless content decides
-	noLeaf    bool
+	// hasLast is set if the plan's last files are others, and one is still there.
+	hasLast bool
+	noLeaf  bool
 }
 
-// Read reads the files that the plan calls for.
+// Read reads the files of a known name, or else those to search by content.
 func (p PairPlan) Read(s *snapshot.Snapshot) PairSelection {
 	if p.isFileMount(s) {
 		return p.readFile(s)
 	}
 	p.readOptional(s)
-	if p.chosen == (PairFiles{}) || !s.Exists(p.chosen.Certificate) && !s.Exists(p.chosen.Key) {
-		p = PairPlan{PairConfig: p.PairConfig, chosen: p.knownLayout(s), completed: p.completed}
-	}
-	sel := PairSelection{Present: !s.IsAbsent() && !s.IsFile(), plan: p, files: p.chosen}
-	unknown := p.chosen == PairFiles{}
-	if !unknown {
-		s.Read(p.chosen.Certificate, certfile.MaxPairFile)
-		s.Read(p.chosen.Key, certfile.MaxPairFile)
-	}
-	switch {
-	case unknown || p.searched:
-		sel.search = p.search(s, unknown || p.improvable)
+	sel := PairSelection{Present: !s.IsAbsent() && !s.IsFile(), plan: p, files: p.knownLayout(s)}
+	if sel.files == (PairFiles{}) {
+		sel.search = p.search(s)
 		sel.sideFiles = sel.search.names
-	case p.Chain == "" && s.File(p.chosen.Certificate).MayLackIssuer():
-		sel.sideFiles = readSideFiles(s, p.chosen.Certificate)
-	case p.Chain == "" && !(p.OnlyDirectories && s.Atomic()):
-		// A fleet of Secrets is spared this look for an upper intermediate.
-		sel.sideFiles = readExisting(s, []string{upperChain})
+	} else {
+		sel.files.read(s)
+		sel.sideFiles = p.readSideFiles(s, sel.files.Certificate)
+	}
+	sel.hasLast = p.last != (PairFiles{}) && p.last != sel.files && (s.Exists(p.last.Certificate) || s.Exists(p.last.Key))
+	if sel.hasLast {
+		p.last.read(s)
 	}
 	return sel
+}
+
+func (f PairFiles) read(s *snapshot.Snapshot) {
+	s.Read(f.Certificate, certfile.MaxPairFile)
+	s.Read(f.Key, certfile.MaxPairFile)
 }
 
 // readOptional reads the password and the chain, if they are named.
@@ -115,19 +116,42 @@ func (c *PairConfig) knownLayout(s *snapshot.Snapshot) PairFiles {
 
 // Parse is called once the snapshot has settled. It also returns the plan for
 // the next read.
-func (sel PairSelection) Parse(s *snapshot.Snapshot) (parsed certfile.Parsed, next PairPlan) {
-	switch p := sel.plan; {
-	case sel.search == nil:
-		parsed, next = p.parse(s, sel.files), p
-	case sel.files == PairFiles{}:
+func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan) {
+	var parsed certfile.Parsed
+	p := sel.plan
+	if sel.search == nil {
+		parsed = p.parse(s, sel.files)
+	} else {
 		parsed = sel.search.detect(s, p.PairConfig)
-		next = p.adopt(parsed)
-	default:
-		parsed = p.review(s, p.parse(s, sel.files), sel.search)
-		next = p.adopt(parsed)
+	}
+	if sel.hasLast && (parsed.Pair == nil || p.last != PairFiles{parsed.Certificate, parsed.Key}) {
+		parsed = p.keep(s, parsed)
+	}
+	if parsed.Pair != nil {
+		p.last, p.lastStart, p.picked = PairFiles{parsed.Certificate, parsed.Key}, parsed.Leaf.NotBefore.Unix(), parsed.Picked
 	}
 	parsed.NoLeaf = sel.noLeaf
-	return next.complete(s, parsed, sel.sideFiles)
+	return p.complete(s, parsed, sel.sideFiles)
+}
+
+// keep is where a running mount differs from one that starts, and says so. Its
+// files go on rotating while the directory as a whole has a fault, and while they
+// are broken they give way to no pair that is not newer.
+func (p PairPlan) keep(s *snapshot.Snapshot, found certfile.Parsed) certfile.Parsed {
+	last := p.parse(s, p.last)
+	last.Picked = p.picked
+	switch {
+	case last.Pair != nil && found.Pair == nil:
+		last.Repairs = append(last.Repairs, fmt.Sprintf("a restart would find the directory %s: %s; %s",
+			found.Fault.Reason, strings.TrimSpace(found.Fault.File+" "+found.Fault.Cause), found.Fault.Remedy))
+	case last.Pair != nil, found.Pair == nil:
+		return found
+	case found.Leaf.NotBefore.Unix() > p.lastStart, found.Certificate == p.last.Certificate && found.Leaf.Equal(last.Leaf):
+		return found
+	default:
+		last.Repairs = []string{"a restart would serve " + found.Certificate + ", which is no newer; remove it if it is left over"}
+	}
+	return last
 }
 
 func (c *PairConfig) parse(s *snapshot.Snapshot, files PairFiles) certfile.Parsed {
@@ -146,14 +170,6 @@ func (c *PairConfig) password(s *snapshot.Snapshot) *certfile.File {
 		return nil
 	}
 	return new(s.File(c.Password))
-}
-
-func (p PairPlan) adopt(parsed certfile.Parsed) PairPlan {
-	if parsed.Pair != nil {
-		p.chosen, p.searched, p.picked = PairFiles{parsed.Certificate, parsed.Key}, true, p.picked || parsed.Picked
-		p.improvable = parsed.Pair.Bare() || parsed.Certificate == parsed.Key
-	}
-	return p
 }
 
 func contents(s *snapshot.Snapshot, names []string) []certfile.File {

@@ -236,7 +236,7 @@ func TestOneFileWatchesOnlyItsOwn(t *testing.T) {
 			t.Errorf("it watches %+v", target)
 		}
 	}
-	if addPair(dir, "c.test"); snap.Records(false).Changed(nil) {
+	if addPair(dir, "c.test"); snap.Records().Changed(nil) {
 		t.Error("a poll would read it again for a change of another pair")
 	}
 }

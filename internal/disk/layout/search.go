@@ -19,21 +19,32 @@ type search struct {
 	must    PairFiles
 	awaited string
 	fault   *fault.Fault // of the listing
-	// moot is set if a known layout has appeared, which a restart would take.
-	moot bool
 }
 
-// search reads the candidates. Without anyName it leaves out the files that are
-// not named like certificates, whose changes would delay a rotation.
-func (c *PairConfig) search(s *snapshot.Snapshot, anyName bool) *search {
-	found := &search{must: c.Named, moot: c.knownLayout(s) != PairFiles{}}
+// search reads the candidates. If the files that are named like certificates have
+// a key and a leaf, it leaves out the rest, whose changes would delay a rotation.
+func (c *PairConfig) search(s *snapshot.Snapshot) *search {
+	found, hasKey, hasLeaf := c.searchAmong(s, certfile.HasCertificateName), false, false
+	for _, file := range contents(s, found.names) {
+		survey := file.Survey()
+		hasKey = hasKey || survey.HasKey
+		hasLeaf = hasLeaf || !survey.NoLeaf && !survey.Foreign
+		if hasKey && hasLeaf {
+			return found
+		}
+	}
+	return c.searchAmong(s, func(string) bool { return true })
+}
+
+func (c *PairConfig) searchAmong(s *snapshot.Snapshot, wanted func(name string) bool) *search {
+	found := &search{must: c.Named}
 	if found.must == (PairFiles{}) {
 		found.must, found.awaited = halfLayout(s)
 	}
 	var suspects []string
 	found.names, found.fault = candidates(s, c.Names, func(name string) bool {
 		if !backupName.MatchString(name) {
-			return name != c.Password && (anyName || certfile.HasCertificateName(name))
+			return name != c.Password && wanted(name)
 		}
 		if certfile.HasCertificateName(name) && len(suspects) < maxCandidates/4 {
 			suspects = append(suspects, name)
@@ -91,49 +102,6 @@ func (found *search) detect(s *snapshot.Snapshot, c *PairConfig) certfile.Parsed
 	return parsed
 }
 
-// review compares the pair of the chosen files with what a search finds now.
-func (p PairPlan) review(s *snapshot.Snapshot, chosen certfile.Parsed, found *search) certfile.Parsed {
-	improvable := p.improvable && (chosen.Pair == nil || chosen.Pair.Bare())
-	if !improvable && (chosen.Pair == nil || !found.hasRival(s, p.chosen)) {
-		return chosen
-	}
-	now := found.detect(s, p.PairConfig)
-	if improvable && improves(now, chosen) || p.suitsBetter(now, chosen) {
-		return now
-	}
-	chosen.Picked = now.Picked
-	if !found.moot && chosen.Pair != nil && now.Fault != nil && now.Fault.Reason == fault.Ambiguous {
-		chosen.Repairs = append(chosen.Repairs, "a restart would find the directory ambiguous: "+now.Fault.Cause+"; "+now.Fault.Remedy)
-	}
-	return chosen
-}
-
-// hasRival reports whether the search may end elsewhere than at the chosen
-// files. It spares the usual directory a second parse.
-func (found *search) hasRival(s *snapshot.Snapshot, chosen PairFiles) bool {
-	return found.fault != nil || slices.ContainsFunc(slices.Concat(found.names, found.lookalikes), func(name string) bool {
-		return name != chosen.Certificate && name != chosen.Key && s.File(name).Survey().HasKey
-	})
-}
-
-// improves reports whether a search found the rest of the chosen certificate:
-// its issuers, or the key that has moved out of its file.
-func improves(found, chosen certfile.Parsed) bool {
-	if found.Pair == nil || !found.Leaf.Equal(chosen.Leaf) {
-		return false
-	}
-	if chosen.Pair == nil {
-		return found.Certificate == chosen.Certificate
-	}
-	return !found.Pair.Bare()
-}
-
-// suitsBetter reports whether only the pair that was found covers the names.
-func (p PairPlan) suitsBetter(found, chosen certfile.Parsed) bool {
-	return found.Pair != nil && chosen.Pair != nil &&
-		certfile.CoversAll(found.Leaf, p.Names) && !certfile.CoversAll(chosen.Leaf, p.Names)
-}
-
 // HasSeveralPairs reports whether a directory has no known layout, and several
 // keys, certificates for different names, or too many files to tell. A pair that
 // is half written or half broken counts.
@@ -143,7 +111,7 @@ func HasSeveralPairs(dir string) (several bool) {
 		if several = false; s.IsFile() || config.knownLayout(s) != (PairFiles{}) {
 			return
 		}
-		found, keys, hosts := config.search(s, true), 0, make(map[string]bool)
+		found, keys, hosts := config.search(s), 0, make(map[string]bool)
 		for _, file := range contents(s, slices.Concat(found.names, found.lookalikes)) {
 			survey := file.Survey()
 			if survey.HasKey || filepath.Ext(file.Name) == ".key" {

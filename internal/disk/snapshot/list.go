@@ -64,7 +64,7 @@ func List(task *watch.Task, path string) Listing {
 	if err != nil {
 		err = fmt.Errorf("%s: %w", path, withoutPath(err))
 	}
-	return Listing{Names: names, Targets: r.targets, Err: err, id: r.identify(dir)}
+	return Listing{Names: names, Targets: append(r.targets, r.entered()...), Err: err, id: r.identify(dir)}
 }
 
 func (r *resolver) identify(dir resolved) (id directoryID) {

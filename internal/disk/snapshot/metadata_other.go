@@ -19,8 +19,20 @@ func readFile(path string, limit int64) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(f, limit+1))
 }
 
-func stat(path string) (metadata, error)  { return metadataOf(os.Stat(path)) }
-func lstat(path string) (metadata, error) { return metadataOf(os.Lstat(path)) }
+func stat(path string) (metadata, error) { return metadataOf(os.Stat(path)) }
+
+// lstat takes a junction of Windows, which Go calls irregular, for the link that it is.
+func lstat(path string) (metadata, error) {
+	m, err := metadataOf(os.Lstat(path))
+	if m.kind&fs.ModeIrregular != 0 {
+		if _, err := os.Readlink(path); err == nil {
+			m.kind = fs.ModeSymlink
+		} else {
+			m.kind &^= fs.ModeIrregular
+		}
+	}
+	return m, err
+}
 
 func metadataOf(info fs.FileInfo, err error) (metadata, error) {
 	if err != nil {

@@ -17,12 +17,16 @@ const (
 	maxLinks = 40
 )
 
+var errLinkLoop = errors.New("too many levels of symbolic links")
+
 // resolved is where a path led.
 type resolved struct {
 	path     string // with no symbolic link in it
 	metadata metadata
 	// generation is the target of the ..data link that was passed on the way.
 	generation string
+	// linked is when that link was made, in Unix nanoseconds.
+	linked int64
 	// gate is that of the last file system on the way that can hang.
 	gate *watch.Gate
 }
@@ -37,6 +41,7 @@ type resolver struct {
 	// replaces as a whole and does not edit.
 	targets, frozen []watch.Target
 	generations     []generation
+	lastEntered     watch.Target
 }
 
 // A generation is where a ..data link led.
@@ -71,6 +76,15 @@ func (r *resolver) note(dir resolved, name string) {
 	} else {
 		r.targets = append(r.targets, p)
 	}
+}
+
+// entered returns the entry of the last directory on the way. Its own watch says
+// nothing of its removal while any process holds it open.
+func (r *resolver) entered() []watch.Target {
+	if r.lastEntered.Dir == "" {
+		return nil
+	}
+	return []watch.Target{r.lastEntered}
 }
 
 // resolve follows a path that is absolute, or relative to from.
@@ -118,11 +132,13 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 		return known, nil
 	}
 	if strings.HasPrefix(next.path, dir.generation) {
-		next.generation = dir.generation
+		next.generation, next.linked = dir.generation, dir.linked
 	}
 	err := r.lstat(&next)
 	if !next.metadata.kind.IsDir() { // a directory's own watch tells when it goes
 		r.note(dir, name)
+	} else if dir.generation == "" && !strings.HasPrefix(name, "..") {
+		r.lastEntered = watch.Target{Dir: dir.path, ID: dir.metadata.id, Gate: dir.gate, Name: name}
 	}
 	if err != nil || next.metadata.kind != fs.ModeSymlink {
 		return next, err
@@ -130,7 +146,7 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 
 	*links++
 	if *links > maxLinks {
-		return next, errors.New("too many levels of symbolic links")
+		return next, errLinkLoop
 	}
 	var target string
 	err = r.task.Call(next.gate, func() (err error) {
@@ -142,7 +158,7 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 	}
 	end, err := r.walk(dir, target, links)
 	if err == nil && name == dataLink {
-		end.generation = end.path
+		end.generation, end.linked = end.path, next.metadata.changed
 		r.generations = append(r.generations, generation{next.path, end})
 	}
 	return end, err

@@ -8,7 +8,7 @@ import (
 	"io/fs"
 	"path/filepath"
 	"slices"
-	"time"
+	"syscall"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -90,24 +90,8 @@ func (s *Snapshot) Atomic() bool {
 	return generation != "" && !s.loose
 }
 
-// Records returns the metadata for a poll to compare. If events are watching the
-// links to a generation, which kubelet never edits, one stat of that will do.
-func (s *Snapshot) Records(watched bool) Records {
-	if watched && s.Atomic() && !s.doubtful {
-		generation := s.files[0].resolved.generation
-		own := s.generationAt(join(s.dir.path, dataLink))
-		// The directory is the cheapest to stat, and its time changes with any swap,
-		// unless that falls in the same tick of the file system's clock as the last.
-		settled := time.Since(time.Unix(0, s.dir.metadata.changed)) > 2*time.Second
-		if s.dir.generation == generation || own.generation == generation && settled {
-			return Records{{s.path, s.dir.metadata, s.dir.gate}}
-		}
-		if own.generation == generation {
-			return Records{{filepath.Join(s.path, dataLink), own.metadata, own.gate}}
-		}
-	}
-	return slices.Clone(s.records)
-}
+// Records returns the metadata for a poll to compare.
+func (s *Snapshot) Records() Records { return slices.Clone(s.records) }
 
 // Size returns the bytes that were read.
 func (s *Snapshot) Size() (size int) {
@@ -121,7 +105,7 @@ func (s *Snapshot) Size() (size int) {
 // all of them: kubelet sets a generation's owner after publishing it.
 func (s *Snapshot) Targets(all bool) []watch.Target {
 	if all {
-		return slices.Concat(s.targets, s.frozen)
+		return slices.Concat(s.targets, s.frozen, s.entered())
 	}
 	return s.targets
 }
@@ -175,6 +159,14 @@ func (s *Snapshot) Exists(name string) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
+// GenerationLacks reports whether a file is of a generation that has no such
+// neighbour. Unlike Exists, it leaves nothing more to watch or to poll.
+func (s *Snapshot) GenerationLacks(name, neighbour string) bool {
+	at, _, _ := s.find(name)
+	at.path = filepath.Join(filepath.Dir(at.path), neighbour)
+	return at.generation != "" && absent(s.lstat(&at))
+}
+
 // find resolves each name only once, since most are looked up and then read.
 func (s *Snapshot) find(name string) (at resolved, m record, err error) {
 	if i := slices.IndexFunc(s.lookups, func(l lookup) bool { return l.name == name }); i >= 0 {
@@ -211,6 +203,8 @@ func (s *Snapshot) Read(name string, limit int64) {
 	if err == nil {
 		f.Data, err = s.readRegular(f.resolved, limit)
 	}
+	// Kubelet writes a generation before it links to it. Other tools edit copies of one.
+	s.loose = s.loose || f.resolved.generation != "" && f.resolved.metadata.modified > f.resolved.linked
 	switch {
 	case errors.Is(err, errTooLarge):
 		f.Fault = fault.New(fault.TooLarge, name, "is larger than %d MiB", limit>>20).Fix("check that it is the right file")
@@ -259,11 +253,11 @@ func readFault(name string, err error) *fault.Fault {
 		return fault.New(fault.Missing, name, "does not exist").Fix("wait for the issuer, or check the path")
 	}
 	f := fault.New(fault.Unreadable, name, "cannot be read: %v", err)
-	if errors.Is(err, watch.ErrHung) {
-		return f.Fix("check the file system")
-	}
-	if errors.Is(err, fs.ErrPermission) {
+	switch {
+	case errors.Is(err, fs.ErrPermission):
 		return f.Fix("let Caddy's user read it; in a pod, see fsGroup and defaultMode")
+	case errors.Is(err, errNotRegular), errors.Is(err, syscall.ENOTDIR), errors.Is(err, errLinkLoop):
+		return f.Fix("a mount is a directory of regular files, or of links to them")
 	}
-	return f.Fix("a mount is a directory of regular files, or of links to them")
+	return f.Fix("check the file system")
 }

@@ -119,7 +119,7 @@ func TestOneStatShowsANewGeneration(t *testing.T) {
 			records := Take(nil, filepath.Join(dir, sub), func(s *Snapshot) {
 				s.Read("a", 99)
 				s.Read("b", 99)
-			}).Records(true)
+			}).Records()
 			if len(records) != 1 || records.Changed(nil) {
 				t.Fatalf("got %d records, changed: %t", len(records), records.Changed(nil))
 			}
@@ -137,7 +137,7 @@ func TestStatOfASettledDirectoryShowsASwap(t *testing.T) {
 	s := Take(nil, dir, func(s *Snapshot) { s.Read("a", 99) })
 	now := s.dir.metadata
 	s.dir.metadata.changed -= int64(time.Minute)
-	records := s.Records(true)
+	records := s.Records()
 	if len(records) != 1 || records[0].path != dir {
 		t.Fatalf("got %+v, want the directory alone", records)
 	}

@@ -30,25 +30,38 @@ type Handle[S Source] struct {
 // options are plain data. Sources are shared if theirs are deeply equal.
 type options interface{ MountKey() mount.Key }
 
-// OpenPair fails if the mount and its stores have nothing to serve. Like the
+// OpenPair fails if the mount has nothing to serve, and has never had. Like the
 // other two, it passes the source's changes to report, which must not call a mount.
-func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, stores store.Stores, report func(status.Change)) (*Handle[*mount.Pair], error) {
-	return openWithTrust(s, o, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
+func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Pair], error) {
+	stored := keeper.Pair(o)
+	h, err := openWithTrust(ctx, s, o, keeper, stored.HasWorked, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
 		m := mount.NewPair(env, o, old)
-		return m, stores.Start(ctx, m)
+		return m, stored.Start(ctx, m)
 	})
+	if err == nil {
+		stored.Follow(h.Source)
+	}
+	return h, err
 }
 
 // OpenGlob fails only if the glob matches too many directories.
-func (s *Scope) OpenGlob(o mount.PairOptions, report func(status.Change)) (*Handle[*mount.Glob], error) {
-	return openWithTrust(s, o, report, func(env mount.Env, old *mount.Glob) (*mount.Glob, error) {
+func (s *Scope) OpenGlob(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Glob], error) {
+	stored := keeper.Glob(o)
+	h, err := openWithTrust(ctx, s, o, keeper, nil, report, func(env mount.Env, old *mount.Glob) (*mount.Glob, error) {
 		g := mount.NewGlob(env, o, old)
-		return g, g.Start()
+		if old != nil {
+			return g, g.Start(nil)
+		}
+		return g, g.Start(stored.Holders(ctx))
 	})
+	if err == nil {
+		stored.Follow(h.Source)
+	}
+	return h, err
 }
 
 // OpenTrust fails if the mount has no usable bundle.
-func (s *Scope) OpenTrust(o mount.TrustOptions, report func(status.Change)) (*Handle[*mount.Trust], error) {
+func (s *Scope) OpenTrust(ctx context.Context, o mount.TrustOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Trust], error) {
 	h, err := open(s, o, report, func(env mount.Env, old *mount.Trust) (*mount.Trust, error) {
 		env.ActiveTrusts = s.registry.activeTrusts
 		m := mount.NewTrust(env, o, old)
@@ -73,11 +86,20 @@ func (r *Registry) activeTrusts() []*mount.Trust {
 
 // openWithTrust first opens the trust mount that the pairs depend on, if any. Each
 // handle on the pairs holds it, so it runs for as long as they do.
-func openWithTrust[S Source](s *Scope, o mount.PairOptions, report func(status.Change), start func(env mount.Env, old S) (S, error)) (*Handle[S], error) {
+func openWithTrust[S Source](ctx context.Context, s *Scope, o mount.PairOptions, keeper *store.Keeper, hasWorked func(context.Context) bool,
+	report func(status.Change), start func(env mount.Env, old S) (S, error),
+) (*Handle[S], error) {
 	if o.Trust == nil {
 		return open(s, o, report, start)
 	}
-	trust, err := s.OpenTrust(*o.Trust, report)
+	trust, err := s.OpenTrust(ctx, *o.Trust, keeper, report)
+	if err != nil && hasWorked != nil && hasWorked(ctx) {
+		// Other options, so that this is shared with no module that needs CAs.
+		degraded := *o.Trust
+		degraded.Degraded = true
+		trust, err = s.OpenTrust(ctx, degraded, keeper, report)
+		o.Trust = &degraded
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: trust: %w", o.Path, err)
 	}

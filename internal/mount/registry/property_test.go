@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyserver/certmagic"
 	"go.uber.org/goleak"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -72,7 +73,7 @@ func (w *walk) open() {
 	}
 	dir := w.anyDir()
 	timing := mount.Timing{PollInterval: testrig.Poll, PollOnly: true, Settle: time.Duration(1+w.random.IntN(3)) * time.Millisecond}
-	h, err := w.loading.scope.OpenPair(w.Context(), mount.PairOptions{Role: status.RoleServer, Path: dir, Timing: timing}, store.Stores{}, w.Report)
+	h, err := w.loading.scope.OpenPair(w.Context(), mount.PairOptions{Role: status.RoleServer, Path: dir, Timing: timing}, store.NewKeeper(&certmagic.FileStorage{Path: dir + "/.storage"}, nil), w.Report)
 	switch {
 	case err == nil && w.broken[dir] && !w.active.uses(dir) && !w.loading.uses(dir):
 		w.Fatal("a new mount opened on broken files")

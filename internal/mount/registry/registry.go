@@ -13,6 +13,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
@@ -128,20 +129,27 @@ func (r *Registry) Commit(s *Scope) {
 }
 
 // activeSource returns a source of the active scope that has a key, or nil. Of
-// several it prefers one for the same hosts, since those may pick the pair. The
-// caller holds the lock.
+// several it prefers one for the same names or hosts, since those may pick the pair.
+// The caller holds the lock.
 func (r *Registry) activeSource(key mount.Key, o options) (source Source) {
+	best := -1
 	for _, e := range r.entries[key] {
-		if e.source != nil && e.referenceOf(r.active) != nil && (source == nil || slices.Equal(hostsOf(e.options), hostsOf(o))) {
-			source = e.source
+		if shared := sharedNames(e.options, o); e.source != nil && shared > best && e.referenceOf(r.active) != nil {
+			source, best = e.source, shared
 		}
 	}
 	return source
 }
 
-func hostsOf(o options) []string {
-	pair, _ := o.(mount.PairOptions)
-	return pair.Hosts
+func sharedNames(a, b options) (count int) {
+	old, _ := a.(mount.PairOptions)
+	next, _ := b.(mount.PairOptions)
+	for _, name := range slices.Concat(next.Names, next.Hosts) {
+		if policy.Coverage(old.Names).Has(name) || policy.Coverage(old.Hosts).Has(name) {
+			count++
+		}
+	}
+	return count
 }
 
 // Sources returns those of the active scope.

@@ -8,12 +8,10 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"fmt"
-	"strings"
 	"time"
 
 	"go.step.sm/crypto/x509util"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
@@ -22,8 +20,6 @@ const (
 	renewBefore = time.Hour
 	// backdate lets a replica whose clock is behind accept the pair.
 	backdate = 5 * time.Minute
-	// lockTimeout outlasts the lock of a replica that died holding it.
-	lockTimeout = 30 * time.Second
 	// syncInterval is how soon replicas agree again after storage was changed.
 	syncInterval = time.Minute
 )
@@ -32,29 +28,41 @@ func fresh(pair *certfile.Pair) bool {
 	return pair != nil && time.Until(pair.Leaf().NotAfter) > renewBefore
 }
 
-// initial returns the stored bootstrap pair, or else a new one. It stores nothing.
-func (s *Store) initial(ctx context.Context) (*certfile.Pair, error) {
-	if stored, _ := s.load(ctx); stored != nil { // it has warned
-		return stored, nil
+func (p *Pair) bootstrapNames() []string {
+	if len(p.options.Names) > 0 {
+		return p.options.Names
 	}
-	return selfSigned(s.names)
+	return p.options.Hosts
 }
 
-// share keeps the mount's bootstrap pair fresh and the same as the stored one, until
+func (p *Pair) loadBootstrap(ctx context.Context) (*certfile.Pair, error) {
+	return p.value("bootstrap").loadPair(ctx, p.bootstrapNames())
+}
+
+// initialBootstrap returns the stored bootstrap pair, or else a new one. It stores nothing.
+func (p *Pair) initialBootstrap(ctx context.Context) (*certfile.Pair, error) {
+	if stored, _ := p.loadBootstrap(ctx); stored != nil { // it has warned
+		return stored, nil
+	}
+	return selfSigned(p.bootstrapNames())
+}
+
+// shareBootstrap keeps the mount's bootstrap pair fresh and the same as the stored one, until
 // a real pair is served or ctx ends.
-func (s *Store) share(ctx context.Context, m *mount.Pair) {
+func (p *Pair) shareBootstrap(ctx context.Context) {
+	m := p.mount
 	for {
 		own, bootstrap := m.Served()
 		if !bootstrap {
 			return
 		}
 		pause := syncInterval
-		pair, err := s.agree(ctx, own)
+		pair, err := p.agree(ctx, own)
 		if err != nil {
 			pause = retryInterval
 		}
 		if pair == nil {
-			pair = s.renew(own) // without storage, it lives in memory
+			pair = p.renew(own) // without storage, it lives in memory
 		}
 		if ctx.Err() != nil {
 			return
@@ -73,63 +81,30 @@ func (s *Store) share(ctx context.Context, m *mount.Pair) {
 
 // agree returns the stored pair if it is fresh. Otherwise it stores one, under
 // the lock, so that only the first replica to get there does.
-func (s *Store) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, error) {
-	if stored, err := s.load(ctx); err != nil || fresh(stored) {
+func (p *Pair) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, error) {
+	if stored, err := p.loadBootstrap(ctx); err != nil || fresh(stored) {
 		return stored, err
 	}
-	unlock, err := s.lock(ctx)
+	unlock, err := p.value("bootstrap").lock(ctx)
 	if err != nil {
-		return nil, s.trouble(ctx, "locking", err)
+		return nil, p.value("bootstrap").trouble(ctx, "locking", err)
 	}
 	defer unlock()
-	if stored, err := s.load(ctx); err != nil || fresh(stored) {
+	if stored, err := p.loadBootstrap(ctx); err != nil || fresh(stored) {
 		return stored, err
 	}
-	pair := s.renew(own)
-	return pair, s.store(ctx, pair)
-}
-
-func (s *Store) lock(ctx context.Context) (unlock func(), err error) {
-	name := strings.ReplaceAll(s.key, "/", "_")
-	// Some modules keep a lock alive for as long as its context lives.
-	held, release := context.WithCancel(context.WithoutCancel(ctx))
-	granted := make(chan error, 1)
-	go func() { granted <- s.storage.Lock(held, name) }()
-	unlock = func() {
-		defer release()
-		_, _ = Call(context.WithoutCancel(ctx), func(ctx context.Context) ([]byte, error) {
-			return nil, s.storage.Unlock(ctx, name) // failing that, it goes stale
-		})
-	}
-
-	select {
-	case err = <-granted:
-		if err != nil {
-			release()
-		}
-		return unlock, err
-	case <-time.After(lockTimeout):
-		err = context.DeadlineExceeded
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	release()
-	go func() {
-		if <-granted == nil {
-			unlock()
-		}
-	}()
-	return nil, err
+	pair := p.renew(own)
+	return pair, p.value("bootstrap").storePair(ctx, pair)
 }
 
 // renew replaces a pair that is in its last hour.
-func (s *Store) renew(own *certfile.Pair) *certfile.Pair {
+func (p *Pair) renew(own *certfile.Pair) *certfile.Pair {
 	if fresh(own) {
 		return own
 	}
-	pair, err := selfSigned(s.names)
+	pair, err := selfSigned(p.bootstrapNames())
 	if err != nil {
-		s.warn(err)
+		p.keeper.warn(p.options.Path, err)
 		return own
 	}
 	return pair

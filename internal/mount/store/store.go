@@ -1,27 +1,33 @@
-// Package store holds pairs in storage: the last good one of a mount, and the
-// self-signed one that replicas share until a real one arrives.
+// Package store keeps in Caddy's storage what a restart needs to decide as before.
+// Storage never makes it fail: trouble is a warning, given once while it lasts.
 //
-// A stored value, version 1, is PEM: the chain, leaf first, and then the key as
-// plain PKCS#8. Its key is certmount/v1/<purpose>/<id>.pem; see newStore for the id.
+// The keys of format 1 are certmount/v1/<purpose>/<id>.pem. The values of persist
+// and bootstrap are PEM: the chain, leaf first, and then the key as plain PKCS#8.
+// The others are public, and begin with a line that has their checksum.
 package store
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	"slices"
+	"regexp"
+	"strings"
+	"syscall"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 )
 
 const (
 	// Timeout bounds each call to storage.
 	Timeout = 5 * time.Second
+	// lockTimeout outlasts the lock of a replica that died holding it.
+	lockTimeout = 30 * time.Second
 	// retryInterval is the pause after storage has failed.
 	retryInterval = 10 * time.Second
 )
@@ -34,89 +40,162 @@ type Storage interface {
 	Unlock(ctx context.Context, name string) error
 }
 
-// A Store holds the pairs of one mount for one purpose. Storage never makes
-// it fail: trouble is a warning, given once while it lasts.
-type Store struct {
-	storage Storage
-	key     string
-	names   []string
-	warn    func(error)
-	warned  []string
+// A value is one key in storage.
+type value struct {
+	keeper *Keeper
+	// path is the mount's, for warnings.
+	path, purpose string
+	id            [sha256.Size]byte
 }
 
-// newStore spells out the key. Its id is the SHA-256, in hex, of the JSON array of
-// the path, certificate, key and password_file options followed by the sorted names.
-func newStore(storage Storage, purpose string, o mount.PairOptions, warn func(error)) *Store {
-	fields := append([]string{o.Path, o.Certificate, o.Key, o.PasswordFile}, slices.Sorted(slices.Values(o.GivenNames))...)
-	id, _ := json.Marshal(fields) // strings always encode
-	key := fmt.Sprintf("certmount/v1/%s/%x.pem", purpose, sha256.Sum256(id))
-	return &Store{storage: storage, key: key, names: o.Names, warn: warn}
+// value returns the one whose id is the SHA-256 of the JSON array of some fields.
+func (k *Keeper) value(purpose, path string, fields ...string) value {
+	text, _ := json.Marshal(append([]string{path}, fields...)) // strings always encode
+	return value{k, path, purpose, sha256.Sum256(text)}
 }
 
-// load returns the stored pair if it is whole, valid and covers the names.
-// It returns an error only if storage failed, not for a bad value.
-func (s *Store) load(ctx context.Context) (*certfile.Pair, error) {
-	value, err := Call(ctx, func(ctx context.Context) ([]byte, error) { return s.storage.Load(ctx, s.key) })
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
+func (v value) key() string { return fmt.Sprintf("certmount/v1/%s/%x.pem", v.purpose, v.id) }
+
+// load returns nil if there is no value, and an error only if storage failed.
+func (v value) load(ctx context.Context) ([]byte, error) {
+	text, err := v.keeper.call(ctx, func(ctx context.Context) ([]byte, error) { return v.keeper.storage.Load(ctx, v.key()) })
+	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
+		return nil, v.trouble(ctx, "loading", err)
 	}
+	if err == nil && text == nil {
+		text = []byte{}
+	}
+	return text, nil
+}
+
+func (v value) store(ctx context.Context, text []byte) error {
+	_, err := Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, v.keeper.storage.Store(ctx, v.key(), text) })
 	if err != nil {
-		return nil, s.trouble(ctx, "loading", err)
+		return v.trouble(ctx, "storing", err)
 	}
-	pair, err := s.parse(value)
-	if err != nil {
-		_ = s.trouble(ctx, "ignoring", err)
-	}
-	return pair, nil
-}
-
-func (s *Store) parse(value []byte) (*certfile.Pair, error) {
-	file := certfile.File{Name: s.key, Data: value}
-	parsed := certfile.ParsePair(file, file, nil)
-	if parsed.Fault != nil {
-		return nil, errors.New(parsed.Fault.Cause)
-	}
-	if !certfile.InDate(parsed.Leaf, time.Now()) {
-		return nil, errors.New("is expired or not yet valid")
-	}
-	for _, name := range s.names {
-		if !certfile.Covers(parsed.Leaf, name) {
-			return nil, fmt.Errorf("does not cover %s", name)
-		}
-	}
-	return parsed.Pair, nil
-}
-
-func (s *Store) store(ctx context.Context, pair *certfile.Pair) error {
-	value, err := pair.PEM()
-	if err == nil {
-		_, err = Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, s.storage.Store(ctx, s.key, value) })
-	}
-	if err != nil {
-		return s.trouble(ctx, "storing", err)
-	}
-	s.warned = nil
+	v.keeper.warned.Delete("storing " + v.purpose)
 	return nil
 }
 
-// trouble warns once for each action, since the errors differ in detail from try to try.
-func (s *Store) trouble(ctx context.Context, action string, err error) error {
-	err = fmt.Errorf("%s %s: %w", action, s.key, err)
-	if !slices.Contains(s.warned, action) && ctx.Err() == nil {
-		s.warned = append(s.warned, action)
-		s.warn(err)
+// header ties a value to its key and its content.
+func (v value) header(body []byte) string {
+	return fmt.Sprintf("certmount 1 %x", sha256.Sum256(append([]byte(v.key()), body...)))
+}
+
+var laterHeader = regexp.MustCompile(`^certmount ([2-9]|\d\d+) `)
+
+// loadPublic returns nil for a value that is damaged or foreign. That of a later
+// release is an error, so that it is not overwritten.
+func (v value) loadPublic(ctx context.Context) ([]byte, error) {
+	text, err := v.load(ctx)
+	header, body, _ := bytes.Cut(text, []byte("\n"))
+	switch {
+	case text == nil:
+		return nil, err
+	case laterHeader.Match(header):
+		return nil, v.trouble(ctx, "ignoring", errors.New("is from a later release"))
+	case string(header) != v.header(body):
+		_ = v.trouble(ctx, "ignoring", errors.New("is damaged, or was not stored under this key"))
+		return nil, nil
+	}
+	return body, nil
+}
+
+func (v value) storePublic(ctx context.Context, body []byte) error {
+	return v.store(ctx, append([]byte(v.header(body)+"\n"), body...))
+}
+
+// loadPair returns the stored pair if it is whole, valid and covers the names.
+func (v value) loadPair(ctx context.Context, names []string) (*certfile.Pair, error) {
+	text, err := v.load(ctx)
+	if text == nil {
+		return nil, err
+	}
+	file := certfile.File{Name: v.key(), Data: text}
+	switch parsed := certfile.ParsePair(file, file, nil); {
+	case parsed.Fault != nil:
+		err = errors.New(parsed.Fault.Cause)
+	case !certfile.InDate(parsed.Leaf, time.Now()):
+		err = errors.New("is expired or not yet valid")
+	case len(policy.Coverage(names).Without(policy.CoverageOf(parsed.Leaf))) > 0:
+		err = fmt.Errorf("does not cover %s", policy.Abridge(names))
+	default:
+		return parsed.Pair, nil
+	}
+	_ = v.trouble(ctx, "ignoring", err)
+	return nil, nil
+}
+
+func (v value) storePair(ctx context.Context, pair *certfile.Pair) error {
+	text, err := pair.PEM()
+	if err != nil {
+		return v.trouble(ctx, "storing", err)
+	}
+	return v.store(ctx, text)
+}
+
+// trouble warns once for each action and purpose, since the errors differ in detail
+// from try to try, and storage that fails does so for every mount.
+func (v value) trouble(ctx context.Context, action string, err error) error {
+	err = fmt.Errorf("%s %s: %w", action, v.key(), err)
+	kind := action + " " + v.purpose
+	if action == "ignoring" {
+		kind = v.key()
+	}
+	if ctx.Err() == nil {
+		if _, warned := v.keeper.warned.LoadOrStore(kind, true); !warned {
+			v.keeper.warn(v.path, err)
+		}
 	}
 	return err
+}
+
+// lock keeps other replicas from a value between its load and its store.
+func (v value) lock(ctx context.Context) (unlock func(), err error) {
+	name := strings.ReplaceAll(v.key(), "/", "_")
+	// Some modules keep a lock alive for as long as its context lives.
+	held, release := context.WithCancel(context.WithoutCancel(ctx))
+	granted := make(chan error, 1)
+	go func() { granted <- v.keeper.storage.Lock(held, name) }()
+	unlock = func() {
+		defer release()
+		_, _ = Call(context.WithoutCancel(ctx), func(ctx context.Context) ([]byte, error) {
+			return nil, v.keeper.storage.Unlock(ctx, name) // failing that, it goes stale
+		})
+	}
+
+	select {
+	case err = <-granted:
+		if err != nil {
+			release()
+		}
+		return unlock, err
+	case <-time.After(lockTimeout):
+		err = context.DeadlineExceeded
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	release()
+	go func() {
+		if <-granted == nil {
+			unlock()
+		}
+	}()
+	return nil, err
 }
 
 // Call waits for a call to storage also after ctx has ended, so that none is under
 // way when Caddy cleans the storage up. But it waits no longer than Timeout, since
 // file storage ignores its context.
 func Call(ctx context.Context, call func(context.Context) ([]byte, error)) ([]byte, error) {
+	return callWithin(ctx, Timeout, call)
+}
+
+func callWithin(ctx context.Context, timeout time.Duration, call func(context.Context) ([]byte, error)) ([]byte, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, Timeout)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	type result struct {
 		value []byte
@@ -130,7 +209,7 @@ func Call(ctx context.Context, call func(context.Context) ([]byte, error)) ([]by
 	select {
 	case r := <-done:
 		return r.value, r.err
-	case <-time.After(Timeout):
+	case <-time.After(timeout):
 		return nil, context.DeadlineExceeded
 	}
 }

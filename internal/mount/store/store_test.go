@@ -17,7 +17,7 @@ import (
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
-// memory is a storage for one value, on the fake clock.
+// memory is a storage for one pair, on the fake clock. It drops all other values.
 type memory struct {
 	lock chan struct{}
 
@@ -29,16 +29,19 @@ type memory struct {
 	warnings []string
 }
 
-func (m *memory) Load(context.Context, string) ([]byte, error) {
+func (m *memory) Load(_ context.Context, key string) ([]byte, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.value == nil {
+	if m.value == nil || strings.Contains(key, "/chain/") {
 		return nil, fs.ErrNotExist
 	}
 	return m.value, nil
 }
 
-func (m *memory) Store(_ context.Context, _ string, value []byte) error {
+func (m *memory) Store(_ context.Context, key string, value []byte) error {
+	if strings.Contains(key, "/chain/") {
+		return nil
+	}
 	time.Sleep(time.Second) // so that replicas overlap
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -87,13 +90,15 @@ func (r rig) start(purpose string) (m *mount.Pair, follow func(), err error) {
 	}
 	m = mount.NewPair(mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}}, o, nil)
 	r.Cleanup(m.Close)
-	stores := New(r.memory, o, func(err error) { r.with(func() { r.warnings = append(r.warnings, err.Error()) }) })
+	keeper := NewKeeper(r.memory, func(_ string, err error) { r.with(func() { r.warnings = append(r.warnings, err.Error()) }) })
+	stored := keeper.Pair(o)
 	follow = func() {
 		var group sync.WaitGroup
-		group.Go(func() { stores.Follow(r.Context(), m) })
+		stored.Follow(m)
+		group.Go(func() { keeper.Run(r.Context(), func() bool { return false }) })
 		r.Cleanup(group.Wait)
 	}
-	return m, follow, stores.Start(r.Context(), m)
+	return m, follow, stored.Start(r.Context(), m)
 }
 
 const persist, bootstrap = "persist", "bootstrap"
@@ -218,7 +223,7 @@ func TestPersistTriesAgain(t *testing.T) {
 func TestFormatVersion1(t *testing.T) {
 	identity := mount.PairOptions{Path: "/etc/tls", Key: "k.pem", GivenNames: []string{"b.test", "a.test"}}
 	const key = "certmount/v1/persist/ff786f54b36f1f4f57f08bcdb48b82b99573a12cbd52df9616b2c6eeff1ad786.pem"
-	if got := newStore(nil, persist, identity, nil).key; got != key {
+	if got := NewKeeper(nil, nil).Pair(identity).value(persist).key(); got != key {
 		t.Fatalf("got %s, want %s", got, key)
 	}
 
@@ -249,7 +254,9 @@ func TestFollowWaitsForACallToStorage(t *testing.T) {
 		m, _, _ := r.start(persist)
 		ctx, cancel := context.WithTimeout(r.Context(), time.Second/2) // a write takes a second
 		defer cancel()
-		New(r.memory, mount.PairOptions{Persist: true}, nil).Follow(ctx, m)
+		keeper := NewKeeper(r.memory, nil)
+		keeper.Pair(mount.PairOptions{}).Follow(m)
+		keeper.Run(ctx, func() bool { return false })
 		r.after(0, 1, 0)
 	})
 }

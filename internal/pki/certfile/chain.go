@@ -45,10 +45,13 @@ func FindIssuer(cert *x509.Certificate, candidates []*x509.Certificate) (int, er
 	return -1, damage
 }
 
-// MayHaveIssued compares names and key IDs, which costs no signature check.
+// MayHaveIssued compares key IDs and names, which costs no signature check.
 func MayHaveIssued(ca *x509.Certificate, issuer, keyID []byte) bool {
-	return bytes.Equal(ca.RawSubject, issuer) &&
-		(len(keyID) == 0 || len(ca.SubjectKeyId) == 0 || bytes.Equal(keyID, ca.SubjectKeyId))
+	return keyIDsAgree(ca, keyID) && (bytes.Equal(ca.RawSubject, issuer) || NameOf(ca.RawSubject) == NameOf(issuer))
+}
+
+func keyIDsAgree(ca *x509.Certificate, keyID []byte) bool {
+	return len(keyID) == 0 || len(ca.SubjectKeyId) == 0 || bytes.Equal(keyID, ca.SubjectKeyId)
 }
 
 // signed accepts an algorithm that Go cannot check: this only orders a chain,
@@ -61,5 +64,5 @@ func signed(ca, cert *x509.Certificate) bool {
 
 // SelfIssued reports whether a certificate names itself as its issuer.
 func SelfIssued(cert *x509.Certificate) bool {
-	return MayHaveIssued(cert, cert.RawIssuer, cert.AuthorityKeyId)
+	return keyIDsAgree(cert, cert.AuthorityKeyId) && bytes.Equal(cert.RawSubject, cert.RawIssuer)
 }

@@ -13,10 +13,15 @@ const maxSideChecks = 2 * MaxChain
 
 // Complete adds the intermediates that the chain lacks from side files. A file
 // that is absent or damaged adds nothing. With expected, a leaf whose issuer is
-// in none of them is taken to be ahead of its side file.
+// in none of them is taken to be ahead of its side file, as it is if they have
+// another intermediate.
 func (p Parsed) Complete(sideFiles []File, expected bool) Parsed {
 	if p.Pair == nil {
 		return p
+	}
+	p.Others = slices.Clone(p.Others)
+	for i, other := range p.Others {
+		p.Others[i] = other.Complete(sideFiles, expected)
 	}
 	c := completion{checks: maxSideChecks}
 	for _, file := range sideFiles {
@@ -45,7 +50,7 @@ func (p Parsed) Complete(sideFiles []File, expected bool) Parsed {
 
 	if len(p.Chain) > 0 {
 		p.Pair = NewPair(p.Pair.key(), append(path, rest...)...)
-	} else if expected && !rooted && p.Pair.LacksIssuer() {
+	} else if !rooted && p.Pair.LacksIssuer() && (expected || c.hasIntermediate(p.Certificate)) {
 		pair := *p.Pair
 		pair.awaitsIssuer, p.Pair = true, &pair
 	}
@@ -78,12 +83,22 @@ func (c *completion) issued(ca, cert *x509.Certificate) bool {
 	return checkSignature(ca, cert) == nil
 }
 
+// hasIntermediate looks in the small files but for one.
+func (c *completion) hasIntermediate(but string) bool {
+	return slices.ContainsFunc(c.files, func(f content) bool {
+		return f.name != but && len(f.blocks) <= MaxChain && slices.ContainsFunc(f.blocks, func(b block) bool {
+			ca, err := parseShared(b.der)
+			return err == nil && ca.IsCA && !SelfIssued(ca)
+		})
+	})
+}
+
 // issuerOf returns the best CA that signed cert and is not in the path yet.
 func (c *completion) issuerOf(cert *x509.Certificate, path []*x509.Certificate) (best *x509.Certificate, file string) {
 	for _, f := range c.files {
 		for _, b := range f.blocks {
 			// A side file may be a system's whole bundle, of which little needs parsing.
-			if b.kind != kindCertificate || b.rejected == forBoth || !bytes.Contains(b.der, cert.RawIssuer) {
+			if b.kind != kindCertificate || b.rejected == forBoth || len(f.blocks) > MaxChain && !bytes.Contains(b.der, cert.RawIssuer) {
 				continue
 			}
 			ca, err := parseShared(b.der)

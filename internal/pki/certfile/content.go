@@ -1,10 +1,13 @@
 package certfile
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/x509"
 	"fmt"
+	"math/big"
 	"slices"
+	"time"
 
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
@@ -20,6 +23,8 @@ type content struct {
 	certs []*x509.Certificate
 	keys  []crypto.Signer
 	fault *fault.Fault
+	// unusable is the fault of a certificate that Go refuses, should it be the leaf.
+	unusable *fault.Fault
 }
 
 func (o *opener) open(f File) *content {
@@ -44,6 +49,10 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 	case kindCertificate:
 		entry.certs = make([]*x509.Certificate, 1)
 		entry.certs[0], err = parseCertificate(n, b.der)
+		if isUnusable(err) { // it is sent as it is, since other clients may take it
+			c.unusable, err = cmp.Or(c.unusable, Malformed(c.name, err)), nil
+			entry.certs[0] = &x509.Certificate{Raw: b.der, RawIssuer: b.der, IsCA: true, SerialNumber: new(big.Int), NotAfter: time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC)}
+		}
 	case kindKey:
 		entry.key, err = parseKey(b.der)
 	case kindEncryptedKey:
@@ -123,8 +132,9 @@ func compareLeaves(a, b *x509.Certificate) int {
 
 // likelyLeaf is the certificate to show for a file that gave no pair.
 func (c *content) likelyLeaf() *x509.Certificate {
-	if len(c.certs) == 0 {
+	i := slices.IndexFunc(c.certs, func(cert *x509.Certificate) bool { return !cert.IsCA })
+	if len(c.certs) == 0 || i < 0 && c.unusable != nil {
 		return nil
 	}
-	return c.certs[max(0, slices.IndexFunc(c.certs, func(cert *x509.Certificate) bool { return !cert.IsCA }))]
+	return c.certs[max(0, i)]
 }

@@ -72,6 +72,11 @@ func (s Search) choose(contents []*content) Parsed {
 	}
 	p := join(m.certs, m.keys)
 	p.Picked = several
+	for _, certs := range contents {
+		if certs != m.certs && s.Certificate == "" {
+			p.addOthers(certs, m.keys)
+		}
+	}
 	return p
 }
 
@@ -110,7 +115,7 @@ func (s Search) matches(contents []*content) (matches []match, unmatched []*cont
 			best := match{key: key, keys: keys}
 			for _, certs := range contents {
 				m := match{key, certs.leafFor(key), certs, keys}
-				if m.leaf != nil && (s.Certificate == "" || certs.name == s.Certificate) && m.beats(best) {
+				if m.leaf != nil && (s.Certificate == "" || certs.name == s.Certificate) && s.prefers(m, best) {
 					best = m
 				}
 			}
@@ -120,7 +125,7 @@ func (s Search) matches(contents []*content) (matches []match, unmatched []*cont
 				unmatched = append(unmatched, keys)
 			case duplicate < 0:
 				matches = append(matches, best)
-			case best.beats(matches[duplicate]):
+			case s.prefers(best, matches[duplicate]):
 				matches[duplicate] = best
 			}
 		}
@@ -128,11 +133,14 @@ func (s Search) matches(contents []*content) (matches []match, unmatched []*cont
 	return matches, unmatched
 }
 
-// beats ranks two matches of one key. At the last, separate PEM files beat the
+// prefers ranks two matches of one key. At the last, separate PEM files beat the
 // combined and binary copies that tools put beside them.
-func (m match) beats(other match) bool {
+func (s Search) prefers(m, other match) bool {
 	if other.leaf == nil {
 		return true
+	}
+	if s.wants(m.leaf) != s.wants(other.leaf) {
+		return s.wants(m.leaf)
 	}
 	return cmp.Or(
 		compareLeaves(m.leaf, other.leaf),
@@ -212,7 +220,7 @@ func (s Search) explain(contents []*content) Parsed {
 		case c.broken():
 			faults = append(faults, c.fault)
 		}
-		if len(c.certs) > 0 && cmp.Or(s.Certificate, c.name) == c.name && (certs == nil || certs.likelyLeaf().IsCA) {
+		if len(c.certs) > 0 && cmp.Or(s.Certificate, c.name) == c.name && (certs == nil || certs.likelyLeaf() == nil || certs.likelyLeaf().IsCA) {
 			certs = c
 		}
 		if len(c.keys) > 0 && cmp.Or(s.Key, c.name) == c.name && keys == nil {

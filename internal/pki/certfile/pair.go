@@ -2,6 +2,7 @@ package certfile
 
 import (
 	"bytes"
+	"cmp"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/tls"
@@ -37,6 +38,8 @@ type Parsed struct {
 	Chain []string
 	// Repairs are warnings about the files, which do not keep the pair from use.
 	Repairs []string
+	// Others are the key's other leaves, of which each ends no later than the last.
+	Others []Parsed
 	// NoLeaf is set for a file with nothing to serve, which a glob passes over.
 	NoLeaf bool
 	// Picked is set if its names told the pair from others in its directory.
@@ -52,7 +55,15 @@ func ParsePair(certificate, key File, password *File) Parsed {
 	if key.Name != certificate.Name {
 		keys = o.open(key)
 	}
-	return blamePassword(join(certs, keys), password)
+	p := join(certs, keys)
+	// What is wrong may be a block that is not needed, which Caddy's own loader skips.
+	if p.Fault != nil && (p.Fault.Reason == fault.Malformed || p.Fault.Reason == fault.Encrypted) {
+		if needed := join(o.open(onlyBlocks(certificate, kindCertificate)), o.open(onlyBlocks(key, kindKey))); needed.Pair != nil {
+			needed.Repairs = append(needed.Repairs, "skipped a block that is not needed: "+p.Fault.File+": "+p.Fault.Cause)
+			p = needed
+		}
+	}
+	return blamePassword(p, password)
 }
 
 // blamePassword reports a password file that could not be read, rather than
@@ -84,11 +95,16 @@ func join(certs, keys *content) Parsed {
 		case match == nil, match == leaf:
 		case leaf == nil, leaf.IsCA && !match.IsCA:
 			key, leaf = k, match
-		case leaf.IsCA == match.IsCA:
+		case leaf.IsCA == match.IsCA && (keys == certs || key != keys.keys[0] || leaf != certs.certs[0]):
+			// Of two files whose first blocks fit, those are meant, as for Caddy's own loader.
 			p.Fault = fault.New(fault.Ambiguous, keys.name, "holds the keys of both %q and %q", leaf.Subject, match.Subject).
 				Fix("keep one pair in a mount")
 			return p
 		}
+	}
+	if leaf == nil && certs.unusable != nil {
+		p.Fault = certs.unusable
+		return p
 	}
 	if leaf == nil {
 		p.Fault = fault.New(fault.KeyMismatch, keys.name, "the key belongs to no certificate in %s", certs.name).
@@ -96,7 +112,37 @@ func join(certs, keys *content) Parsed {
 		return p
 	}
 
-	p.Leaf = leaf
+	p = assemble(certs, keys, key, leaf)
+	p.addOthers(certs, keys)
+	return p
+}
+
+// maxOthers bounds the leaves of one key that are kept beside the last.
+const maxOthers = 3
+
+// addOthers adds the other leaves that a file has for the pair's key.
+func (p *Parsed) addOthers(certs, keys *content) {
+	if p.Pair == nil || certs.fault != nil {
+		return
+	}
+	for _, leaf := range certs.certs {
+		if leaf.IsCA != p.Leaf.IsCA || leaf.Equal(p.Leaf) || !samePublicKey(p.Pair.key(), leaf.PublicKey) || !slices.Equal(Names(leaf), Names(p.Leaf)) {
+			continue
+		}
+		other := assemble(certs, keys, p.Pair.key(), leaf)
+		if other.Pair != nil {
+			p.Others = append(p.Others, other)
+		}
+	}
+	slices.SortStableFunc(p.Others, func(a, b Parsed) int {
+		return cmp.Or(compareLeaves(b.Leaf, a.Leaf), cmp.Compare(len(b.Pair.issuers), len(a.Pair.issuers)))
+	})
+	p.Others = slices.CompactFunc(p.Others, func(a, b Parsed) bool { return a.Leaf.Equal(b.Leaf) })
+	p.Others = p.Others[:min(len(p.Others), maxOthers)]
+}
+
+func assemble(certs, keys *content, key crypto.Signer, leaf *x509.Certificate) Parsed {
+	p := Parsed{Certificate: certs.name, Key: keys.name, Leaf: leaf}
 	if private, ok := key.(*ecdsa.PrivateKey); ok {
 		private.PublicKey = *leaf.PublicKey.(*ecdsa.PublicKey) // it is equal, and one copy in memory is enough
 	}
@@ -162,11 +208,15 @@ func (p *Pair) PEM() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	var out []byte
-	for _, der := range p.TLS.Certificate {
-		out = append(out, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})...)
+	return append(EncodeChain(p.Leaf(), p.issuers), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), nil
+}
+
+// EncodeChain returns a leaf and its issuers as PEM.
+func EncodeChain(leaf *x509.Certificate, issuers []*x509.Certificate) (text []byte) {
+	for _, cert := range append([]*x509.Certificate{leaf}, issuers...) {
+		text = append(text, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
 	}
-	return append(out, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), nil
+	return text
 }
 
 // InDate reports whether now is within the certificate's dates.
@@ -212,4 +262,10 @@ func Permits(cert *x509.Certificate, role status.Role) bool {
 	}
 	return len(cert.ExtKeyUsage)+len(cert.UnknownExtKeyUsage) == 0 ||
 		slices.Contains(cert.ExtKeyUsage, usage) || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageAny)
+}
+
+// ParseChain reads certificates that are in order, with no key.
+func ParseChain(file File) ([]*x509.Certificate, *fault.Fault) {
+	c := newOpener(nil).open(file)
+	return c.certs, c.faultAs(kindCertificate)
 }

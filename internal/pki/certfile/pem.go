@@ -135,3 +135,23 @@ func isDebris(gap []byte) bool {
 	})
 	return binary || bytes.HasSuffix(gap, []byte("-")) || debris.Match(gap)
 }
+
+// onlyBlocks returns a PEM file without the blocks that are labelled as another
+// kind, damaged or not. Of keys it keeps the first.
+func onlyBlocks(f File, wanted kind) File {
+	pieces := bytes.SplitAfter(f.Data, []byte(beginMarker))
+	f.Data = bytes.Clone(bytes.TrimSuffix(pieces[0], []byte(beginMarker)))
+	kept := 0
+	for _, piece := range pieces[1:] {
+		piece = bytes.TrimSuffix(piece, []byte(beginMarker))
+		label, _, _ := bytes.Cut(piece, []byte(dashes))
+		_, after, closed := bytes.Cut(piece, slices.Concat([]byte(endMarker), label, []byte(dashes)))
+		switch k := labels[string(withoutSpace(label))]; {
+		case k == wanted && (wanted != kindKey || kept == 0), !closed && (k == "" || bytes.Contains(piece, []byte(endMarker))):
+			f.Data, kept = append(append(f.Data, beginMarker...), piece...), kept+1
+		default:
+			f.Data = append(f.Data, after...)
+		}
+	}
+	return f
+}

@@ -23,7 +23,7 @@ type CRL struct {
 	ThisUpdate, NextUpdate time.Time
 
 	id        [sha256.Size]byte
-	issuer    name
+	issuer    certfile.Name
 	rawIssuer []byte
 	keyID     []byte
 	signature signature
@@ -72,7 +72,7 @@ func parseCRL(der []byte) (*CRL, error) {
 	}
 	list := &CRL{
 		Issuer: head.Issuer.String(), Number: head.Number, ThisUpdate: head.ThisUpdate, NextUpdate: head.NextUpdate,
-		id: sha256.Sum256(der), issuer: nameOf(head.RawIssuer), rawIssuer: head.RawIssuer, keyID: head.AuthorityKeyId,
+		id: sha256.Sum256(der), issuer: certfile.NameOf(head.RawIssuer), rawIssuer: head.RawIssuer, keyID: head.AuthorityKeyId,
 		signature: newSignature(head.SignatureAlgorithm, signed, head.Signature),
 	}
 	for _, extension := range head.Extensions {

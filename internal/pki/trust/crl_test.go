@@ -87,8 +87,8 @@ func TestVersion1ListsFollowTheirDates(t *testing.T) {
 }
 
 func TestNamesCompareAsInRFC5280(t *testing.T) {
-	encode := func(tag int, value string) name {
-		return nameOf(pki.Must(asn1.Marshal(pkix.RDNSequence{{{Type: asn1.ObjectIdentifier{2, 5, 4, 3}, Value: asn1.RawValue{Tag: tag, Bytes: []byte(value)}}}})))
+	encode := func(tag int, value string) certfile.Name {
+		return certfile.NameOf(pki.Must(asn1.Marshal(pkix.RDNSequence{{{Type: asn1.ObjectIdentifier{2, 5, 4, 3}, Value: asn1.RawValue{Tag: tag, Bytes: []byte(value)}}}})))
 	}
 	for test, c := range map[string]struct {
 		tag   int

@@ -201,7 +201,7 @@ func (d *Decision) warn(c Candidate, now time.Time) {
 	d.Next = certfile.NextDate(d.Serve.CAs, now)
 	switch {
 	case len(d.Serve.CAs) == 0:
-		d.Warnings = append(d.Warnings, "there is no bundle yet, so only the system's CAs are trusted")
+		d.Warnings = append(d.Warnings, "there is no bundle yet, so none of its CAs are trusted")
 	case d.Next.IsZero():
 		d.ExpiredWarning = "every trusted CA has expired; deliver the current ones"
 	}
@@ -242,7 +242,7 @@ func unenforcedIn(file string) string {
 
 func (d *Decision) warnOfUnlistedCAs(now time.Time) {
 	unlisted := slices.DeleteFunc(slices.Clone(d.Serve.CAs), func(ca *x509.Certificate) bool {
-		return !certfile.InDate(ca, now) || len(d.Serve.byIssuer[nameOf(ca.RawSubject)]) > 0
+		return !certfile.InDate(ca, now) || len(d.Serve.byIssuer[certfile.NameOf(ca.RawSubject)]) > 0
 	})
 	if len(unlisted) == 0 {
 		return

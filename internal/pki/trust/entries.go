@@ -10,12 +10,14 @@ import (
 
 	"golang.org/x/crypto/cryptobyte"
 	"golang.org/x/crypto/cryptobyte/asn1"
+
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // A certID stands for an issuer and a serial number: 128 bits of their digest.
 type certID struct{ high, low uint64 }
 
-func idOf(issuer name, serial *big.Int) certID {
+func idOf(issuer certfile.Name, serial *big.Int) certID {
 	data := append(make([]byte, 0, 64), issuer[:]...)
 	data = append(data, byte(serial.Sign()))
 	sum := sha256.Sum256(append(data, serial.Bytes()...))
@@ -52,7 +54,7 @@ type entries struct {
 	// released are those whose revocation a delta takes back.
 	released certSet
 	// speaksFor has the list's issuer, and the others that an indirect list names.
-	speaksFor map[name]bool
+	speaksFor map[certfile.Name]bool
 	// unknownEntry is set if an entry has a critical extension that we do not know.
 	unknownEntry bool
 }
@@ -67,12 +69,12 @@ const (
 
 var errMalformedEntry = errors.New("malformed entry")
 
-func parseEntries(der cryptobyte.String, issuer name) (entries, error) {
+func parseEntries(der cryptobyte.String, issuer certfile.Name) (entries, error) {
 	count := 0
 	for rest := der; rest.SkipASN1(asn1.SEQUENCE); {
 		count++
 	}
-	e := entries{revoked: make(certSet, 0, count), speaksFor: map[name]bool{issuer: true}}
+	e := entries{revoked: make(certSet, 0, count), speaksFor: map[certfile.Name]bool{issuer: true}}
 	serial := new(big.Int)
 	for !der.Empty() {
 		var entry, extensions cryptobyte.String
@@ -97,7 +99,7 @@ func parseEntries(der cryptobyte.String, issuer name) (entries, error) {
 }
 
 // readExtensions returns the reason of one entry, and updates the issuer.
-func (e *entries) readExtensions(der cryptobyte.String, issuer *name) (reason int, ok bool) {
+func (e *entries) readExtensions(der cryptobyte.String, issuer *certfile.Name) (reason int, ok bool) {
 	for !der.Empty() {
 		var (
 			extension, id, value cryptobyte.String

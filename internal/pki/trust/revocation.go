@@ -83,7 +83,7 @@ func (p path) revoked() (revoked []*x509.Certificate) {
 		if i == len(p.certs)-1 && certfile.SelfIssued(cert) {
 			break
 		}
-		issuer := nameOf(cert.RawIssuer)
+		issuer := certfile.NameOf(cert.RawIssuer)
 		id := idOf(issuer, cert.SerialNumber)
 		if slices.ContainsFunc(p.trust.byIssuer[issuer], func(list edition) bool {
 			return list.revoked.has(id) && !p.lifted(list, id) && (list.issuer != issuer || !p.unrelated(list))
@@ -116,13 +116,13 @@ func (p path) unrelated(list edition) bool {
 	}
 	theirs := p.trust.extend([]*x509.Certificate{list.signer})
 	root, otherRoot := p.certs[len(p.certs)-1], theirs[len(theirs)-1]
-	return certfile.SelfIssued(root) && certfile.SelfIssued(otherRoot) && nameOf(root.RawSubject) != nameOf(otherRoot.RawSubject)
+	return certfile.SelfIssued(root) && certfile.SelfIssued(otherRoot) && certfile.NameOf(root.RawSubject) != certfile.NameOf(otherRoot.RawSubject)
 }
 
 // signerOf returns the CA of the path, or the delegate, that signed a list, or nil.
 func (p path) signerOf(list edition) *x509.Certificate {
 	for _, cert := range slices.Concat(p.certs[1:], p.delegates) {
-		if nameOf(cert.RawSubject) != list.issuer {
+		if certfile.NameOf(cert.RawSubject) != list.issuer {
 			continue
 		}
 		if list.signer != nil && sameKey(list.signer, cert) || list.signer == nil && list.signature.fits(cert) {
@@ -142,12 +142,12 @@ func (p path) findDelegates(presented []*x509.Certificate, now time.Time) (deleg
 	}
 	presented = presented[:min(len(presented), certfile.MaxChain)]
 	for _, cert := range presented {
-		if len(candidates) < maxDelegates && offPath(cert) && p.trust.signers[nameOf(cert.RawSubject)] {
+		if len(candidates) < maxDelegates && offPath(cert) && p.trust.signers[certfile.NameOf(cert.RawSubject)] {
 			candidates = append(candidates, cert)
 		}
 	}
 	for _, cert := range p.certs[:len(p.certs)-1] {
-		for _, point := range distributionPoints(cert, nameOf(cert.RawIssuer)) {
+		for _, point := range distributionPoints(cert, certfile.NameOf(cert.RawIssuer)) {
 			for _, list := range p.trust.byIssuer[point.issuer] {
 				if offPath(list.signer) {
 					candidates = append(candidates, list.signer)
@@ -175,7 +175,7 @@ func (p path) findDelegates(presented []*x509.Certificate, now time.Time) (deleg
 // understood would name the certificate, whatever the reason for revoking it.
 func (p path) covered(cert *x509.Certificate, now time.Time) bool {
 	var covered reasons
-	issuer := nameOf(cert.RawIssuer)
+	issuer := certfile.NameOf(cert.RawIssuer)
 	for _, point := range distributionPoints(cert, issuer) {
 		for _, list := range slices.Backward(p.trust.byIssuer[point.issuer]) {
 			more := list.scope.covers(cert, point) &^ covered

@@ -8,6 +8,8 @@ import (
 
 	"golang.org/x/crypto/cryptobyte"
 	cbasn1 "golang.org/x/crypto/cryptobyte/asn1"
+
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // A scope says for which certificates a list is complete (RFC 5280 §5.2.5). It
@@ -29,7 +31,7 @@ type distributionPoint struct {
 	// omitted are the reasons for revocation that the list leaves to others.
 	omitted reasons
 	// issuer is who signs the list.
-	issuer name
+	issuer certfile.Name
 }
 
 // reasons has the bits of ReasonFlags (RFC 5280 §4.2.1.13), the first one highest.
@@ -65,7 +67,7 @@ func (s *scope) covers(cert *x509.Certificate, point distributionPoint) reasons 
 
 // distributionPoints returns those that a certificate names, and the issuer
 // itself, whose lists count without being named.
-func distributionPoints(cert *x509.Certificate, issuer name) []distributionPoint {
+func distributionPoints(cert *x509.Certificate, issuer certfile.Name) []distributionPoint {
 	points := []distributionPoint{{names: []string{string(issuer[:])}, issuer: issuer}}
 	for _, der := range elements(extension(cert, oidDistributionPoints)) {
 		var signers cryptobyte.String
@@ -104,7 +106,7 @@ func (p *distributionPoint) readNames(der *cryptobyte.String, rawIssuer cryptoby
 		b.AddASN1(cbasn1.SET, func(b *cryptobyte.Builder) { b.AddBytes(relative) })
 	})
 	whole, err := b.Bytes()
-	directory := nameOf(whole)
+	directory := certfile.NameOf(whole)
 	p.names = []string{string(directory[:])}
 	return err == nil
 }
@@ -137,7 +139,7 @@ func generalNames(der cryptobyte.String) []string {
 	var names []string
 	for tag, value := range elements(der) {
 		if tag == tagDirectoryName {
-			directory := nameOf(value)
+			directory := certfile.NameOf(value)
 			names = append(names, string(directory[:]))
 		} else {
 			names = append(names, string(rune(tag))+string(value))
@@ -147,13 +149,13 @@ func generalNames(der cryptobyte.String) []string {
 }
 
 // directoryName returns the first distinguished name among general names.
-func directoryName(der cryptobyte.String) (name, bool) {
+func directoryName(der cryptobyte.String) (certfile.Name, bool) {
 	for tag, value := range elements(der) {
 		if tag == tagDirectoryName {
-			return nameOf(value), true
+			return certfile.NameOf(value), true
 		}
 	}
-	return name{}, false
+	return certfile.Name{}, false
 }
 
 // extension returns the content of an extension that is a SEQUENCE, or nothing.

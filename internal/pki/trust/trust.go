@@ -35,21 +35,21 @@ type Trust struct {
 
 	files     bundles
 	pool      *x509.CertPool
-	bySubject map[name][]*x509.Certificate
-	names     map[string]name // of the CAs and the lists, by their DER
+	bySubject map[certfile.Name][]*x509.Certificate
+	names     map[string]certfile.Name // of the CAs and the lists, by their DER
 
 	lists    []edition
-	byIssuer map[name][]edition // by the issuers of the certificates that a list speaks for
-	signers  map[name]bool      // the issuers of the lists themselves
+	byIssuer map[certfile.Name][]edition // by the issuers of the certificates that a list speaks for
+	signers  map[certfile.Name]bool      // the issuers of the lists themselves
 }
 
 // newTrust returns the trust of these CAs, with no lists. With no CAs it trusts no one.
 func newTrust(files bundles) *Trust {
-	t := &Trust{CAs: files.union(), files: files, pool: x509.NewCertPool(), bySubject: make(map[name][]*x509.Certificate), names: make(map[string]name)}
+	t := &Trust{CAs: files.union(), files: files, pool: x509.NewCertPool(), bySubject: make(map[certfile.Name][]*x509.Certificate), names: make(map[string]certfile.Name)}
 	t.Issuers = issuersOf(t.CAs)
 	t.AddTo(t.pool)
 	for _, ca := range t.CAs {
-		subject := nameOf(ca.RawSubject)
+		subject := certfile.NameOf(ca.RawSubject)
 		t.bySubject[subject], t.names[string(ca.RawSubject)] = append(t.bySubject[subject], ca), subject
 	}
 	return t
@@ -61,7 +61,7 @@ func (t *Trust) withLists(lists []edition) *Trust {
 		return t
 	}
 	next := *t
-	next.lists, next.byIssuer, next.signers = lists, make(map[name][]edition), make(map[name]bool)
+	next.lists, next.byIssuer, next.signers = lists, make(map[certfile.Name][]edition), make(map[certfile.Name]bool)
 	next.names = maps.Clone(t.names)
 	for _, list := range lists {
 		next.signers[list.issuer], next.names[string(list.rawIssuer)] = true, list.issuer
@@ -73,11 +73,11 @@ func (t *Trust) withLists(lists []edition) *Trust {
 }
 
 // nameOf spares a handshake the work for the names that it is likely to meet.
-func (t *Trust) nameOf(der []byte) name {
+func (t *Trust) nameOf(der []byte) certfile.Name {
 	if known, ok := t.names[string(der)]; ok {
 		return known
 	}
-	return nameOf(der)
+	return certfile.NameOf(der)
 }
 
 // AddTo adds the CAs to a pool.

@@ -150,7 +150,7 @@ func (c *checker) inspect(path string) (registry.Source, error) {
 			return m, nil
 		}
 		glob := mount.NewGlob(env, o, nil)
-		return glob, glob.Start()
+		return glob, glob.Start(nil)
 	default:
 		return nil, fmt.Errorf("unknown role %q; choose server, client or trust", c.role)
 	}

@@ -80,14 +80,14 @@ func Open(ctx caddy.Context, o mount.TrustOptions, r Rules, systemRoots bool) (_
 		return nil, fmt.Errorf("%s: %w", o.Path, err)
 	}
 	c.systemRoots = systemRoots
-	o.Optional, o.RequireCRL = systemRoots, r.RequireCRL
+	o.Optional, o.SystemRoots, o.RequireCRL = systemRoots, systemRoots, r.RequireCRL
 	if o, err = resolve.Trust(o); err != nil {
 		return nil, err
 	}
 	if c.config, err = scope.Of(ctx); err != nil {
 		return nil, err
 	}
-	if c.handle, err = c.config.OpenTrust(o, c.config.Reporter(ctx)); err != nil {
+	if c.handle, err = c.config.OpenTrust(ctx, o, c.config.Keeper, c.config.Reporter(ctx)); err != nil {
 		return nil, err
 	}
 	c.row = o.MountKey().Status().Row()

@@ -14,7 +14,6 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
-	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
@@ -61,7 +60,7 @@ func (u *Upstream) FollowIdentity(ctx caddy.Context, o mount.PairOptions) error 
 	if err != nil {
 		return err
 	}
-	if u.identity, err = config.OpenPair(ctx, o, store.Stores{}, config.Reporter(ctx)); err == nil {
+	if u.identity, err = config.OpenPair(ctx, o, config.Keeper, config.Reporter(ctx)); err == nil {
 		u.unsubscribe = u.identity.Source.Subscribe(func(m *mount.Pair) { u.pools.SetIdentity(m.Current().Pair) })
 	}
 	return err

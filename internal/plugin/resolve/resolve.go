@@ -41,6 +41,9 @@ func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 	if err := errors.Join(Validate(o), timing(&o.Timing)); err != nil {
 		return o, fmt.Errorf("%s: %w", o.Path, err)
 	}
+	if (o.Bootstrap || o.Persist) && len(o.Names)+len(o.Hosts) == 0 {
+		return o, fmt.Errorf("%s: bootstrap and persist need names, or a site with hosts", o.Path)
+	}
 	o.Glob = mount.IsGlob(o.Path)
 	if o.Glob {
 		o.RemoveAfter = cmp.Or(o.RemoveAfter, defaultRemoveAfter)
@@ -65,11 +68,9 @@ func Validate(o mount.PairOptions) error {
 			return err
 		}
 	}
-	switch stores := o.Bootstrap || o.Persist; {
-	case stores && mount.IsGlob(o.Path):
+	switch {
+	case (o.Bootstrap || o.Persist) && mount.IsGlob(o.Path):
 		return errors.New("bootstrap and persist do not apply to a glob")
-	case stores && len(o.Names) == 0:
-		return errors.New("bootstrap and persist need names")
 	case slices.Contains(o.Names, ""):
 		return errors.New("names holds an empty name")
 	case o.RemoveAfter < 0:

@@ -19,6 +19,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // mounts holds the running mounts of the process.
@@ -36,6 +37,7 @@ type Config struct {
 	*registry.Scope
 	Events *caddyevents.App
 	Logger *zap.Logger
+	Keeper *store.Keeper
 	// Running ends when the config stops or fails to load.
 	Running context.Context
 	// First is set if no config ran before, so that there is none to disturb.
@@ -80,6 +82,10 @@ func Of(ctx caddy.Context) (*Config, error) {
 		return nil, fmt.Errorf("joining the config: %w", err)
 	}
 	configs.byApp[events] = c
+	c.Keeper = store.NewKeeper(ctx.Storage(), func(path string, err error) {
+		c.Warn("storage", zap.String("path", fault.Printable(path)), zap.Error(err))
+	})
+	c.AfterCommit(func(running context.Context) { c.Keeper.Run(running, caddy.Exiting) })
 	// With no admin endpoint, nothing tells of a load that has no mounts.
 	c.AfterCommit(func(running context.Context) {
 		for store.Sleep(running, time.Second) {

@@ -90,6 +90,11 @@ func (f *Fault) Absent() bool {
 	return f != nil && (f.Reason == Missing || f.Reason == Empty)
 }
 
+// InContent reports whether the same bytes will always have the fault.
+func (f *Fault) InContent() bool {
+	return f.Reason != Missing && f.Reason != Unreadable && f.Reason != Unstable
+}
+
 // Message describes the fault of the mount at path.
 func (f *Fault) Message(path string) string {
 	msg := path + ": "

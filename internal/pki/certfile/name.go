@@ -1,4 +1,4 @@
-package trust
+package certfile
 
 import (
 	"crypto/sha256"
@@ -13,12 +13,12 @@ import (
 	"golang.org/x/text/unicode/norm"
 )
 
-// A name is the digest of a distinguished name in a normal form. Two names are
+// A Name is the digest of a distinguished name in a normal form. Two names are
 // equal if RFC 5280 §7.1 says that they match.
-type name [sha256.Size]byte
+type Name [sha256.Size]byte
 
-// nameOf takes a name in DER. One that cannot be decoded matches only itself.
-func nameOf(der []byte) name {
+// NameOf takes a name in DER. One that cannot be decoded matches only itself.
+func NameOf(der []byte) Name {
 	var rdns pkix.RDNSequence
 	if _, err := asn1.Unmarshal(der, &rdns); err != nil {
 		return sha256.Sum256(der)

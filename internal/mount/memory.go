@@ -1,0 +1,98 @@
+package mount
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+// A Memory is what a restart needs to decide on a mount as before.
+type Memory struct {
+	LastGood policy.LastGood
+	// Pair is the last good one with its key, or nil.
+	Pair *certfile.Pair
+}
+
+// Memory returns what is to be stored, and whether it has recalled all that was. Its
+// pair is nil unless that is served and works.
+func (m *Pair) Memory() (memory Memory, recalled bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	memory.LastGood = m.lastGood
+	if m.works {
+		memory.Pair = m.Current().pair()
+	}
+	return memory, m.recalled
+}
+
+// Recall gives the mount what was stored, or with complete false what could be read
+// of that. If storage answered late, the mount has decided without it, and decides again.
+func (m *Pair) Recall(stored Memory, complete bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.recalled = complete
+	if stored.LastGood.Leaf != nil {
+		m.lastGood = stored.LastGood
+		m.decide()
+	}
+	if stored.Pair != nil && !m.works {
+		m.offers.served, m.offers.bootstrap = policy.NewOffer(stored.Pair, m.group.currentRoots()), nil
+		m.setCandidate(leafChoice{m.candidate, m.offers.candidate})
+		m.decide()
+	}
+}
+
+// Reserved returns the names of the last good pair that the mount does not serve.
+func (m *Pair) Reserved() []string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.works || m.lastGood.Leaf == nil {
+		return nil
+	}
+	var served policy.Coverage
+	if m.Current() != nil {
+		served = m.Current().Coverage
+	}
+	return policy.CoverageOf(m.lastGood.Leaf).Without(served)
+}
+
+// noteContest reports whether the mount has begun or ceased to want a name that
+// another of its glob has. It is called with the lock held.
+func (m *Pair) noteContest(f *fault.Fault) (changed bool) {
+	g := m.group.glob
+	if g == nil {
+		return false
+	}
+	var wanted []string
+	if f != nil && f.Reason == fault.NameConflict {
+		wanted = m.offers.candidate.Coverage
+	} else if served := m.Current(); served != nil {
+		wanted = slices.DeleteFunc(slices.Clone(served.Coverage), func(name string) bool { return cmp.Or(g.holder(name), m) == m })
+	}
+	if len(wanted) == 0 {
+		_, changed = g.contests.LoadAndDelete(m)
+		return changed
+	}
+	last, _ := g.contests.Swap(m, wanted)
+	before, _ := last.([]string)
+	return !slices.Equal(before, wanted)
+}
+
+// Holders returns, for each name that several mounts want, the path of the one that has it.
+func (g *Glob) Holders() map[string]string {
+	holders := make(map[string]string)
+	for m, wanted := range g.contests.Range {
+		for _, name := range wanted.([]string) {
+			if g.holder(name) == nil {
+				name = policy.Wildcard(name)
+			}
+			if holder := g.holder(name); holder != nil && holder != m {
+				holders[name] = holder.Path()
+			}
+		}
+	}
+	return holders
+}

@@ -1,0 +1,76 @@
+package store
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+)
+
+// A Glob is what is stored of a glob: who holds its contested names, as a JSON object.
+type Glob struct {
+	value value
+	glob  *mount.Glob
+	// last is what this process last knew to be stored, or nil.
+	last map[string]string
+}
+
+// Glob returns the record of a glob.
+func (k *Keeper) Glob(o mount.PairOptions) *Glob {
+	return &Glob{value: k.value("holders", o.Path, o.Certificate, o.Key, o.PasswordFile, o.Chain)}
+}
+
+// Holders returns those that are stored.
+func (g *Glob) Holders(ctx context.Context) map[string]string {
+	_ = g.load(ctx) // it has warned
+	return g.last
+}
+
+func (g *Glob) load(ctx context.Context) error {
+	text, err := g.value.loadPublic(ctx)
+	if err == nil {
+		g.last = make(map[string]string)
+		_ = json.Unmarshal(text, &g.last) // no value is no holders
+	}
+	return err
+}
+
+// Follow has the keeper store the changes of a glob.
+func (g *Glob) Follow(glob *mount.Glob) {
+	g.glob = glob
+	g.value.keeper.add(g)
+}
+
+func (g *Glob) follow(_ context.Context, changed func()) (cancel func()) {
+	changed()
+	return g.glob.OnChange(func(*mount.Pair) { changed() })
+}
+
+// sync leaves the entries of contests that this process does not have, or not yet.
+func (g *Glob) sync(ctx context.Context) error {
+	holders := g.glob.Holders()
+	isStored := func() bool {
+		for name, path := range holders {
+			if g.last[name] != path {
+				return false
+			}
+		}
+		return true
+	}
+	if isStored() {
+		return nil
+	}
+	if err := g.load(ctx); err != nil || isStored() {
+		return err
+	}
+	next := maps.Clone(g.last)
+	maps.DeleteFunc(next, func(_, path string) bool { return !g.glob.Has(path) })
+	maps.Copy(next, holders)
+	text, _ := json.Marshal(next) // strings always encode
+	err := g.value.storePublic(ctx, text)
+	if err == nil {
+		g.last = next
+	}
+	return err
+}
