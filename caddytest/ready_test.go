@@ -127,6 +127,12 @@ func TestReloadThatAddsAFaultyMountKeepsAPodReady(t *testing.T) {
 	wantExit(t, p.Caddy, false, "status")
 }
 
+func TestReadinessOfAnUnknownTagFailsTheConfig(t *testing.T) {
+	t.Parallel()
+	v, _ := issued(t)
+	wantError(t, New(t).TryStart(site(pki.Name, mount(v.dir, "tags shop"), "tls_mount_ready {\ntags shpo\n}")), "shpo")
+}
+
 func TestReadinessByTags(t *testing.T) {
 	t.Parallel()
 	for name, config := range map[string]func(c *Caddy, good, bad, health string) string{

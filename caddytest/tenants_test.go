@@ -64,7 +64,7 @@ func TestTenantsExactNameAgainstAnothersWildcard(t *testing.T) {
 		wins                 bool
 	}{
 		"from its own CA":                {Issuer, fromOwnCA(host), "", false},
-		"a placeholder":                  {Issuer, pki.NewCA("cert-manager.local").Leaf(exact, func(c *pki.Cert) { c.Subject.SerialNumber = "1234567890" }), "", false},
+		"a placeholder":                  {Issuer, pki.NewCA("cert-manager.local").Leaf(exact), "", false},
 		"for clients only":               {Issuer, Issuer.Leaf(exact, pki.Usage(x509.ExtKeyUsageClientAuth)), "", false},
 		"expired":                        {Issuer, Issuer.Leaf(exact, pki.Expired), "", false},
 		"verified":                       {Issuer, Issuer.Leaf(exact), "", true},

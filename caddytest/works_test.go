@@ -86,8 +86,7 @@ func TestChainExpiresWithItsIntermediate(t *testing.T) {
 func TestRenewalThatWorksIsServedAndGreen(t *testing.T) {
 	t.Parallel()
 	private := pki.NewCA("private root")
-	upper := private.Intermediate("upper")
-	lower := upper.Intermediate("lower")
+	lower := private.Intermediate("upper").Intermediate("lower")
 	down, answer := briefResponder(t)
 	answer.Store(responderDown)
 	for name, test := range map[string]struct {
@@ -99,9 +98,6 @@ func TestRenewalThatWorksIsServedAndGreen(t *testing.T) {
 		"a private root's leaf":     {first: private.Leaf(), next: private.Leaf()},
 		"self-signed":               {first: selfSigned(), next: selfSigned()},
 		"Must-Staple, stapling off": {first: Issuer.Leaf(), next: Issuer.Leaf(requiresStaple, down), globals: "ocsp_stapling off"},
-		"the upper intermediate in chain.pem": {first: lower.Leaf(), next: lower.Leaf(), files: func(next *pki.Cert) pki.Files {
-			return chained(next, lower).With("chain.pem", pki.Bundle(upper))
-		}},
 		"an expired CA off the path": {first: Issuer.Leaf(), next: Issuer.Leaf(), files: func(next *pki.Cert) pki.Files {
 			return chained(next, Issuer, private.Intermediate("test root", pki.Key(Root.Key), pki.Expired))
 		}},
@@ -123,6 +119,35 @@ func TestRenewalThatWorksIsServedAndGreen(t *testing.T) {
 				wantProbe(t, c, true)
 			})
 		}
+	}
+}
+
+func TestUpperIntermediateInChainPEMIsAdded(t *testing.T) {
+	t.Parallel()
+	upper := pki.NewCA("private root").Intermediate("upper")
+	lower := upper.Intermediate("lower")
+	for name, test := range map[string]struct {
+		deliver func(pki.Files, string)
+		pattern string
+		added   bool
+	}{
+		"a Secret":                  {pki.Files.Publish, "/a", true},
+		"a glob of directories":     {pki.Files.Write, "/*", true},
+		"but not a glob of Secrets": {pki.Files.Publish, "/*", false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			base, good, next := t.TempDir(), lower.Leaf(), lower.Leaf()
+			test.deliver(good.Secret(), base+"/a")
+			c := publicCaddy(t).Start(app(base + test.pattern))
+			test.deliver(chained(next, lower).With("chain.pem", pki.Bundle(upper)), base+"/a")
+			if test.added {
+				awaitAccepted(t, c, pki.Name, next)
+				return
+			}
+			wantState(t, decided(c, base+"/a"), "stale", "lost_intermediate")
+			wantAccepted(t, c, pki.Name, good)
+		})
 	}
 }
 
