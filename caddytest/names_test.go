@@ -32,7 +32,7 @@ func TestHostOutlivesItsTenantsDirectory(t *testing.T) {
 	cert := tenant(dir, 0)
 	tenant(dir, 1)
 	tenant(dir, 2)
-	c := publicCaddy(t).Start(site(host, mount(dir+"/*", "remove_after 50ms")))
+	c := publicCaddy(t).Start(site(host, mount(dir+"/*", eventsOnly, "remove_after 50ms")))
 	must(t, os.RemoveAll(dir+"/"+host))
 	c.Recheck()
 	outwaitRemoval(t, c, dir+"/"+tenantName(1))
@@ -40,11 +40,10 @@ func TestHostOutlivesItsTenantsDirectory(t *testing.T) {
 	wantState(t, decided(c, dir+"/"+host), "stale", "missing")
 	wantExit(t, c, false, "status")
 
-	awaitAccepted(t, c, host, upload(c, dir+"/successor", leafOf(host)))
-	Eventually(t, "the directory that went is dropped", func() bool {
-		c.Recheck()
-		return len(c.Statuses(dir+"/"+host)) == 0
-	})
+	successor := leafOf(host)
+	successor.Secret().Publish(dir + "/successor")
+	awaitAccepted(t, c, host, successor)
+	Eventually(t, "the directory that went is dropped", func() bool { return len(c.Statuses(dir+"/"+host)) == 0 })
 	wantExit(t, c, true, "status")
 }
 
