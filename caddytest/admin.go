@@ -102,6 +102,7 @@ func (c *Caddy) Config(tlsApp string) string {
 type Status struct {
 	Path, Role, File, State, Reason, Error string
 	Since                                  time.Time
+	Serving                                bool
 	Warnings                               []string
 	Served                                 *Summary
 	OnDisk                                 *Summary `json:"on_disk"`

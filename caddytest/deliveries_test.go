@@ -1,96 +1,141 @@
 package caddytest
 
 import (
-	"crypto/x509"
 	"flag"
+	"fmt"
 	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
-var deliveryCount = flag.Int("deliveries", 150, "how many random certificates to deliver to one site")
+var deliveryCount = flag.Uint64("deliveries", 20, "how many random cases of sites and deliveries to run")
 
-// A delivery is a renewal that may have faults, each of which fails a client.
-type delivery struct {
-	leaf   *pki.Cert
-	files  pki.Files
-	faults []string
+// batchSize is how many cases share a Caddy, and so its loads and its waits.
+const batchSize = 40
+
+// A batch takes its cases through the same steps.
+type batch struct {
+	*Caddy
+	cases  []*scenario
+	config string
+	// turn is the moment at which some certificates start or end. It is zero
+	// until a step sets it.
+	turn   time.Time
+	turned bool
+	// pace is how long the last step took, with its judging.
+	pace time.Duration
 }
 
-func randomDelivery(random *rand.Rand, issuers []*pki.Cert) (d delivery) {
-	has := func(fault string) bool {
-		if random.IntN(14) > 0 {
-			return false
+// A batchStep is something that happens to all cases. Each is judged after it.
+type batchStep struct {
+	name string
+	take func(*batch)
+}
+
+// drawSteps depends on the batch's number alone, so that a case has the same
+// steps when it runs by itself.
+func drawSteps(number uint64) []batchStep {
+	random, deliver := rand.New(rand.NewPCG(number, 1)), batchStep{"deliver", (*batch).deliver}
+	steps := []batchStep{
+		{"start", (*batch).start}, deliver, deliver,
+		{"deliver, with dates at the turn", (*batch).approachTurn}, deliver, deliver,
+		{"the turn passes", (*batch).passTurn}, deliver, deliver,
+	}
+	for _, step := range []batchStep{deliver, {"reload", (*batch).reload}} {
+		steps = slices.Insert(steps, 1+random.IntN(len(steps)), step)
+	}
+	return steps
+}
+
+func (b *batch) start() {
+	pki.Files{"root.crt": pki.Bundle(Root), "root.key": Root.KeyPEM()}.Write(b.Dir)
+	// Managed certificates come from a CA of the system's, as those of ACME do.
+	b.Globals = fmt.Sprintf("servers {\nprotocols h1\n}\npki {\nca local {\nroot {\ncert %[1]s/root.crt\nkey %[1]s/root.key\n}\n}\n}", b.Dir)
+	for _, s := range b.cases {
+		b.config += s.caddyfile()
+		s.deliverFirst()
+	}
+	b.Start(b.config)
+}
+
+func (b *batch) reload() { b.Load(b.config) }
+
+func (b *batch) deliver() {
+	for _, s := range b.cases {
+		s.deliverTo(s.slots[s.IntN(len(s.slots))], b.turn)
+	}
+}
+
+// approachTurn leaves ample time for the three to five steps before the turn.
+func (b *batch) approachTurn() {
+	b.turn = time.Now().Add(2*time.Second + 8*b.pace).Truncate(time.Second)
+	b.deliver()
+}
+
+func (b *batch) passTurn() {
+	time.Sleep(time.Until(b.turn) + time.Millisecond)
+	b.turned = true
+}
+
+// run drops a case at its first fault, and counts what the oracle has checked.
+func (b *batch) run(steps []batchStep) map[string]int {
+	counts := make(map[string]int)
+	for _, step := range steps {
+		began := time.Now()
+		for _, s := range b.cases {
+			s.note("%s", step.name)
 		}
-		d.faults = append(d.faults, fault)
-		return true
+		step.take(b)
+		statuses := make(map[string]Status)
+		for _, status := range b.Recheck() {
+			statuses[status.Path] = status
+		}
+		b.cases = slices.DeleteFunc(b.cases, func(s *scenario) bool {
+			faults := s.judge(statuses, counts)
+			if !b.turned && !b.turn.IsZero() && !s.judged.Before(b.turn) {
+				// A slow machine: the status and the clients may have seen different dates.
+				counts["cases cut short by the turn"]++
+				return true
+			}
+			if len(faults) > 0 {
+				b.T.Errorf("-case-seed %d -deliveries 1:\n%s\n\n%s\n%s", s.seed, strings.Join(faults, "\n"), s.caddyfile(), s.story.String())
+			}
+			return len(faults) > 0
+		})
+		b.pace = time.Since(began)
 	}
-	issuer := issuers[random.IntN(len(issuers))]
-	names := [][]string{{"a.app.test", "b.app.test"}, {"*.app.test"}, {"b.app.test", "unused.test", "a.app.test"}}[random.IntN(3)]
-	if has("lacks a host") {
-		names = [][]string{{"a.app.test"}, {"b.app.test", "app.test"}, {"*.test"}}[random.IntN(3)]
-	}
-	options := []pki.Option{pki.Names(names...)}
-	switch {
-	case has("expired"):
-		options = append(options, pki.Expired)
-	case has("not yet valid"):
-		options = append(options, pki.Valid(24*time.Hour, 48*time.Hour))
-	case has("for clients only"):
-		options = append(options, pki.Usage(x509.ExtKeyUsageClientAuth))
-	}
-	switch {
-	case has("from a staging CA"):
-		issuer = pki.NewCA(Root.Subject.CommonName).Intermediate(Issuer.Subject.CommonName)
-	case has("from an expired intermediate"):
-		issuer = Root.Intermediate("old issuer", pki.Expired)
-	case has("self-signed"):
-		issuer = nil
-	}
-	d.leaf = issuer.Leaf(options...)
-	d.files = d.leaf.Secret()
-	switch {
-	case issuer == nil || issuer == Root:
-	case has("no intermediate"):
-		d.files = chained(d.leaf)
-	case has("the wrong intermediate"):
-		d.files = chained(d.leaf, Root.Intermediate(issuer.Subject.CommonName))
-	}
-	if has("the wrong key") {
-		d.files = d.files.With("tls.key", Root.Leaf().KeyPEM())
-	}
-	return d
+	return counts
 }
 
 func TestGreenMeansThatClientsConnect(t *testing.T) {
 	t.Parallel()
-	random, hosts := rand.New(rand.NewPCG(*caseSeed, 0)), []string{"a.app.test", "b.app.test"}
-	issuers := []*pki.Cert{Issuer, Issuer, Root, Root.Intermediate("second issuer"), Root.Intermediate("policy CA").Intermediate("third issuer")}
-	v, good := issued(t, pki.Names(hosts...))
-	config := site(hosts[0]+":{$PORT}, "+hosts[1], mount(v.dir))
-	c := withSystemRoots(t, Root).Start(config)
-	for i := range *deliveryCount {
-		d := randomDelivery(random, issuers)
-		if v.put(d.files); len(d.faults) == 0 {
-			good = d.leaf
-		}
-		if random.IntN(10) == 0 {
-			c.Load(config)
-		}
-		s := decided(c, v.dir)
-		if green := s.State == "current" && s.Reason == ""; green != (len(d.faults) == 0) {
-			t.Fatalf("delivery %d has the faults %q, and the status %+v", i, d.faults, s)
-		}
-		for _, host := range hosts {
-			state, err := Handshake(c.Addr, TLS(host, nil))
-			if err != nil {
-				t.Fatalf("after delivery %d, with the faults %q, a client of %s fails: %v", i, d.faults, host, err)
+	var (
+		mu     sync.Mutex
+		totals = make(map[string]int)
+	)
+	t.Cleanup(func() { t.Logf("%d cases: %v", *deliveryCount, totals) })
+	for next, end := *caseSeed, *caseSeed+*deliveryCount; next < end; {
+		first, number := next, next/batchSize
+		last := min(end, (number+1)*batchSize) - 1
+		next = last + 1
+		t.Run(fmt.Sprintf("seeds %d to %d", first, last), func(t *testing.T) {
+			t.Parallel()
+			dir := t.TempDir()
+			b := &batch{Caddy: withSystemRoots(t, Root)}
+			for seed := first; seed <= last; seed++ {
+				b.cases = append(b.cases, drawScenario(seed, dir))
 			}
-			if !state.PeerCertificates[0].Equal(good.Certificate) {
-				t.Fatalf("after delivery %d, with the faults %q, %s does not have the last good certificate", i, d.faults, host)
+			counts := b.run(drawSteps(number))
+			mu.Lock()
+			defer mu.Unlock()
+			for what, n := range counts {
+				totals[what] += n
 			}
-		}
+		})
 	}
 }
