@@ -134,7 +134,7 @@ func (f *feed) put(m *mount.Pair, served *mount.Served) {
 	// The first takes its predecessor's place last, when the rest have the names that it drops.
 	for i, pair := range slices.Backward(pairs) {
 		writer.lastKey++
-		entry, slot, replaced := f.entryTemplate, private.NewSlot(writer.lastKey, site.Rank(pair), pair.Names()), private.Slot{}
+		entry, slot, replaced := f.entryTemplate, private.NewSlot(writer.lastKey, site.Rank(pair), site.CachedNames(f.cache, pair)), private.Slot{}
 		entry.Certificate = *pair.Certificate()
 		if i == 0 && len(old) > 0 {
 			replaced, old = old[len(old)-1], old[:len(old)-1]

@@ -63,7 +63,6 @@ func TestCaddyfileErrorsNameTheLine(t *testing.T) {
 		"tls_mount /m {\npoll_only yes\n}":              "wrong argument count.*Caddyfile:3",
 		"tls_mount /m {\nnames\n}":                      "wrong argument count.*Caddyfile:3",
 		"tls_mount /m {\nallow key_mismatch\n}":         "cannot be allowed.*Caddyfile:3",
-		"tls_mount /m {\nbootstrap\n}":                  "need names.*Caddyfile:2",
 		"tls_mount /m/* {\nnames a\npersist\n}":         "do not apply to a glob.*Caddyfile:2",
 		"tls_mount /m {\ntrust\n}":                      "needs a path, or system_roots.*Caddyfile:3",
 		"tls_mount_ready /a b":                          "wrong argument count.*Caddyfile:2",

@@ -129,11 +129,10 @@ func TestUpperIntermediateInChainPEMIsAdded(t *testing.T) {
 	for name, test := range map[string]struct {
 		deliver func(pki.Files, string)
 		pattern string
-		added   bool
 	}{
-		"a Secret":                  {pki.Files.Publish, "/a", true},
-		"a glob of directories":     {pki.Files.Write, "/*", true},
-		"but not a glob of Secrets": {pki.Files.Publish, "/*", false},
+		"a Secret":              {pki.Files.Publish, "/a"},
+		"a glob of directories": {pki.Files.Write, "/*"},
+		"a glob of Secrets":     {pki.Files.Publish, "/*"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -141,12 +140,7 @@ func TestUpperIntermediateInChainPEMIsAdded(t *testing.T) {
 			test.deliver(good.Secret(), base+"/a")
 			c := publicCaddy(t).Start(app(base + test.pattern))
 			test.deliver(chained(next, lower).With("chain.pem", pki.Bundle(upper)), base+"/a")
-			if test.added {
-				awaitAccepted(t, c, pki.Name, next)
-				return
-			}
-			wantState(t, decided(c, base+"/a"), "stale", "lost_intermediate")
-			wantAccepted(t, c, pki.Name, good)
+			awaitAccepted(t, c, pki.Name, next)
 		})
 	}
 }

@@ -2,7 +2,6 @@ package mount
 
 import (
 	"crypto/x509"
-	"slices"
 	"sync/atomic"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
@@ -29,9 +28,12 @@ type Group struct {
 
 // Use is how the active config uses a group. Any field may be nil.
 type Use struct {
-	// Sites are the hosts of each of its sites. Hosts are all that depend on it.
+	// Sites are the hosts of each site that depends on it.
 	Sites [][]string
-	Hosts []string
+	// Adopted are the hosts of the sites with no mount, which live on Caddy's cache.
+	// With KeepsTenants, only its verified pairs are in that.
+	Adopted      []string
+	KeepsTenants bool
 	// Covered reports whether a host has a certificate that works from outside a
 	// mount, which may be nil.
 	Covered func(host string, but *Pair) bool
@@ -55,13 +57,7 @@ func newGroup(env Env, options PairOptions, glob *Glob, workers int, old *Group)
 		use = *old.use.Load()
 		g.wasReady.Store(old.wasReady.Load())
 	}
-	// Until the config runs, the last one's sites are protected too.
-	use.Hosts = slices.Compact(slices.Sorted(slices.Values(slices.Concat(options.Hosts, use.Hosts))))
-	if old != nil && len(old.options.Hosts) > 0 {
-		use.Hosts = slices.DeleteFunc(use.Hosts, func(host string) bool {
-			return policy.Coverage(old.options.Hosts).Has(host) && !policy.Coverage(options.Hosts).Has(host)
-		})
-	}
+	// The last config's adopted hosts stay protected until this one runs.
 	use.Sites, use.Covered, use.Warnings, use.final = nil, nil, nil, false
 	g.use.Store(&use)
 	return g

@@ -62,7 +62,8 @@ func (m *Pair) conflict(verified bool) *fault.Fault {
 
 // retain returns the earlier pairs that are still needed beside the next one. The
 // served pair joins them if the two share no name.
-func (m *Pair) retain(next *policy.Offer, demands policy.Demands, now time.Time) (retained []*policy.Offer, until time.Time) {
+func (m *Pair) retain(d policy.Decision, now time.Time) (retained []*policy.Offer, until time.Time) {
+	next, demands := d.Serve, m.demands()
 	if next == nil || demands.Role != status.RoleServer || slices.Contains(demands.Allow, fault.LostName) {
 		return nil, until
 	}
@@ -71,11 +72,11 @@ func (m *Pair) retain(next *policy.Offer, demands policy.Demands, now time.Time)
 		len(next.Coverage.Without(old.Coverage)) == len(next.Coverage) {
 		earlier = append(slices.Clip(earlier), old)
 	}
+	isNeeded := func(name string) bool { return (!next.Coverage.Covers(name) || !d.Verdict.Works()) && !m.covered(name) }
 	demands.Sites, demands.LastGood = nil, policy.LastGood{}
 	for _, old := range earlier {
 		v := policy.Check(old, &demands, now)
-		if len(retained) < maxRetained && v.Works() && v.InDate &&
-			slices.ContainsFunc(old.Coverage.Without(next.Coverage), func(name string) bool { return !m.covered(name) }) {
+		if len(retained) < maxRetained && v.Works() && v.InDate && slices.ContainsFunc(old.Coverage, isNeeded) {
 			retained, until = append(retained, old), certfile.Soonest(now, until, v.Next)
 		}
 	}
@@ -89,7 +90,7 @@ func (m *Pair) isNeeded() bool {
 	defer m.mu.Unlock()
 	served, demands := m.Current(), m.demands()
 	return served != nil && served.Standing == Works && !slices.Contains(demands.Allow, fault.LostName) &&
-		slices.ContainsFunc(demands.Hosts, func(host string) bool { return served.Coverage.Covers(host) && !m.covered(host) })
+		slices.ContainsFunc(slices.Concat(demands.Hosts, demands.Adopted), func(host string) bool { return served.Coverage.Covers(host) && !m.covered(host) })
 }
 
 // nameWarnings depend on other mounts, so they are worked out again for each status.

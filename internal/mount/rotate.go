@@ -114,7 +114,7 @@ func (m *Pair) decideAndStore(now time.Time) (d policy.Decision, changed bool) {
 		defer table.claims.Unlock()
 	}
 	d = m.decision(now)
-	retained, until := m.retain(d.Serve, m.demands(), now)
+	retained, until := m.retain(d, now)
 	d.Next = certfile.Soonest(now, d.Next, until)
 	if d.State != status.Bootstrap {
 		o.served, o.bootstrap = d.Serve, nil
@@ -164,11 +164,14 @@ func (m *Pair) decision(now time.Time) policy.Decision {
 func (m *Pair) demands() policy.Demands {
 	o, use := &m.group.options, m.group.use.Load()
 	d := policy.Demands{
-		Role: o.Role, Allow: o.Allow, HasTrust: o.Trust != nil || o.SystemRoots, Hosts: use.Hosts,
+		Role: o.Role, Allow: o.Allow, HasTrust: o.Trust != nil || o.SystemRoots, Hosts: o.Hosts,
 		Covered: m.covered, KeyFits: use.KeyFits, Stapling: use.Stapling, LastGood: m.lastGood,
 	}
 	if m.group.glob == nil {
 		d.Sites = use.Sites
+	}
+	if served := m.Current(); served != nil && (!use.KeepsTenants || served.Verified) {
+		d.Adopted = use.Adopted
 	}
 	return d
 }
@@ -179,7 +182,7 @@ func (m *Pair) toServe(d policy.Decision, now time.Time) *Served {
 		return nil
 	}
 	next := &Served{Offer: d.Serve, Mount: m, Verified: d.Verdict.Verified}
-	if d.State == status.Bootstrap || !d.Verdict.WorksBut(fault.LostName, fault.WrongKeyType) {
+	if d.State == status.Bootstrap || !d.Verdict.WorksBut(fault.LostName) {
 		next.Standing = Broken
 	}
 	for _, old := range m.offers.retained {

@@ -24,8 +24,7 @@ type Served struct {
 // A Standing ranks the pairs that have a name, the best first.
 type Standing uint8
 
-// The standings. A pair that lacks some other name, or whose key only some other
-// site cannot use, still works for this one.
+// The standings. A pair that lacks some other name still works for this one.
 const (
 	Works Standing = iota
 	Retained

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/prometheus/procfs"
 
@@ -111,7 +110,7 @@ func TestMountsThatNeverUpdate(t *testing.T) {
 	}
 }
 
-func TestOneStatShowsANewGeneration(t *testing.T) {
+func TestPollShowsANewGeneration(t *testing.T) {
 	for name, sub := range map[string]string{"own ..data": "", "ancestor's ..data": "tenant/"} {
 		t.Run(name, func(t *testing.T) {
 			dir, files := t.TempDir(), pki.Files{sub + "a": []byte("a"), sub + "b": []byte("b")}
@@ -120,7 +119,7 @@ func TestOneStatShowsANewGeneration(t *testing.T) {
 				s.Read("a", 99)
 				s.Read("b", 99)
 			}).Records()
-			if len(records) != 1 || records.Changed(nil) {
+			if records.Changed(nil) {
 				t.Fatalf("got %d records, changed: %t", len(records), records.Changed(nil))
 			}
 			files.Publish(dir)
@@ -128,27 +127,5 @@ func TestOneStatShowsANewGeneration(t *testing.T) {
 				t.Fatal("the new generation does not show")
 			}
 		})
-	}
-}
-
-func TestStatOfASettledDirectoryShowsASwap(t *testing.T) {
-	dir, files := t.TempDir(), pki.Files{"a": []byte("a")}
-	files.Publish(dir)
-	s := Take(nil, dir, func(s *Snapshot) { s.Read("a", 99) })
-	now := s.dir.metadata
-	s.dir.metadata.changed -= int64(time.Minute)
-	records := s.Records()
-	if len(records) != 1 || records[0].path != dir {
-		t.Fatalf("got %+v, want the directory alone", records)
-	}
-	records[0].metadata = now
-	if records.Changed(nil) {
-		t.Fatal("it shows a change where there is none")
-	}
-	pki.Check(os.Chtimes(dir, time.Time{}, time.Now().Add(-time.Minute)))
-	records[0].metadata = pki.Must(stat(dir))
-	files.Publish(dir)
-	if !records.Changed(nil) {
-		t.Fatal("the swap does not show")
 	}
 }

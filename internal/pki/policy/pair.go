@@ -39,9 +39,6 @@ func Decide(in Inputs, now time.Time) Decision {
 		d.Verdict = Check(in.Served, &in.Demands, now)
 		d.noteGood(in.HasTrust)
 		in.LastGood = d.LastGood
-		if in.LastGood.Leaf == nil { // none has worked, so the served one is the measure
-			in.LastGood = d.asGood(in.HasTrust)
-		}
 	}
 	refusal := in.unusable()
 	if refusal == nil && in.Candidate != in.Served {
@@ -64,13 +61,9 @@ func Decide(in Inputs, now time.Time) Decision {
 	return d
 }
 
-func (d *Decision) asGood(hasTrust bool) LastGood {
-	return LastGood{d.Serve.Pair.Leaf(), d.Serve.Pair.Issuers(), len(d.Serve.Paths.chains) > 0 && !hasTrust}
-}
-
 func (d *Decision) noteGood(hasTrust bool) {
 	if d.Verdict.Works() {
-		d.LastGood = d.asGood(hasTrust)
+		d.LastGood = LastGood{d.Serve.Pair.Leaf(), d.Serve.Pair.Issuers(), len(d.Serve.Paths.chains) > 0 && !hasTrust}
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"crypto/x509/pkix"
 	"encoding/asn1"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -48,11 +49,11 @@ func wrongUsage(leaf *x509.Certificate, path []*x509.Certificate, role status.Ro
 	return nil
 }
 
-// lostIntermediate looks in the last good chain for the issuer at which this one stops.
-func (o *Offer) lostIntermediate(d *Demands, now time.Time) *fault.Fault {
-	leaf, carried := o.Pair.Leaf(), d.LastGood.Issuers
-	last := top(leaf, linked(leaf, o.Pair.Issuers()))
-	if len(o.Paths.chains) > 0 || len(carried) == 0 || certfile.SelfIssued(last) || leaf == d.LastGood.Leaf {
+// lostIntermediate looks in the last good chain for the issuer at which a path stops.
+func (o *Offer) lostIntermediate(path []*x509.Certificate, d *Demands, now time.Time) *fault.Fault {
+	leaf := o.Pair.Leaf()
+	last, carried := top(leaf, path), linked(d.LastGood.Leaf, d.LastGood.Issuers)
+	if len(o.Paths.chains) > 0 || o.Paths.defect != "" || len(carried) == 0 || certfile.SelfIssued(last) {
 		return nil
 	}
 	i, _ := certfile.FindIssuer(last, carried)
@@ -65,14 +66,14 @@ func (o *Offer) lostIntermediate(d *Demands, now time.Time) *fault.Fault {
 
 // LostHosts returns the hosts that a leaf covers, and neither this offer nor another.
 func (o *Offer) LostHosts(leaf *x509.Certificate, d *Demands) (lost []string) {
-	if leaf == nil || leaf == o.Pair.Leaf() || len(d.Hosts) == 0 {
+	if leaf == nil || leaf == o.Pair.Leaf() || len(d.Hosts)+len(d.Adopted) == 0 {
 		return nil
 	}
 	had := CoverageOf(leaf)
 	if len(had.Without(o.Coverage)) == 0 {
 		return nil
 	}
-	for _, host := range d.Hosts {
+	for _, host := range slices.Concat(d.Hosts, d.Adopted) {
 		if had.Covers(host) && !o.Coverage.Covers(host) && !d.Covered(host) {
 			lost = append(lost, host)
 		}
@@ -132,7 +133,11 @@ func (o *Offer) wrongKeyType(d *Demands) *fault.Fault {
 	if d.KeyFits == nil {
 		return nil
 	}
-	for _, name := range slices.Concat(o.Coverage, d.Hosts) {
+	names := []string(o.Coverage)
+	if slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, "*.") }) {
+		names = slices.Concat(names, d.Hosts, d.Adopted)
+	}
+	for _, name := range names {
 		if o.Coverage.Covers(name) && !d.KeyFits(name, leaf) {
 			return fault.New(fault.WrongKeyType, "", "the protocols and ciphers of %s cannot use its %s key", name, certfile.KeyType(leaf)).Fix(remedy)
 		}

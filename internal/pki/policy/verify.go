@@ -53,7 +53,9 @@ type Paths struct {
 	roots *Roots
 	// chains have the CAs above the leaf.
 	chains [][]*x509.Certificate
-	// failure says why there are none, and defect why there would be none under any root.
+	// If there are none, failure says why, partial are the sound beginnings of one, and
+	// defect says why there would be none under any root.
+	partial         [][]*x509.Certificate
 	failure, defect string
 	// general is set if they hold for any leaf of the same issuers.
 	general bool
@@ -116,10 +118,28 @@ func (r *Roots) Verify(leaf *x509.Certificate, issuers []*x509.Certificate) *Pat
 		return p
 	}
 	// The root is unknown here, but the links that were delivered must hold.
-	p.failure, options.Roots = err.Error(), x509.NewCertPool()
-	options.Roots.AddCert(undated(topOfCheckable(leaf, linked(leaf, issuers)), dated))
-	if _, err := verify(undated(leaf, dated), options); err != nil {
-		p.defect, p.general = err.Error(), false
+	p.failure = err.Error()
+	if _, unhandled := errors.AsType[x509.UnhandledCriticalExtension](err); unhandled {
+		p.defect = p.failure
+	}
+	for i := range issuers { // a chain may carry an old and a renewed issuer
+		path := linked(leaf, issuers[i:])
+		if len(path) == 0 {
+			continue
+		}
+		options.Roots, options.Intermediates = x509.NewCertPool(), x509.NewCertPool()
+		options.Roots.AddCert(undated(topOfCheckable(leaf, path), dated))
+		for _, ca := range path {
+			options.Intermediates.AddCert(undated(ca, dated))
+		}
+		if _, err := verify(undated(leaf, dated), options); err != nil {
+			p.defect, p.general = err.Error(), false
+		} else {
+			p.partial = append(p.partial, path)
+		}
+	}
+	if len(p.partial) > 0 {
+		p.defect = ""
 	}
 	return p
 }

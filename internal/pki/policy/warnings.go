@@ -80,8 +80,10 @@ func (d *Decision) warnOfDates(now time.Time) {
 	case !now.Before(lastTenth):
 		d.Warnings = append(d.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(end))
 	}
-	if ca := firstOutOfDate(d.Serve.Pair.Issuers(), now); ca != nil && now.After(ca.NotAfter) && d.Verdict.InDate {
+	if ca := firstOutOfDate(d.Serve.Pair.Issuers(), now); ca != nil && d.Verdict.InDate && now.After(ca.NotAfter) {
 		d.Warnings = append(d.Warnings, "a certificate in the chain expired at "+date(ca.NotAfter))
+	} else if ca != nil && d.Verdict.InDate {
+		d.Warnings = append(d.Warnings, "a certificate in the chain is not valid before "+date(ca.NotBefore))
 	}
 	d.Next = certfile.Soonest(now, d.Next, d.Verdict.Next, lastTenth)
 }

@@ -57,9 +57,9 @@ type Demands struct {
 	Allow []fault.Reason
 	// HasTrust is set if the roots are those of a trust option.
 	HasTrust bool
-	// Hosts must not be lost, and of each of the Sites one host must be covered.
-	Hosts []string
-	Sites [][]string
+	// Hosts and Adopted must not be lost, and of each of the Sites one host must be covered.
+	Hosts, Adopted []string
+	Sites          [][]string
 	// Covered reports whether a host has a certificate that works from elsewhere.
 	Covered func(host string) bool
 	// KeyFits reports whether the site of a name can use a leaf's key, and
@@ -108,7 +108,7 @@ func Check(o *Offer, d *Demands, now time.Time) Verdict {
 	}
 	// The last two pass by waiting.
 	for _, f := range []*fault.Fault{
-		o.revoked(now), expired, temporary(leaf), wrongUsage(leaf, path, d.Role), o.lostIntermediate(d, now), o.lostName(d),
+		o.revoked(now), expired, temporary(leaf), wrongUsage(leaf, path, d.Role), o.lostIntermediate(path, d, now), o.lostName(d),
 		o.untrusted(d), o.wrongKeyType(d), early, o.noStaple(d),
 	} {
 		if f != nil && !slices.Contains(d.Allow, f.Reason) {
@@ -123,15 +123,12 @@ func Check(o *Offer, d *Demands, now time.Time) Verdict {
 func (o *Offer) path(role status.Role, now time.Time) []*x509.Certificate {
 	leaf, paths := o.Pair.Leaf(), o.Paths.chains
 	if len(paths) == 0 {
-		issuers := o.Pair.Issuers()
-		for i := range issuers { // a chain may carry an old and a renewed issuer
-			if path := linked(leaf, issuers[i:]); len(path) > 0 {
-				end := 1
-				for end < len(path) && certfile.InDate(path[end], now) && !certfile.SelfIssued(path[end]) {
-					end++
-				}
-				paths = append(paths, path[:end])
+		for _, path := range o.Paths.partial {
+			end := 1
+			for end < len(path) && certfile.InDate(path[end], now) && !certfile.SelfIssued(path[end]) {
+				end++
 			}
+			paths = append(paths, path[:end])
 		}
 	}
 	if len(paths) == 0 {

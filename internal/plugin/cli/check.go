@@ -145,7 +145,7 @@ func (c *checker) inspect(path string) (registry.Source, error) {
 		if !o.Glob {
 			m := start(mount.NewPair(env, o, nil))
 			if len(o.Hosts) > 0 {
-				m.SetUse(mount.Use{Hosts: o.Hosts, Sites: [][]string{o.Hosts}})
+				m.SetUse(mount.Use{Sites: [][]string{o.Hosts}})
 			}
 			return m, nil
 		}

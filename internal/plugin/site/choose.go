@@ -129,6 +129,22 @@ func isDoubtful(served *mount.Served) bool {
 	return served.IsUnverifiedTenant() && !slices.Contains(served.Mount.Group().Options().Allow, fault.Untrusted)
 }
 
+// CachedNames returns those under which a pair is filed in Caddy's cache. One that
+// does not work leaves out those for which Caddy has a certificate of its own.
+func CachedNames(cache *private.Cache, served *mount.Served) []string {
+	if served.Standing != mount.Broken {
+		return served.Names()
+	}
+	return slices.DeleteFunc(slices.Clone(served.Names()), func(name string) bool { return hasOwn(cache, name) })
+}
+
+// hasOwn reports whether Caddy has a valid certificate for a name that is no mount's.
+func hasOwn(cache *private.Cache, name string) bool {
+	return slices.ContainsFunc(append(cache.Entries(name), cache.Entries(policy.Wildcard(name))...), func(e private.Entry) bool {
+		return !e.Mounted && certfile.InDate(e.Leaf, time.Now())
+	})
+}
+
 // Rank orders the pairs of a name in Caddy's cache, as far as an order can say it.
 func Rank(served *mount.Served) uint8 {
 	rank := uint8(served.Standing)

@@ -5,15 +5,12 @@ import (
 	"iter"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
-	"github.com/certmount/caddy-certmount/internal/plugin/private"
 )
 
 // tellMounts tells each mount how the config uses it. All apps are provisioned by then.
@@ -26,7 +23,8 @@ func (x *index) tellMounts(ctx caddy.Context) {
 			}
 		}
 	}
-	sites, adopted, restricted := make(map[*mount.Group][][]string), x.adoptedHosts(), false
+	sites, restricted := make(map[*mount.Group][][]string), false
+	mountless, adopted := x.adoptedHosts()
 	for _, server := range x.servers {
 		restricted = restricted || server.policies != nil
 		for _, route := range server.routes {
@@ -36,15 +34,15 @@ func (x *index) tellMounts(ctx caddy.Context) {
 		}
 	}
 	// These are the same for all mounts, of which there may be thousands.
-	use := mount.Use{Covered: x.covered, Warnings: x.warnings, Stapling: func(leaf *x509.Certificate) bool {
+	use := mount.Use{Adopted: mountless, Covered: x.covered, Warnings: x.warnings, Stapling: func(leaf *x509.Certificate) bool {
 		_, on := responder(x.tls, leaf)
 		return on
 	}}
 	for _, m := range x.all.mounts {
 		g := m.Group()
-		use.Hosts, use.Sites, use.KeyFits = g.Options().Hosts, x.demandedHosts(m, sites[g]), nil
-		if len(adopted[g]) > 0 {
-			use.Hosts = slices.Compact(slices.Sorted(slices.Values(slices.Concat(use.Hosts, adopted[g]))))
+		use.Sites, use.KeepsTenants, use.KeyFits = x.demandedHosts(m, sites[g]), m.inSite && m.isGlob(), nil
+		for _, host := range adopted[g] {
+			use.Sites = append(use.Sites, []string{host})
 		}
 		if restricted {
 			use.KeyFits = func(name string, leaf *x509.Certificate) bool { return x.keyFits(m, name, leaf) }
@@ -76,20 +74,23 @@ func (x *index) isOnDemand(host string) bool {
 	return p != nil && (p.OnDemand || len(p.Managers) > 0)
 }
 
-// adoptedHosts returns the hosts of sites with no mount that live on another's pair.
-func (x *index) adoptedHosts() map[*mount.Group][]string {
-	adopted := make(map[*mount.Group][]string)
+// adoptedHosts returns the hosts of sites with no mount, and by group those that
+// Caddy leaves unmanaged because of it.
+func (x *index) adoptedHosts() (mountless []string, adopted map[*mount.Group][]string) {
+	adopted = make(map[*mount.Group][]string)
 	for _, server := range x.servers {
 		for host, s := range server.byHost {
 			if host == "" || len(s.mounts) > 0 {
 				continue
 			}
+			mountless = append(mountless, host)
 			for served := range x.shared(host) {
 				adopted[served.Mount.Group()] = append(adopted[served.Mount.Group()], host)
+				break
 			}
 		}
 	}
-	return adopted
+	return mountless, adopted
 }
 
 // shared yields the config's pairs that cover a name and are in Caddy's cache.
@@ -121,7 +122,7 @@ func (x *index) covered(host string, but *mount.Pair) bool {
 		return served.Mount != but && (served.Standing == mount.Works || but == nil && served.Standing == mount.Retained) &&
 			(leaving == nil || !leaving.Verified || !isDoubtful(served))
 	}
-	inCache := slices.ContainsFunc(x.cached(host), func(e private.Entry) bool { return !e.Mounted && certfile.InDate(e.Leaf, time.Now()) })
+	inCache := hasOwn(x.cache, host)
 	for served := range x.shared(host) {
 		if inCache = inCache || works(served); inCache {
 			break
