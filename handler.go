@@ -10,14 +10,14 @@ import (
 )
 
 // Handler checks each request's client certificate against the mounted trust
-// of that moment, and answers 403 if it is absent or refused. So removing a
-// CA, a revocation or an expiry also reaches connections that are already open.
+// of that moment, and answers 403 if it is absent or refused. It is for rules by
+// route, and for checking dates at each request.
 type Handler struct {
 	TrustMount
 	PeerRules
 
-	// When a client is revoked, distrusted or expires, end its requests in
-	// flight, gRPC streams and WebSockets within a second.
+	// When this handler would refuse a client, also for a date, end the connection
+	// that has its requests in flight, gRPC streams and WebSockets, within a second.
 	CloseStreams bool `json:"close_streams,omitempty"`
 
 	check *mtls.Check
@@ -33,13 +33,10 @@ func (Handler) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (h *Handler) Provision(ctx caddy.Context) (err error) {
-	if h.check, err = openCheck(ctx, h.TrustMount, h.PeerRules); err != nil {
+	if h.check, err = openCheck(ctx, mtls.Handler, h.TrustMount, h.PeerRules); err != nil {
 		return err
 	}
-	if h.CloseStreams {
-		h.check.CloseStreams(ctx)
-	}
-	return nil
+	return h.check.JoinRoute(h.CloseStreams)
 }
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {

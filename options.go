@@ -73,7 +73,7 @@ type TrustMount struct {
 	Bundle string `json:"bundle,omitempty"`
 
 	// The file with the revocation lists, or a glob of them. It must then exist.
-	// Default: `ca.crl`, if it exists.
+	// Default: `ca.crl`, `crl.pem` and `*.crl`. Lists inside the bundle count too.
 	CRL string `json:"crl,omitempty"`
 
 	Timing
@@ -119,7 +119,6 @@ func (m PairMount) options(role status.Role) mount.PairOptions {
 		o.SystemRoots = t.SystemRoots
 		if t.Path != "" || !t.SystemRoots {
 			o.Trust = new(t.options())
-			o.Trust.Optional = t.SystemRoots
 		}
 	}
 	return o
@@ -134,4 +133,10 @@ func (m PairMount) validate() error {
 
 func (m TrustMount) options() mount.TrustOptions {
 	return mount.TrustOptions{Path: m.Path, Bundle: m.Bundle, CRL: m.CRL, Timing: m.Timing.options()}
+}
+
+func (t UpstreamTrust) options() mount.TrustOptions {
+	o := t.TrustMount.options()
+	o.Optional, o.SystemRoots = t.SystemRoots, t.SystemRoots
+	return o
 }

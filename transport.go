@@ -48,7 +48,7 @@ func (t *Transport) Provision(ctx caddy.Context) error {
 	}
 	t.upstream = mtls.NewUpstream(ctx, &t.HTTPTransport)
 	if t.Trust != nil {
-		if err := t.upstream.FollowTrust(ctx, t.Trust.options(), mtls.Rules(t.Trust.PeerRules), t.Trust.SystemRoots); err != nil {
+		if err := t.upstream.FollowTrust(ctx, t.Trust.options(), mtls.Rules(t.Trust.PeerRules)); err != nil {
 			return fmt.Errorf("trust: %w", err)
 		}
 	}

@@ -12,9 +12,8 @@ import (
 
 // Verifier checks each handshake's client chain, dates, usage, revocation and
 // names against the mounted trust of that moment, and names the mounted CAs in
-// the certificate request. Use it instead of `ca`, in the mode `require` (the
-// default) or `request`. In the other two modes Go first checks against a pool
-// that never changes.
+// the certificate request. It ends the connections of a client that is revoked or
+// distrusted. Use it instead of `ca`.
 type Verifier struct {
 	TrustMount
 	PeerRules
@@ -32,17 +31,17 @@ func (Verifier) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (v *Verifier) Provision(ctx caddy.Context) (err error) {
-	if v.check, err = openCheck(ctx, v.TrustMount, v.PeerRules); err != nil {
+	if v.check, err = openCheck(ctx, mtls.Verifier, v.TrustMount, v.PeerRules); err != nil {
 		return err
 	}
-	return v.check.JoinPolicy(ctx)
+	return v.check.JoinPolicy()
 }
 
-func openCheck(ctx caddy.Context, m TrustMount, r PeerRules) (*mtls.Check, error) {
+func openCheck(ctx caddy.Context, kind mtls.Kind, m TrustMount, r PeerRules) (*mtls.Check, error) {
 	if err := admin.RegisterMetrics(ctx); err != nil {
 		return nil, err
 	}
-	return mtls.Open(ctx, m.options(), mtls.Rules(r), false)
+	return mtls.Open(ctx, kind, m.options(), mtls.Rules(r))
 }
 
 // VerifyClientCertificate implements caddytls.ClientCertificateVerifier.

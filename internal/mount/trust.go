@@ -44,9 +44,9 @@ type Trust struct {
 	options     TrustOptions
 	files       [parts]trustFiles
 	served      atomic.Pointer[trust.Trust]
-	sources     atomic.Pointer[trustSources]
 	subscribers subscribers[func(*trust.Trust)]
-	warners     subscribers[func() string]
+	// bundle is the absolute path of the bundle, or its glob.
+	bundle atomic.Pointer[string]
 
 	mu       sync.Mutex
 	state    state
@@ -54,8 +54,13 @@ type Trust struct {
 	listsDue time.Time
 	// system is what subscribers have last seen of the system's CAs.
 	system *System
-	// outside are the warnings of the last decision that came from other modules.
-	outside []string
+	// stored are lists that the next decision takes in, and recalled is set once storage has answered.
+	stored   trust.Stored
+	recalled bool
+	// taught is set while subscribers have not seen what a handshake taught.
+	taught bool
+	// notes are warnings from the modules that use the mount.
+	notes []*func() string
 	// changes counts the reads that found new bundles or lists.
 	changes uint64
 	// pendingUntil is set while a change waits for the other part.
@@ -71,7 +76,7 @@ func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
 		old.mu.Lock()
 		if served := old.Current(); served != nil && (len(served.CAs) > 0 || options.Optional) {
 			m.state.inherit(&old.state)
-			m.plan = old.plan
+			m.plan, m.recalled = old.plan, old.recalled
 			for p := range parts {
 				m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
 			}
@@ -146,14 +151,13 @@ func (m *Trust) Check(ctx context.Context, path string, cause watch.Cause) {
 }
 
 func (m *Trust) read(ctx context.Context, cause watch.Cause) {
-	watch.Check(ctx, cause, m.files[bundles].reader.task, m.files[lists].reader.task, m.files[strays].reader.task)
+	watch.Check(ctx, cause, m.files[bundles].reader.task, m.files[lists].reader.task)
 }
 
 // Statuses implements registry.Source.
 func (m *Trust) Statuses() []status.Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.refresh()
 	return []status.Status{m.describe()}
 }
 
@@ -202,30 +206,24 @@ func (m *Trust) decideTogether() {
 
 // candidate joins the parts. One that hangs counts as a file with that fault.
 func (m *Trust) candidate() trust.Candidate {
-	c := trust.Candidate{
-		Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists, Strays: m.files[strays].candidate.Strays,
-	}
+	c := trust.Candidate{Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists}
 	if m.files[bundles].hanging {
 		c.Bundles = []trust.BundleFile{{Fault: errHanging}}
 	}
 	if m.files[lists].hanging {
 		f := *errHanging
 		f.File = m.options.CRL
-		c.Lists = append([]trust.ListFile{{Fault: &f}}, c.Lists...)
+		c.Lists = append([]trust.ListFile{{Fault: &f, Required: true}}, c.Lists...)
 	}
 	return c
 }
 
 func (m *Trust) decision(now time.Time) trust.Decision {
-	o, served := m.options, m.Current()
-	var earlier []*trust.Trust
+	o, served, stored := m.options, m.Current(), m.stored
 	if served == nil {
-		earlier = m.earlier()
+		stored = stored.With(m.earlier())
 	}
-	return trust.Decide(m.candidate(), served, earlier, trust.Options{
-		Path: o.Path, OptionalBundle: o.Optional, OptionalLists: o.CRL == "", RequireCRL: o.RequireCRL,
-		OwnDirectory: o.Bundle == "" && m.plan.Bundle != o.Path,
-	}, now)
+	return trust.Decide(m.candidate(), served, stored, trust.Options{Path: o.Path, OptionalBundle: o.Optional, RequireCRL: o.RequireCRL}, now)
 }
 
 // decide makes a decision, publishes it and reports it. The caller holds the lock.
@@ -236,10 +234,13 @@ func (m *Trust) decide() {
 	now := time.Now()
 	d := m.decision(now)
 	m.pendingUntil, m.listsDue = time.Time{}, d.ListsDue
-	m.publishSources()
+	if d.Serve != nil {
+		m.stored = trust.Stored{}
+	}
+	m.bundle.Store(new(m.bundlePath()))
 	old := m.served.Swap(d.Serve)
-	if system := m.systemRoots(); d.Serve != old || system != m.system {
-		m.system = system
+	if system := m.systemRoots(); d.Serve != old || system != m.system || m.taught {
+		m.system, m.taught = system, false
 		for _, subscriber := range m.subscribers.all() {
 			(*subscriber)(d.Serve)
 		}
@@ -250,14 +251,13 @@ func (m *Trust) decide() {
 	if d.Fault != nil {
 		outcome.State, outcome.Fault = policy.StateOf(d.Fault, d.Serve != nil), d.Fault
 	}
-	m.outside = m.outsideWarnings()
-	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = slices.Concat(d.Warnings, m.outside), d.ExpiredWarning, d.Next
+	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = append(d.Warnings, m.noted()...), d.ExpiredWarning, d.Next
 	a, b := m.files[bundles].lastRead, m.files[lists].lastRead
 	m.state.lastRead = readResult{
 		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
 		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
 	}
-	m.env.reportAll(m.state.record(outcome, transition{replaced: d.Serve != old, renewed: old != nil}, now), m.describe)
+	m.env.reportAll(m.state.record(outcome, transition{replaced: d.Serve != old && !d.Serve.SameFiles(old), renewed: old != nil}, now), m.describe)
 }
 
 // systemRoots returns nil unless the mount is used beside the system's CAs.
@@ -274,7 +274,7 @@ func (m *Trust) describe() status.Status {
 	if served := m.Current(); served != nil {
 		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.listsDue
 		now := time.Now()
-		s.Serving = len(served.CAs) == 0 || !now.Before(s.Served.NotBefore) && !now.After(s.Served.NotAfter)
+		s.Serving = len(served.CAs) == 0 && m.options.Optional || !now.Before(s.Served.NotBefore) && !now.After(s.Served.NotAfter)
 	}
 	c := trust.Candidate{Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists}
 	if cas, crls := c.Content(); len(cas) > 0 {
@@ -286,7 +286,7 @@ func (m *Trust) describe() status.Status {
 		}
 	}
 	for _, file := range c.Lists {
-		if len(file.Lists) > 0 {
+		if len(file.Lists) > 0 && !slices.Contains(s.Files, fault.Printable(file.Name)) {
 			s.Files = append(s.Files, fault.Printable(file.Name))
 		}
 	}

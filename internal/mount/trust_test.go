@@ -1,7 +1,9 @@
 package mount
 
 import (
+	"crypto/x509"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -24,7 +26,8 @@ func (r *rig) trust(edit func(*TrustOptions)) (*Trust, error) {
 }
 
 func admits(m *Trust, client *pki.Cert) bool {
-	return trust.NewVerifier(m.Current(), trust.Rules{}).VerifyClient(client.Chain(), time.Now()) == nil
+	_, err := trust.NewVerifier(m.Current(), trust.Rules{}).Verify(pki.Must(x509.ParseCertificates(slices.Concat(client.Chain()...))), time.Now())
+	return err == nil
 }
 
 func TestTrustAtStartUp(t *testing.T) {

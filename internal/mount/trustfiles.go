@@ -8,7 +8,6 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A part is some of the files of a trust mount. Each part has its own reader,
@@ -18,7 +17,6 @@ type part int
 const (
 	bundles part = iota
 	lists
-	strays // files that may be lists, and are not enforced
 	parts
 )
 
@@ -55,26 +53,21 @@ func (f *trustFiles) poll(now time.Time) bool {
 	if m.state.due(now) || m.system != m.systemRoots() || !m.pendingUntil.IsZero() {
 		m.decideTogether()
 	}
-	m.refresh()
 	m.files[bundles].reader.task.WakeAt(m.state.outcome.Next)
 	return f.faulty()
 }
 
-func (f *trustFiles) faulty() bool { return f.hanging || f.part != strays && f.mount.state.faulty() }
+func (f *trustFiles) faulty() bool { return f.hanging || f.mount.state.faulty() }
 
 func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
 	m := f.mount
 	m.mu.Lock()
 	plan, changes := m.plan, m.changes
 	m.mu.Unlock()
-	switch f.part {
-	case bundles:
+	if f.part == bundles {
 		return trustSelection{plan.ReadBundles(s), changes}
-	case lists:
-		return trustSelection{plan.ReadLists(s), changes}
-	default:
-		return trustSelection{plan.ReadStrays(s), changes}
 	}
+	return trustSelection{plan.ReadLists(s), changes}
 }
 
 func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, result readResult) bool {
@@ -95,7 +88,7 @@ func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, r
 		m.plan = selection.Plan
 	}
 	upToDate := selection.changes == m.changes
-	if result.changed && f.part != strays && m.state.started {
+	if result.changed && m.state.started {
 		m.awaitOther(f.part)
 	}
 	if upToDate {
@@ -108,32 +101,32 @@ func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, r
 func (f *trustFiles) parse(selection layout.TrustSelection, snap *snapshot.Snapshot) (c trust.Candidate) {
 	// A glob such as *.pem also finds keys, and CAs and lists find each other.
 	glob, files := selection.Glob != "", selection.Files(snap)
-	switch f.part {
-	case bundles:
+	if f.part == bundles {
 		for _, file := range files {
 			parsed := trust.ParseBundleFile(file)
 			parsed.Foreign = glob && parsed.Fault != nil && certfile.HoldsNoCA(file)
+			if parsed.Foreign && !certfile.HoldsNoCRL(file) {
+				parsed.Lists = trust.ParseListFile(file)
+			}
 			c.Bundles = append(c.Bundles, parsed)
 		}
 		if !slices.ContainsFunc(c.Bundles, func(file trust.BundleFile) bool { return !file.Foreign }) {
-			c.Bundles = append(c.Bundles, trust.ParseBundleFile(selection.Nothing()))
+			nothing := trust.ParseBundleFile(selection.Nothing())
+			nothing.Withdrawn = glob && selection.Fault == nil
+			c.Bundles = append(c.Bundles, nothing)
 		}
-	case lists:
-		for _, file := range files {
-			if parsed := trust.ParseListFile(file); !glob || parsed.Fault == nil || !certfile.HoldsNoCRL(file) {
-				c.Lists = append(c.Lists, parsed)
-			}
+		return c
+	}
+	named := selection.Plan.CRL != ""
+	for _, file := range files {
+		if parsed := trust.ParseListFile(file); !glob || !named || parsed.Fault == nil || !certfile.HoldsNoCRL(file) {
+			parsed.Required = selection.Plan.IsRequired(file.Name)
+			c.Lists = append(c.Lists, parsed)
 		}
-		if len(c.Lists) == 0 {
-			c.Lists = append(c.Lists, trust.ParseListFile(selection.Nothing()))
-		}
-	default:
-		for _, file := range files {
-			parsed := trust.ParseListFile(file)
-			if parsed.Fault == nil || parsed.Fault.Reason == fault.TooLarge && layout.LooksLikeList(file.Name) {
-				c.Strays = append(c.Strays, parsed)
-			}
-		}
+	}
+	if len(c.Lists) == 0 && named {
+		c.Lists = []trust.ListFile{trust.ParseListFile(selection.Nothing())}
+		c.Lists[0].Required = true
 	}
 	return c
 }

@@ -3,7 +3,6 @@ package layout
 import (
 	"cmp"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -15,27 +14,21 @@ import (
 // bundleNames are the only files that are trusted without being named.
 var bundleNames = []string{"ca.crt", "ca-bundle.crt", "service-ca.crt", "root-cert.pem", "svid_bundle.pem"}
 
-const (
-	defaultCRL = "ca.crl"
-	// maxTrustEntries bounds a directory of CAs or lists.
-	maxTrustEntries = 4096
-	// maxStrays bounds the files that are read only to warn of them.
-	maxStrays = 16
-)
+// defaultLists are the files that are read without the crl option. Only the first fails a start.
+var defaultLists = []string{"ca.crl", "crl.pem", "*.crl"}
 
-var (
-	// listName and maybeListName pick the files that may be lists under another name.
-	listName      = regexp.MustCompile(`(?i)crl|revo[ck]|\.r\d+$`)
-	maybeListName = regexp.MustCompile(`(?i)\.(pem|der)$`)
-)
+// maxTrustEntries bounds a directory of CAs or lists.
+const maxTrustEntries = 4096
 
 // A TrustPlan says which files of a mount hold its CAs and revocation lists.
 // Each may be a glob.
 type TrustPlan struct {
 	// Bundle is named by the configuration, or chosen once and for good.
 	Bundle string
-	// CRL is named by the configuration, or empty for an optional ca.crl.
+	// CRL is named by the configuration, or empty for the defaults.
 	CRL string
+
+	volume snapshot.Volume // of a glob of bundles
 }
 
 // A TrustSelection is the files that were read for one part of a trust mount.
@@ -45,7 +38,7 @@ type TrustSelection struct {
 	Names []string
 	// Glob is the pattern that found the names, if any.
 	Glob string
-	// Fault says why there are no names.
+	// Fault says why there are no names. Without one, a glob has no match.
 	Fault *fault.Fault
 }
 
@@ -61,53 +54,46 @@ func (p TrustPlan) ReadBundles(s *snapshot.Snapshot) TrustSelection {
 		return TrustSelection{Plan: p, Fault: fault.New(fault.Missing, "", "holds none of %s", strings.Join(bundleNames, ", ")).
 			Fix("supply one, or name the file with the bundle option")}
 	}
-	return p.read(s, p.Bundle, certfile.MaxBundleFile)
-}
-
-// ReadLists reads the files of revocation lists.
-func (p TrustPlan) ReadLists(s *snapshot.Snapshot) TrustSelection {
-	p = p.locate(s)
-	name := p.beside(s.Path(), cmp.Or(p.CRL, defaultCRL))
-	if p.CRL != "" || s.Exists(name) {
-		return p.read(s, name, certfile.MaxCRLFile)
+	if !isPattern(s, p.Bundle) {
+		return p.readOne(s, p.Bundle, certfile.MaxBundleFile)
 	}
-	// Kubelet links a new file only after the swap. Not waiting for the link
-	// keeps a new CA from being trusted ahead of its list.
-	if unlinked := p.beside(s.Path(), filepath.Join("..data", defaultCRL)); s.Exists(unlinked) {
-		return p.read(s, unlinked, certfile.MaxCRLFile)
-	}
-	return TrustSelection{Plan: p, Names: []string{name}}
-}
-
-// ReadStrays reads the files beside the bundle that may hold lists, and that
-// ReadLists passes over.
-func (p TrustPlan) ReadStrays(s *snapshot.Snapshot) TrustSelection {
-	p = p.locate(s)
-	dir := p.beside(s.Path(), ".")
-	entries, _, _ := s.ListDir(dir, maxTrustEntries) // it is only for a warning
-	sel := TrustSelection{Plan: p}
-	for _, likely := range []*regexp.Regexp{listName, maybeListName} {
-		for _, entry := range entries {
-			name := filepath.Join(dir, entry)
-			if len(sel.Names) < maxStrays && likely.MatchString(entry) && !strings.Contains(entry, "key") &&
-				!slices.Contains(sel.Names, name) && !p.ReadsList(s.Path(), name) {
-				s.Read(name, certfile.MaxPairFile)
-				sel.Names = append(sel.Names, name)
-			}
+	// A link that leads nowhere is a file that was removed.
+	sel := p.readMatches(s, certfile.MaxBundleFile, false, p.Bundle)
+	if sel.Fault == nil {
+		dir := filepath.Dir(p.Bundle)
+		if err := sel.Plan.volume.Check(s.Listing(dir, sel.Names), Absolute(s.Path(), dir), func(string) bool { return true }); err != nil {
+			sel.Fault = fault.New(fault.Missing, p.Bundle, "%v", err).Fix("check that its volume is mounted")
 		}
 	}
 	return sel
 }
 
-// ReadsList reports whether the mount at path takes lists from a file.
-func (p TrustPlan) ReadsList(path, name string) bool {
-	pattern := Absolute(path, p.beside(path, cmp.Or(p.CRL, defaultCRL)))
-	name = strings.Replace(Absolute(path, name), filepath.FromSlash("/..data/"), string(filepath.Separator), 1)
-	return name == pattern || filepath.Dir(name) == filepath.Dir(pattern) && matches(filepath.Base(pattern), filepath.Base(name))
+// ReadLists reads the files of revocation lists.
+func (p TrustPlan) ReadLists(s *snapshot.Snapshot) TrustSelection {
+	p = p.locate(s)
+	if name := p.beside(s.Path(), p.CRL); p.CRL != "" && isPattern(s, name) {
+		return p.readMatches(s, certfile.MaxCRLFile, true, name)
+	} else if p.CRL != "" {
+		return p.readOne(s, name, certfile.MaxCRLFile)
+	}
+	patterns := slices.Clone(defaultLists)
+	for i, name := range patterns {
+		patterns[i] = p.beside(s.Path(), name)
+	}
+	sel := p.readMatches(s, certfile.MaxCRLFile, true, patterns...)
+	for _, name := range patterns[:2] { // in a directory that cannot be listed
+		if sel.Fault != nil && s.Exists(name) {
+			s.Read(name, certfile.MaxCRLFile)
+			sel.Names = append(sel.Names, name)
+		}
+	}
+	return sel
 }
 
-// LooksLikeList reports whether a file's name suggests a revocation list.
-func LooksLikeList(name string) bool { return listName.MatchString(filepath.Base(name)) }
+// IsRequired reports whether a fault in a file of lists fails a start.
+func (p TrustPlan) IsRequired(name string) bool {
+	return p.CRL != "" || filepath.Base(name) == defaultLists[0]
+}
 
 // Absolute returns the path of a file of the mount at path.
 func Absolute(path, name string) string {
@@ -133,29 +119,44 @@ func (p TrustPlan) beside(path, name string) string {
 	return filepath.Clean(name)
 }
 
-// read reads a file, or all that a glob matches. A file of that very name wins.
-func (p TrustPlan) read(s *snapshot.Snapshot, name string, limit int64) TrustSelection {
-	dir, pattern := filepath.Split(name)
-	if !strings.ContainsAny(pattern, "*?[") || name == s.Path() || s.Exists(name) {
-		s.Read(name, limit)
-		return TrustSelection{Plan: p, Names: []string{name}}
-	}
-	sel := TrustSelection{Plan: p, Glob: name}
-	entries, complete, f := s.ListDir(filepath.Clean(dir), maxTrustEntries)
+// isPattern is false if there is a file of that very name.
+func isPattern(s *snapshot.Snapshot, name string) bool {
+	return strings.ContainsAny(filepath.Base(name), "*?[") && name != s.Path() && !s.Exists(name)
+}
+
+func (p TrustPlan) readOne(s *snapshot.Snapshot, name string, limit int64) TrustSelection {
+	s.Read(name, limit)
+	return TrustSelection{Plan: p, Names: []string{name}}
+}
+
+// readMatches reads the files that match any of the patterns, which are in one directory.
+func (p TrustPlan) readMatches(s *snapshot.Snapshot, limit int64, dangling bool, patterns ...string) TrustSelection {
+	dir, sel := filepath.Dir(patterns[0]), TrustSelection{Plan: p, Glob: patterns[0]}
+	entries, complete, f := s.ListDir(dir, maxTrustEntries)
 	switch {
 	case f != nil:
-		sel.Fault = &fault.Fault{Reason: f.Reason, File: name, Cause: "its directory " + f.Cause, Remedy: f.Remedy}
+		sel.Fault = &fault.Fault{Reason: f.Reason, File: sel.Glob, Cause: "its directory " + f.Cause, Remedy: f.Remedy}
 	case !complete:
-		sel.Fault = fault.New(fault.TooLarge, name, "its directory has more than %d entries", maxTrustEntries).Fix("join the files into fewer")
+		sel.Fault = fault.New(fault.TooLarge, sel.Glob, "its directory has more than %d entries", maxTrustEntries).Fix("join the files into fewer")
+	}
+	// Kubelet adds and removes links only after its swap. Not waiting for a link
+	// keeps a new CA from being trusted ahead of its list.
+	generation := filepath.Join(dir, "..data")
+	if s.Exists(generation) {
+		inside, _, _ := s.ListDir(generation, maxTrustEntries)
+		entries, dangling = slices.Compact(slices.Sorted(slices.Values(append(entries, inside...)))), false
 	}
 	for _, entry := range entries {
-		if !matches(pattern, entry) {
+		if !slices.ContainsFunc(patterns, func(pattern string) bool { return matches(filepath.Base(pattern), entry) }) {
 			continue
 		}
-		// A link that leads nowhere is a file that was removed.
-		if kind, _, _ := s.Stat(dir + entry); s.Exists(dir+entry) && !kind.IsDir() {
-			s.Read(dir+entry, limit)
-			sel.Names = append(sel.Names, dir+entry)
+		name := filepath.Join(dir, entry)
+		if unlinked := filepath.Join(generation, entry); !s.Exists(name) && s.Exists(unlinked) {
+			name = unlinked
+		}
+		if kind, _, _ := s.Stat(name); (dangling || s.Exists(name)) && !kind.IsDir() {
+			s.Read(name, limit)
+			sel.Names = append(sel.Names, name)
 		}
 	}
 	return sel
@@ -171,6 +172,7 @@ func (sel TrustSelection) Files(s *snapshot.Snapshot) []certfile.File {
 	files := make([]certfile.File, len(sel.Names))
 	for i, name := range sel.Names {
 		files[i] = s.File(name)
+		files[i].Name = strings.Replace(name, filepath.FromSlash("..data/"), "", 1) // as it will be called
 	}
 	return files
 }

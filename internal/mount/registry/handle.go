@@ -62,15 +62,17 @@ func (s *Scope) OpenGlob(ctx context.Context, o mount.PairOptions, keeper *store
 
 // OpenTrust fails if the mount has no usable bundle.
 func (s *Scope) OpenTrust(ctx context.Context, o mount.TrustOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Trust], error) {
+	stored := keeper.Trust(o)
 	h, err := open(s, o, report, func(env mount.Env, old *mount.Trust) (*mount.Trust, error) {
 		env.ActiveTrusts = s.registry.activeTrusts
 		m := mount.NewTrust(env, o, old)
-		return m, m.Start()
+		return m, stored.Start(ctx, m)
 	})
 	s.registry.mu.Lock()
 	defer s.registry.mu.Unlock()
 	if err == nil && !slices.Contains(s.trusts, h.Source) {
 		s.trusts = append(s.trusts, h.Source)
+		stored.Follow(h.Source)
 	}
 	return h, err
 }

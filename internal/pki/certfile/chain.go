@@ -66,3 +66,6 @@ func signed(ca, cert *x509.Certificate) bool {
 func SelfIssued(cert *x509.Certificate) bool {
 	return keyIDsAgree(cert, cert.AuthorityKeyId) && bytes.Equal(cert.RawSubject, cert.RawIssuer)
 }
+
+// Signed reports whether a CA's key signed a certificate.
+func Signed(ca, cert *x509.Certificate) bool { return checkSignature(ca, cert) == nil }

@@ -27,8 +27,8 @@ type Roots struct {
 	trust *trust.Trust
 	// dated leads from the copies in the pool to the CAs themselves.
 	dated map[*x509.Certificate]*x509.Certificate
-	// pinsLeaves is set if a leaf may be trusted without its issuer.
-	pinsLeaves bool
+	// perLeaf is set if two leaves of one issuer may fare differently.
+	perLeaf bool
 
 	mu         sync.Mutex
 	remembered map[[sha256.Size]byte]*Paths
@@ -39,9 +39,10 @@ func NewRoots(system *x509.CertPool, t *trust.Trust) *Roots {
 	r := &Roots{pool: cmp.Or(system, x509.NewCertPool()), trust: t, dated: make(map[*x509.Certificate]*x509.Certificate)}
 	if t != nil {
 		r.pool = r.pool.Clone()
+		r.perLeaf = t.HasDomains()
 		for _, ca := range t.CAs {
 			r.pool.AddCert(undated(ca, r.dated))
-			r.pinsLeaves = r.pinsLeaves || !ca.IsCA
+			r.perLeaf = r.perLeaf || !ca.IsCA
 		}
 	}
 	return r
@@ -74,7 +75,7 @@ func (p *Paths) Verified(now time.Time) bool {
 func (r *Roots) PathsOf(pair *certfile.Pair) *Paths {
 	leaf, issuers := pair.Leaf(), pair.Issuers()
 	// With no key ID, the reader takes a signature that does not fit for a namesake's.
-	if r.pinsLeaves || !hasIssuer(pair) || len(leaf.AuthorityKeyId) == 0 || !bytes.Equal(leaf.AuthorityKeyId, issuers[0].SubjectKeyId) ||
+	if r.perLeaf || !hasIssuer(pair) || len(leaf.AuthorityKeyId) == 0 || !bytes.Equal(leaf.AuthorityKeyId, issuers[0].SubjectKeyId) ||
 		!bytes.Equal(leaf.RawIssuer, issuers[0].RawSubject) || len(leaf.UnhandledCriticalExtensions) > 0 {
 		return r.Verify(leaf, issuers)
 	}
@@ -104,6 +105,12 @@ func (r *Roots) Verify(leaf *x509.Certificate, issuers []*x509.Certificate) *Pat
 		options.Intermediates.AddCert(undated(issuer, dated))
 	}
 	chains, err := verify(undated(leaf, dated), options)
+	if r.trust != nil && err == nil {
+		chains = slices.DeleteFunc(chains, func(chain []*x509.Certificate) bool { return !r.trust.Vouches(chain[len(chain)-1], leaf) })
+		if len(chains) == 0 {
+			err = errors.New("its CA vouches only for SPIFFE IDs of its own trust domain")
+		}
+	}
 	_, unknown := errors.AsType[x509.UnknownAuthorityError](err)
 	p := &Paths{roots: r, general: (err == nil || unknown) && !slices.ContainsFunc(issuers, hasConstraints)}
 	for _, chain := range chains {

@@ -4,7 +4,10 @@ import (
 	"bytes"
 	"crypto/x509"
 	"maps"
+	"path/filepath"
+	"regexp"
 	"slices"
+	"strings"
 )
 
 // bundles are the CAs that each file contributes.
@@ -42,4 +45,28 @@ func isRestricted(ca *x509.Certificate) bool {
 
 func rejectsClients(ca *x509.Certificate) bool {
 	return isRestricted(ca) && ca.ExtKeyUsage[0] != x509.ExtKeyUsageClientAuth
+}
+
+// spiffeBundle matches the names that SPIFFE gives to the bundle of a trust domain.
+var spiffeBundle = regexp.MustCompile(`^(.+)\.spiffe-trust-bundle(\.x509)?\.pem$`)
+
+// domainOf returns the trust domain that a file is for, or "".
+func domainOf(file string) string {
+	if match := spiffeBundle.FindStringSubmatch(filepath.Base(file)); match != nil {
+		return strings.ToLower(match[1])
+	}
+	return ""
+}
+
+// domains leaves out the CAs that are also in a file for no domain.
+func (b bundles) domains() map[string][]string {
+	domains := make(map[string][]string)
+	for file, cas := range b {
+		domain := domainOf(file)
+		for _, ca := range cas {
+			domains[string(ca.Raw)] = append(domains[string(ca.Raw)], domain)
+		}
+	}
+	maps.DeleteFunc(domains, func(_ string, of []string) bool { return slices.Contains(of, "") })
+	return domains
 }

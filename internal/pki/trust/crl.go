@@ -15,13 +15,14 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A CRL is one revocation list. It never changes, and takes 16 bytes for each
-// certificate that it names.
+// A CRL is one revocation list. It never changes, and beside its DER takes 16 bytes
+// for each certificate that it names.
 type CRL struct {
 	Issuer                 string
 	Number                 *big.Int // nil if the list has none
 	ThisUpdate, NextUpdate time.Time
 
+	der       []byte
 	id        [sha256.Size]byte
 	issuer    certfile.Name
 	rawIssuer []byte
@@ -42,6 +43,8 @@ type ListFile struct {
 	Lists   []*CRL
 	Repairs []string
 	Fault   *fault.Fault
+	// Required is set for a file whose fault fails a start.
+	Required bool
 }
 
 // ParseListFile reads every list of a file, or none.
@@ -72,7 +75,7 @@ func parseCRL(der []byte) (*CRL, error) {
 	}
 	list := &CRL{
 		Issuer: head.Issuer.String(), Number: head.Number, ThisUpdate: head.ThisUpdate, NextUpdate: head.NextUpdate,
-		id: sha256.Sum256(der), issuer: certfile.NameOf(head.RawIssuer), rawIssuer: head.RawIssuer, keyID: head.AuthorityKeyId,
+		der: der, id: sha256.Sum256(der), issuer: certfile.NameOf(head.RawIssuer), rawIssuer: head.RawIssuer, keyID: head.AuthorityKeyId,
 		signature: newSignature(head.SignatureAlgorithm, signed, head.Signature),
 	}
 	for _, extension := range head.Extensions {
@@ -147,5 +150,5 @@ func skipTime(s *cryptobyte.String) bool {
 
 func tagged(n asn1.Tag) asn1.Tag { return n.ContextSpecific() }
 
-// overdue reports whether the next edition should have come.
+// overdue reports whether the next list should have come.
 func (l *CRL) overdue(now time.Time) bool { return !l.NextUpdate.IsZero() && !now.Before(l.NextUpdate) }

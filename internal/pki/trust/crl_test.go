@@ -109,7 +109,7 @@ func TestNamesCompareAsInRFC5280(t *testing.T) {
 	}
 }
 
-func TestListKeepsLittleOfItsFile(t *testing.T) {
+func TestListKeepsLittleBesideItsDER(t *testing.T) {
 	const entries = 50_000
 	heap := func() int {
 		var stats runtime.MemStats

@@ -1,8 +1,8 @@
 package trust
 
 import (
+	"cmp"
 	"crypto/x509"
-	"fmt"
 	"slices"
 	"time"
 
@@ -18,12 +18,21 @@ type BundleFile struct {
 	// Foreign is set if a glob found the file, and it holds other things than
 	// CAs. That is a fault only if it used to hold some.
 	Foreign bool
+	// Withdrawn is set for a glob whose directory is there, and has no match.
+	Withdrawn bool
+	// Lists are those inside the file.
+	Lists ListFile
 }
 
 // ParseBundleFile reads every CA of a file, or none.
 func ParseBundleFile(file certfile.File) BundleFile {
 	bundle, f := certfile.ParseBundle(file)
-	return BundleFile{Name: file.Name, Bundle: bundle, Fault: f}
+	parsed := BundleFile{Name: file.Name, Bundle: bundle, Fault: f}
+	if bundle != nil && bundle.HasCRLs {
+		parsed.Lists = ParseListFile(file)
+		parsed.Lists.Repairs = nil // the bundle has them
+	}
+	return parsed
 }
 
 // A Candidate is what the files of a mount last parsed into. A glob that
@@ -31,9 +40,17 @@ func ParseBundleFile(file certfile.File) BundleFile {
 type Candidate struct {
 	Bundles []BundleFile
 	Lists   []ListFile
-	// Strays are lists beside the bundle that the mount is not told to enforce.
-	// One with a fault is too large to look into.
-	Strays []ListFile
+}
+
+// ListFiles returns the files of lists, and the lists inside the bundles.
+func (c Candidate) ListFiles() []ListFile {
+	files := slices.Clone(c.Lists)
+	for _, file := range c.Bundles {
+		if file.Lists.Name != "" && !slices.ContainsFunc(c.Lists, func(other ListFile) bool { return other.Name == file.Name }) {
+			files = append(files, file.Lists)
+		}
+	}
+	return files
 }
 
 // Content returns what the files offer.
@@ -44,7 +61,7 @@ func (c Candidate) Content() (cas []*x509.Certificate, lists []*CRL) {
 			files[file.Name] = file.Bundle.CAs
 		}
 	}
-	for _, file := range c.Lists {
+	for _, file := range c.ListFiles() {
 		lists = append(lists, file.Lists...)
 	}
 	return files.union(), lists
@@ -56,13 +73,8 @@ type Options struct {
 	Path string
 	// OptionalBundle lets the mount serve no CAs until its first good bundle.
 	OptionalBundle bool
-	// OptionalLists lets the file of lists be absent until it has held one.
-	OptionalLists bool
 	// RequireCRL makes a fault of what locks peers out under that rule.
 	RequireCRL bool
-	// OwnDirectory is set if no other bundle is likely to share the directory,
-	// so that any list in it is meant for this one.
-	OwnDirectory bool
 }
 
 // A Decision says what a mount serves, and what it reports.
@@ -81,93 +93,64 @@ type Decision struct {
 }
 
 // Decide returns what to serve in place of served, which is nil at the start.
-// Each file is validated alone, so that none holds another back.
-//
-// A mount that starts also keeps the lists of earlier in force, which is what
-// the previous configuration made of the same bundle.
-func Decide(c Candidate, served *Trust, earlier []*Trust, o Options, now time.Time) Decision {
-	var (
-		files bundles
-		held  []edition
-	)
-	if served != nil {
-		files, held = served.files, served.lists
-	} else {
-		held = adopt(earlier)
-	}
-	files, faults := chooseCAs(c.Bundles, files, o.OptionalBundle, now)
-	next := served
-	if served == nil || !files.equal(served.files) {
-		next = newTrust(files)
-	}
-
-	m := mergeLists(next, held, c.Lists, now)
-	shortfall := m.shortfall(c.Lists)
-	unusable := len(faults) > 0 && len(files) == 0
-	var listFaults []*fault.Fault
-	for _, file := range c.Lists {
-		switch f := file.Fault; {
-		case f == nil:
-		case f.Reason != fault.Missing || !o.OptionalLists:
-			listFaults = append(listFaults, f)
-		case shortfall != nil: // an optional file is missed only by the lists that it used to hold
-			shortfall = f
-		}
-	}
-	listFaults = append(listFaults, m.damage()...)
-	unusable = unusable || len(listFaults) > 0
-	if len(listFaults) == 0 && shortfall != nil {
-		listFaults = append(listFaults, shortfall)
-	}
-	faults = append(faults, listFaults...)
-	if served == nil && unusable {
-		if len(files) > 0 {
-			return Decision{Fault: listFaults[0]}
-		}
+// Each file is validated alone, so that none holds another back. The stored lists
+// are in force too.
+func Decide(c Candidate, served *Trust, stored Stored, o Options, now time.Time) Decision {
+	last := cmp.Or(served, new(Trust))
+	files, faults := chooseCAs(c.Bundles, last.files, o.OptionalBundle, now)
+	if served == nil && len(files) == 0 && len(faults) > 0 {
 		return Decision{Fault: faults[0]}
 	}
-
-	d := Decision{Serve: next.withLists(m.lists), ListsDue: m.due()}
-	if o.RequireCRL {
-		if len(m.lists) == 0 && len(listFaults) == 0 {
-			faults = append(faults, fault.New(fault.Missing, "", "has no revocation list, so require_crl refuses every peer").
-				Fix("supply ca.crl, or name the file with the crl option"))
-		} else if f := m.requireCRLFault(); f != nil {
-			faults = append(faults, f)
-		}
+	next, held := last, slices.Concat(last.lists, stored.lists)
+	if served == nil || !files.equal(last.files) || anyExpired(last.taught, now) {
+		next = newTrust(files)
+		held = next.forget(last.taught, held, now)
 	}
-	for i, f := range faults {
-		if i == 0 {
+	listFiles := c.ListFiles()
+	next = next.settle(offer(held, listFiles), now)
+
+	r := report{Trust: next, files: listFiles, now: now}
+	unusable, fatal := r.unusable()
+	if served == nil && fatal != nil && !slices.ContainsFunc(held, func(l list) bool { return !l.adopted }) {
+		return Decision{Fault: fatal}
+	}
+	faults = append(faults, unusable...)
+	if len(unusable) == 0 {
+		faults = append(faults, r.shortfall())
+	}
+	if o.RequireCRL {
+		faults = append(faults, r.requireCRLFault())
+	}
+
+	d := Decision{Serve: next, ListsDue: r.due()}
+	if served != nil && next.pool == served.pool && slices.EqualFunc(next.lists, served.lists, list.equal) {
+		d.Serve = served
+	}
+	for _, f := range faults {
+		if d.Fault == nil {
 			d.Fault = f
-		} else {
+		} else if f != nil {
 			d.Warnings = append(d.Warnings, f.Message(o.Path))
 		}
 	}
-	d.warn(c, now)
-	d.Warnings = append(d.Warnings, m.warnings()...)
-	d.warnOfStrays(c, o.OwnDirectory)
-	if o.RequireCRL && len(m.lists) > 0 {
-		d.warnOfUnlistedCAs(now)
-	}
+	d.warn(c, o, now)
+	d.Warnings = append(d.Warnings, r.warnings()...)
 	return d
 }
 
-func adopt(earlier []*Trust) (lists []edition) {
-	for _, t := range earlier {
-		for _, list := range t.lists {
-			if list.adopted = true; !slices.ContainsFunc(lists, func(other edition) bool { return other.id == list.id }) {
-				lists = append(lists, list)
-			}
-		}
-	}
-	return lists
+func anyExpired(certs []*x509.Certificate, now time.Time) bool {
+	return slices.ContainsFunc(certs, func(cert *x509.Certificate) bool { return now.After(cert.NotAfter) })
 }
 
 // chooseCAs keeps the served CAs of each file unless the file can replace them.
-func chooseCAs(files []BundleFile, served bundles, optional bool, now time.Time) (bundles, []*fault.Fault) {
-	var faults []*fault.Fault
-	chosen := make(bundles, len(files))
+func chooseCAs(files []BundleFile, served bundles, optional bool, now time.Time) (chosen bundles, faults []*fault.Fault) {
+	var withdrawal *fault.Fault
+	chosen = make(bundles, len(files))
 	for _, file := range files {
+		if file.Withdrawn || domainOf(file.Name) != "" && file.Fault != nil && file.Fault.Reason == fault.Empty {
+			withdrawal = file.Fault
+			continue
+		}
 		cas, f := file.choose(served[file.Name], now)
 		if len(cas) > 0 {
 			chosen[file.Name] = cas
@@ -176,8 +159,12 @@ func chooseCAs(files []BundleFile, served bundles, optional bool, now time.Time)
 			faults = append(faults, f)
 		}
 	}
-	if len(chosen) == 0 {
-		return served, faults // removing the last file is taken for an accident
+	switch {
+	case len(chosen) > 0:
+	case withdrawal == nil: // the directory cannot be listed, or has lost its volume
+		return served, faults
+	case !optional:
+		faults = append(faults, withdrawal)
 	}
 	return chosen, faults
 }
@@ -197,9 +184,11 @@ func (file BundleFile) choose(served []*x509.Certificate, now time.Time) ([]*x50
 }
 
 // warn adds the warnings about the files, and the next date.
-func (d *Decision) warn(c Candidate, now time.Time) {
+func (d *Decision) warn(c Candidate, o Options, now time.Time) {
 	d.Next = certfile.NextDate(d.Serve.CAs, now)
 	switch {
+	case len(d.Serve.CAs) == 0 && !o.OptionalBundle:
+		d.Warnings = append(d.Warnings, "no CA is left, so every peer is refused")
 	case len(d.Serve.CAs) == 0:
 		d.Warnings = append(d.Warnings, "there is no bundle yet, so none of its CAs are trusted")
 	case d.Next.IsZero():
@@ -211,47 +200,11 @@ func (d *Decision) warn(c Candidate, now time.Time) {
 		}
 		d.Next = certfile.Soonest(now, d.Next, certfile.NextDate(file.Bundle.CAs, now))
 		d.Warnings = append(d.Warnings, file.Bundle.Repairs...)
-		if file.Bundle.HasCRLs && !slices.ContainsFunc(c.Lists, func(lists ListFile) bool { return lists.Name == file.Name }) {
-			d.Warnings = append(d.Warnings, unenforcedIn(file.Name))
-		}
 	}
 	for _, file := range c.Lists {
 		d.Warnings = append(d.Warnings, file.Repairs...)
 	}
-	d.Next = certfile.Soonest(now, d.Next, d.Serve.nextListDate(now))
-}
-
-func (d *Decision) warnOfStrays(c Candidate, ownDirectory bool) {
-	t := d.Serve
-	unenforced := func(crl *CRL) bool {
-		stray := edition{CRL: crl}
-		return (ownDirectory || len(t.bySubject[crl.issuer]) > 0) &&
-			!slices.ContainsFunc(t.byIssuer[crl.issuer], func(list edition) bool { return list.id == crl.id || list.replaces(stray) })
-	}
-	for _, file := range c.Strays {
-		warning := unenforcedIn(file.Name)
-		if (file.Fault != nil && ownDirectory || slices.ContainsFunc(file.Lists, unenforced)) && !slices.Contains(d.Warnings, warning) {
-			d.Warnings = append(d.Warnings, warning)
-		}
-	}
-}
-
-func unenforcedIn(file string) string {
-	return "the revocation lists in " + file + " are not enforced; name the file with the crl option too"
-}
-
-func (d *Decision) warnOfUnlistedCAs(now time.Time) {
-	unlisted := slices.DeleteFunc(slices.Clone(d.Serve.CAs), func(ca *x509.Certificate) bool {
-		return !certfile.InDate(ca, now) || len(d.Serve.byIssuer[certfile.NameOf(ca.RawSubject)]) > 0
-	})
-	if len(unlisted) == 0 {
-		return
-	}
-	who := unlisted[0].Subject.String()
-	if len(unlisted) > 1 {
-		who += fmt.Sprintf(" and %d more", len(unlisted)-1)
-	}
-	d.Warnings = append(d.Warnings, "there is no revocation list of "+who+", so require_crl refuses what they issued")
+	d.Next = certfile.Soonest(now, d.Next, d.Serve.nextListDate(now), certfile.NextDate(d.Serve.taught, now))
 }
 
 // nextListDate returns when a list next comes into or goes out of date, or its signer does.

@@ -1,7 +1,6 @@
 package trust
 
 import (
-	"crypto/x509"
 	"slices"
 	"testing"
 	"time"
@@ -18,12 +17,11 @@ func TestStart(t *testing.T) {
 		starts  bool
 		fault   fault.Reason
 	}{
-		"no bundle":                    {nil, Options{OptionalLists: true}, false, fault.Missing},
-		"no optional bundle":           {nil, Options{OptionalLists: true, OptionalBundle: true}, true, ""},
-		"a damaged optional bundle":    {pki.Files{"ca.crt": []byte("junk")}, Options{OptionalLists: true, OptionalBundle: true}, false, fault.Malformed},
-		"one damaged bundle of two":    {bundle.With("b.crt", []byte("junk")), Options{OptionalLists: true}, true, fault.Malformed},
-		"only expired CAs":             {secret(cas(pki.NewCA("old", pki.Expired))), Options{OptionalLists: true}, true, ""},
-		"no named list":                {bundle, Options{}, false, fault.Missing},
+		"no bundle":                    {nil, Options{}, false, fault.Missing},
+		"no optional bundle":           {nil, Options{OptionalBundle: true}, true, ""},
+		"a damaged optional bundle":    {pki.Files{"ca.crt": []byte("junk")}, Options{OptionalBundle: true}, false, fault.Malformed},
+		"one damaged bundle of two":    {bundle.With("b.crt", []byte("junk")), Options{}, true, fault.Malformed},
+		"only expired CAs":             {secret(cas(pki.NewCA("old", pki.Expired))), Options{}, true, ""},
 		"a list cut short":             {bundle.With("ca.crl", root.CRL(1)[:90]), Options{}, false, fault.Malformed},
 		"a list with a bad signature":  {bundle.With("ca.crl", pki.Damaged(root.CRL(1))), Options{}, false, fault.Malformed},
 		"one damaged list file of two": {bundle.With("a.crl", root.CRL(1)).With("b.crl", []byte("junk")), Options{}, false, fault.Malformed},
@@ -86,7 +84,7 @@ func TestEarlierListsStayInForceAndFailNoStart(t *testing.T) {
 	for want, files := range map[fault.Reason]pki.Files{fault.OlderCRL: secret(cas(root), issuer.List(4)), "": secret(cas(root))} {
 		t.Run(string(want), func(t *testing.T) {
 			r := newRig()
-			r.Decision = Decide(candidate(files), nil, []*Trust{earlier}, r.options, r.now)
+			r.Decision = Decide(candidate(files), nil, earlier.Adopted(), r.options, r.now)
 			r.wantWarning(t, "under earlier options")
 			r.wantFault(t, want)
 			r.wantPeer(t, leaf, Revoked)
@@ -96,14 +94,11 @@ func TestEarlierListsStayInForceAndFailNoStart(t *testing.T) {
 
 func TestWarnings(t *testing.T) {
 	for want, files := range map[string]pki.Files{
-		"and is still enforced":          secret(cas(root), root.List(1, pki.Dated(-2*time.Hour, -time.Hour))),
-		"is not enforced for CN=root":    secret(cas(root), root.List(1, pki.IssuedAs("rot"))),
-		"in ca.crt are not enforced":     {"ca.crt": pki.Join(pki.Bundle(root), root.CRL(1))},
-		"no revocation list of CN=upper": secret(cas(root, upper), root.CRL(1)),
+		"and is still enforced":       secret(cas(root), root.List(1, pki.Dated(-2*time.Hour, -time.Hour))),
+		"is not enforced for CN=root": secret(cas(root), root.List(1, pki.IssuedAs("rot"))),
 	} {
 		t.Run(want, func(t *testing.T) {
 			r := newRig()
-			r.options.RequireCRL = true
 			r.deliver(files).wantWarning(t, want)
 		})
 	}
@@ -121,10 +116,10 @@ func TestCAThatItsFileRejectsForClients(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := newRig().deliver(pki.Files{"a.crt": plain}).deliver(files)
 			r.wantPeer(t, leaf, WrongUsage)
-			if err := NewVerifier(r.Serve, lenient).VerifyClient(leaf.Chain(), r.now); reason(err) != WrongUsage {
+			if err := NewVerifier(r.Serve, lenient).verifyDER(leaf.Chain(), r.now); reason(err) != WrongUsage {
 				t.Errorf("with wrong_usage allowed, got %v", err)
 			}
-			if err := NewVerifier(r.Serve, lenient).VerifyServer([]*x509.Certificate{upper.Leaf().Certificate, upper.Certificate}, nil, r.now); err != nil {
+			if err := NewVerifier(r.Serve, Rules{Upstream: true}).verifyDER(upper.Leaf().Chain(), r.now); err != nil {
 				t.Errorf("a server is refused: %v", err)
 			}
 		})

@@ -1,194 +1,226 @@
 package trust
 
 import (
+	"cmp"
 	"crypto/x509"
+	"iter"
 	"slices"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// maxDelegates bounds the signers of lists that a peer can make us verify.
-const maxDelegates = 4
-
-// A path is one verified chain of a peer, while its revocation is checked.
-type path struct {
-	trust *Trust
-	// certs is the chain, continued through the bundle.
-	certs []*x509.Certificate
-	// delegates are certificates beside the chain that may sign lists for it.
-	delegates []*x509.Certificate
-}
+// maxChecks bounds the signatures that are checked above a peer's verified chains.
+const maxChecks = 64
 
 // CheckRevocation is for a chain of our own. Its paths have the CAs above the leaf.
 func (t *Trust) CheckRevocation(leaf *x509.Certificate, issuers []*x509.Certificate, paths [][]*x509.Certificate, now time.Time) error {
-	chains := make([][]*x509.Certificate, len(paths))
+	chains, sent := make([][]*x509.Certificate, len(paths)), append([]*x509.Certificate{leaf}, issuers...)
 	for i, above := range paths {
 		chains[i] = append([]*x509.Certificate{leaf}, above...)
 	}
-	return t.checkRevocation(chains, append([]*x509.Certificate{leaf}, issuers...), false, now)
-}
-
-// checkRevocation accepts a peer if one of its verified chains has no revoked
-// certificate and, where that is required, no certificate without a list.
-func (t *Trust) checkRevocation(chains [][]*x509.Certificate, presented []*x509.Certificate, requireCRL bool, now time.Time) error {
-	if len(chains) == 1 && !requireCRL && (len(t.lists) == 0 || !slices.ContainsFunc(t.extend(chains[0]), t.listed)) {
+	if !t.doubtsAll && !slices.ContainsFunc(sent, t.listed) {
 		return nil
 	}
-	// A certificate that is revoked on one chain is revoked on all.
-	var revoked []*x509.Certificate
-	paths := make([]path, len(chains))
-	for i, chain := range chains {
-		paths[i] = path{trust: t, certs: t.extend(chain)}
-		paths[i].delegates = paths[i].findDelegates(presented, now)
-		revoked = append(revoked, paths[i].revoked()...)
+	return t.Learn(t.lessons(chains, sent, now), now).checkRevocation(chains, sent, false, now)
+}
+
+// checkRevocation accepts a peer if one of its verified chains is clean, all the way up.
+func (t *Trust) checkRevocation(chains [][]*x509.Certificate, sent []*x509.Certificate, requireCRL bool, now time.Time) error {
+	if !requireCRL && !t.doubtsAll && !slices.ContainsFunc(sent, t.listed) {
+		return nil
 	}
-	err := refuse(Untrusted, "no verified chain")
-	for i, p := range paths {
-		if j := slices.IndexFunc(revoked, func(cert *x509.Certificate) bool { return slices.ContainsFunc(p.certs, cert.Equal) }); j >= 0 {
-			err = refuse(Revoked, "the certificate of %q with serial %x is revoked", revoked[j].Subject, revoked[j].SerialNumber)
-			continue
+	w := &walk{Trust: t, sent: sent[:min(len(sent), certfile.MaxChain)], now: now, checks: maxChecks}
+	var refusal error
+	for _, chain := range chains {
+		_, err := w.above(chain[len(chain)-1:])
+		for i := 0; i < len(chain)-1 && err == nil; i++ {
+			err = w.link(chain[i], chain[i+1])
 		}
-		below := chains[i][:len(chains[i])-1]
-		j := slices.IndexFunc(below, func(cert *x509.Certificate) bool { return requireCRL && !p.covered(cert, now) })
-		if j < 0 {
+		for i := 0; i < len(chain)-1 && err == nil && requireCRL; i++ {
+			if !w.covered(chain[i], chain[i+1]) {
+				err = refuse(NoCRL, "no valid revocation list of %q covers the certificate with serial %x", chain[i].Issuer, chain[i].SerialNumber)
+			}
+		}
+		if w.checks < 0 {
+			return refuse(Untrusted, "the chain of %q has too many possible paths", sent[0].Subject)
+		}
+		if err == nil {
 			return nil
 		}
-		err = refuse(NoCRL, "no valid revocation list of %q covers the certificate with serial %x", below[j].Issuer, below[j].SerialNumber)
+		refusal = cmp.Or(refusal, err)
 	}
-	return err
+	return refusal
 }
 
 // listed reports whether any list names a certificate, replaced or not.
 func (t *Trust) listed(cert *x509.Certificate) bool {
-	issuer := t.nameOf(cert.RawIssuer)
-	id := idOf(issuer, cert.SerialNumber)
-	return slices.ContainsFunc(t.byIssuer[issuer], func(list edition) bool { return list.revoked.has(id) })
-}
-
-// MayBeRejected guesses, with no check of a signature, whether a chain that used to be
-// accepted is now revoked or has lost its CA.
-func (t *Trust) MayBeRejected(presented []*x509.Certificate) bool {
-	return slices.ContainsFunc(presented, t.listed) || !slices.ContainsFunc(presented, func(cert *x509.Certificate) bool {
-		return slices.ContainsFunc(t.bySubject[t.nameOf(cert.RawIssuer)], func(ca *x509.Certificate) bool {
-			return certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId)
-		})
-	})
-}
-
-// revoked returns the certificates of the path that are revoked. The top one
-// counts too unless it is a root: its issuer need not be in the bundle.
-func (p path) revoked() (revoked []*x509.Certificate) {
-	for i, cert := range p.certs {
-		if i == len(p.certs)-1 && certfile.SelfIssued(cert) {
-			break
-		}
-		issuer := certfile.NameOf(cert.RawIssuer)
-		id := idOf(issuer, cert.SerialNumber)
-		if slices.ContainsFunc(p.trust.byIssuer[issuer], func(list edition) bool {
-			return list.revoked.has(id) && !p.lifted(list, id) && (list.issuer != issuer || !p.unrelated(list))
-		}) {
-			revoked = append(revoked, cert)
-		}
-	}
-	return revoked
-}
-
-// lifted reports whether a later list, proven to be sound, takes back an entry.
-func (p path) lifted(list edition, id certID) bool {
-	return slices.ContainsFunc(p.trust.byIssuer[list.issuer], func(later edition) bool {
-		if !later.replaces(list) && (!later.buildsOn(list) || !later.released.has(id)) {
-			return false
-		}
-		signer := later.signer
-		if signer == nil {
-			signer = p.signerOf(later)
-		}
-		return signer != nil && later.sharesSigner(list, signer)
-	})
-}
-
-// unrelated reports whether the bundle proves that a list comes from a mere
-// namesake of a CA on the path: one with another key, under a root of another name.
-func (p path) unrelated(list edition) bool {
-	if list.signer == nil || p.signerOf(list) != nil {
+	if len(t.lists) == 0 {
 		return false
 	}
-	theirs := p.trust.extend([]*x509.Certificate{list.signer})
-	root, otherRoot := p.certs[len(p.certs)-1], theirs[len(theirs)-1]
-	return certfile.SelfIssued(root) && certfile.SelfIssued(otherRoot) && certfile.NameOf(root.RawSubject) != certfile.NameOf(otherRoot.RawSubject)
+	issuer := t.nameOf(cert.RawIssuer)
+	id := idOf(issuer, cert.SerialNumber)
+	return slices.ContainsFunc(t.byIssuer[issuer], func(l list) bool { return l.revoked.has(id) })
 }
 
-// signerOf returns the CA of the path, or the delegate, that signed a list, or nil.
-func (p path) signerOf(list edition) *x509.Certificate {
-	for _, cert := range slices.Concat(p.certs[1:], p.delegates) {
-		if certfile.NameOf(cert.RawSubject) != list.issuer {
+// A walk is the check of one peer.
+type walk struct {
+	*Trust
+	sent   []*x509.Certificate
+	now    time.Time
+	checks int // left to spend
+}
+
+// issuers yields the valid CAs, bundled or among others, that signed a certificate.
+func (w *walk) issuers(cert *x509.Certificate, others []*x509.Certificate) iter.Seq[*x509.Certificate] {
+	return func(yield func(*x509.Certificate) bool) {
+		bundled := w.bySubject[w.nameOf(cert.RawIssuer)]
+		for i, ca := range slices.Concat(bundled, others) {
+			if i >= len(bundled) && (!ca.IsCA || w.has(ca)) || ca.Equal(cert) || !certfile.InDate(ca, w.now) ||
+				!certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId) {
+				continue
+			}
+			w.checks--
+			if w.checks < 0 || certfile.Signed(ca, cert) && !yield(ca) {
+				return
+			}
+		}
+	}
+}
+
+// above continues a path upwards: a verified chain ends at the first CA of the bundle,
+// which one above it may have revoked. What a peer presents counts only if it leads
+// back to the bundle, since anyone can certify a CA's key.
+func (w *walk) above(path []*x509.Certificate) (anchored bool, err error) {
+	cert := path[len(path)-1]
+	if certfile.SelfIssued(cert) {
+		return w.has(cert), nil
+	}
+	for ca := range w.issuers(cert, w.sent) {
+		if slices.ContainsFunc(path, ca.Equal) {
 			continue
 		}
-		if list.signer != nil && sameKey(list.signer, cert) || list.signer == nil && list.signature.fits(cert) {
-			return cert
+		reached, refusal := w.above(append(path[:len(path):len(path)], ca))
+		if !reached {
+			continue
+		}
+		anchored, err = true, cmp.Or(w.link(cert, ca), refusal)
+		if err == nil {
+			break
+		}
+	}
+	if anchored {
+		return true, err
+	}
+	return w.has(cert), w.link(cert, nil)
+}
+
+// link returns why the lists refuse a certificate. Its issuer is nil if it is unknown.
+func (w *walk) link(cert, issuer *x509.Certificate) error {
+	name := w.nameOf(cert.RawIssuer)
+	id, lists := idOf(name, cert.SerialNumber), w.byIssuer[name]
+	for _, l := range lists {
+		if l.revoked.has(id) && !w.released(l, id) && w.applies(l, cert, issuer) {
+			return refuse(Revoked, "the certificate of %q with serial %x is revoked", cert.Subject, cert.SerialNumber)
+		}
+	}
+	for _, l := range lists {
+		if l.damaged && issuer != nil && sameKey(l.signer, issuer) && !hasSoundList(l, lists) {
+			return refuse(NoCRL, "the only revocation list of %q is damaged", cert.Issuer)
 		}
 	}
 	return nil
 }
 
-// findDelegates returns the certificates, presented or in the bundle, that
-// sign lists with a key that is not on the path, such as a CA's next key. They
-// must lead to the same root (RFC 5280 §6.3.3), and not be revoked themselves.
-func (p path) findDelegates(presented []*x509.Certificate, now time.Time) (delegates []*x509.Certificate) {
-	var candidates []*x509.Certificate
-	offPath := func(cert *x509.Certificate) bool {
-		return cert != nil && !slices.ContainsFunc(p.certs, cert.Equal) && !slices.ContainsFunc(candidates, cert.Equal)
+// released reports whether a proven delta takes an entry back.
+func (w *walk) released(l list, id certID) bool {
+	return l.proven() && slices.ContainsFunc(w.byIssuer[l.issuer], func(delta list) bool {
+		return delta.proven() && delta.buildsOn(l) && delta.released.has(id) && !w.now.Before(delta.ThisUpdate)
+	})
+}
+
+// applies reports whether a list that names a certificate means that one. It does
+// whoever signed it, unless that is proven to be a mere namesake of its issuer.
+func (w *walk) applies(l list, cert, issuer *x509.Certificate) bool {
+	switch {
+	case l.signer == nil, issuer != nil && sameKey(l.signer, issuer):
+		return true
+	case l.origin == departed:
+		return issuer == nil && certfile.Signed(l.signer, cert)
+	case issuer == nil, l.issuer != w.nameOf(cert.RawIssuer):
+		return true
 	}
-	presented = presented[:min(len(presented), certfile.MaxChain)]
-	for _, cert := range presented {
-		if len(candidates) < maxDelegates && offPath(cert) && p.trust.signers[certfile.NameOf(cert.RawSubject)] {
-			candidates = append(candidates, cert)
+	ours, theirs := w.lineage(issuer), w.lineage(l.signer)
+	root, otherRoot := slices.IndexFunc(ours, certfile.SelfIssued), slices.IndexFunc(theirs, certfile.SelfIssued)
+	if shareAKey(ours, theirs) || root < 0 || otherRoot < 0 {
+		return true
+	}
+	// Roots of one name may be two keys of one CA, which keeps one list.
+	return w.nameOf(ours[root].RawSubject) == w.nameOf(theirs[otherRoot].RawSubject) &&
+		!slices.ContainsFunc(w.byIssuer[l.issuer], func(own list) bool { return own.base == nil && w.isValid(own) && sameKey(own.signer, issuer) })
+}
+
+// lineage returns a CA, the other certificates of its key, and all above them.
+func (w *walk) lineage(ca *x509.Certificate) []*x509.Certificate {
+	others, found := slices.Concat(w.sent, w.taught), []*x509.Certificate{ca}
+	add := func(cert *x509.Certificate) {
+		if !slices.ContainsFunc(found, cert.Equal) {
+			found = append(found, cert)
 		}
 	}
-	for _, cert := range p.certs[:len(p.certs)-1] {
-		for _, point := range distributionPoints(cert, certfile.NameOf(cert.RawIssuer)) {
-			for _, list := range p.trust.byIssuer[point.issuer] {
-				if offPath(list.signer) {
-					candidates = append(candidates, list.signer)
+	for i := 0; i < len(found); i++ {
+		for _, cert := range slices.Concat(w.bySubject[w.nameOf(found[i].RawSubject)], others) {
+			// A root of the peer's own making must not pass for that of its CA.
+			if sameKey(cert, found[i]) && (!certfile.SelfIssued(cert) || w.has(cert)) {
+				add(cert)
+			}
+		}
+		if !certfile.SelfIssued(found[i]) || len(found[i].AuthorityKeyId) == 0 {
+			for issuer := range w.issuers(found[i], others) {
+				if !certfile.SelfIssued(issuer) || w.has(issuer) {
+					add(issuer)
 				}
 			}
 		}
 	}
-	for _, cert := range candidates {
-		chains, _ := cert.Verify(x509.VerifyOptions{ // a failure gives no chains
-			Roots:         poolOf(p.certs[len(p.certs)-1:]),
-			Intermediates: poolOf(slices.Concat(p.certs[1:], presented)),
-			CurrentTime:   now,
-			KeyUsages:     []x509.ExtKeyUsage{x509.ExtKeyUsageAny},
-		})
-		if signsLists(cert) && slices.ContainsFunc(chains, func(chain []*x509.Certificate) bool {
-			return len(path{trust: p.trust, certs: chain}.revoked()) == 0
-		}) {
-			delegates = append(delegates, cert)
-		}
-	}
-	return delegates
+	return found
 }
 
-// covered reports whether complete lists that are properly signed, valid and
-// understood would name the certificate, whatever the reason for revoking it.
-func (p path) covered(cert *x509.Certificate, now time.Time) bool {
+func shareAKey(a, b []*x509.Certificate) bool {
+	return slices.ContainsFunc(a, func(one *x509.Certificate) bool {
+		return slices.ContainsFunc(b, func(other *x509.Certificate) bool { return sameKey(one, other) })
+	})
+}
+
+// isValid reports whether a list is proven, understood and within its dates.
+func (w *walk) isValid(l list) bool {
+	return l.proven() && !l.scope.unknown && !l.unknownEntry && !w.now.Before(l.ThisUpdate) && !l.overdue(w.now)
+}
+
+// covered reports whether complete lists that are valid would name a certificate,
+// whatever the reason for revoking it.
+func (w *walk) covered(cert, issuer *x509.Certificate) bool {
 	var covered reasons
-	issuer := certfile.NameOf(cert.RawIssuer)
-	for _, point := range distributionPoints(cert, issuer) {
-		for _, list := range slices.Backward(p.trust.byIssuer[point.issuer]) {
-			more := list.scope.covers(cert, point) &^ covered
-			if more == 0 || list.issuer != point.issuer || list.issuer != issuer && !list.scope.indirect ||
-				list.base != nil || list.scope.unknown || list.unknownEntry || now.Before(list.ThisUpdate) || list.overdue(now) {
-				continue
-			}
-			if signer := p.signerOf(list); signer != nil && signsLists(signer) {
+	name := w.nameOf(cert.RawIssuer)
+	for _, point := range distributionPoints(cert, name) {
+		for _, l := range slices.Backward(w.byIssuer[point.issuer]) {
+			more := l.scope.covers(cert, point) &^ covered
+			if more != 0 && l.issuer == point.issuer && (l.issuer == name || l.scope.indirect) && l.base == nil && w.isValid(l) && w.speaksFor(l.signer, issuer) {
 				covered |= more
 			}
 		}
 	}
 	return covered == allReasons
+}
+
+// speaksFor reports whether a list's signer is the issuer, or a valid delegate under
+// the same root (RFC 5280 §6.3.3).
+func (w *walk) speaksFor(signer, issuer *x509.Certificate) bool {
+	if sameKey(signer, issuer) {
+		return signsLists(issuer)
+	}
+	anchored, err := w.above([]*x509.Certificate{signer})
+	return anchored && err == nil && certfile.InDate(signer, w.now) && shareAKey(w.lineage(signer), w.lineage(issuer))
 }
 
 func signsLists(cert *x509.Certificate) bool {

@@ -129,11 +129,11 @@ func TestEditionsDoNotPileUp(t *testing.T) {
 	}{
 		"inside":                  {cas(issuer), func() *pki.Cert { return issuer.Leaf() }, 1},
 		"outside, growing":        {cas(root), func() *pki.Cert { return leaf }, 2},
-		"outside, ever different": {cas(root), func() *pki.Cert { return issuer.Leaf() }, maxEditions},
+		"outside, ever different": {cas(root), func() *pki.Cert { return issuer.Leaf() }, maxUnproven},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig()
-			for number := range int64(3 * maxEditions) {
+			for number := range int64(3 * maxUnproven) {
 				r.deliver(secret(c.bundle, issuer.List(number, pki.Revoking(c.revoked()))))
 			}
 			r.wantLists(t, c.want)
@@ -144,31 +144,26 @@ func TestEditionsDoNotPileUp(t *testing.T) {
 	}
 }
 
-func TestRetiringACA(t *testing.T) {
-	shortLived, otherRoot := root.Intermediate("short", pki.Valid(-time.Hour, time.Hour)), pki.NewCA("other")
+func TestListOfACAThatHasLeftIsKeptAndNotShown(t *testing.T) {
 	for name, c := range map[string]struct {
-		old   []*pki.Cert // the first has the list
-		next  *pki.Cert
+		old   *pki.Cert
 		later time.Duration
-		lists int
-		fault fault.Reason
+		kept  int
 	}{
-		"a root":                               {cas(pki.NewCA("old")), otherRoot, 0, 1, ""},
-		"a root that keeps its name":           {cas(pki.NewCA("root")), root, 0, 1, ""},
-		"an expired intermediate":              {cas(shortLived), root, 2 * time.Hour, 1, ""},
-		"an intermediate with its root":        {cas(upper, root), otherRoot, 0, 1, ""},
-		"an intermediate, for its sibling":     {cas(issuer), upper.Intermediate("sibling"), 0, 1, ""},
-		"an intermediate that peers can bring": {cas(upper), root, 0, 2, fault.Missing},
-		"two that peers can bring":             {cas(issuer, upper), root, 0, 2, fault.Missing},
-		"one that they may be able to bring":   {cas(issuer), root, 0, 2, ""},
+		"a root":                     {pki.NewCA("old"), 0, 2},
+		"a root that keeps its name": {pki.NewCA("root"), 0, 2},
+		"an intermediate":            {upper, 0, 2},
+		"until it expires":           {root.Intermediate("short", pki.Valid(-time.Hour, time.Hour)), 2 * time.Hour, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := newRig().deliver(secret(append(c.old, c.next), c.old[0].List(9, pki.Revoking(c.old[0].Leaf())), c.next.List(1)))
-			r.wantFault(t, "")
+			r := newRig().deliver(secret(cas(c.old, root), c.old.List(9, pki.Revoking(c.old.Leaf())), root.List(1)))
 			r.now = r.now.Add(c.later)
-			r.deliver(secret(cas(c.next), c.next.List(2)))
-			r.wantFault(t, c.fault)
-			r.wantLists(t, c.lists)
+			r.deliver(secret(cas(root), root.List(2)))
+			r.wantFault(t, "")
+			r.wantLists(t, c.kept)
+			if shown := r.Serve.CRLs(); len(shown) != 1 {
+				t.Errorf("%d lists are shown, want that of the root", len(shown))
+			}
 		})
 	}
 }
@@ -247,7 +242,7 @@ func TestRequireCRL(t *testing.T) {
 		"covered":                   {client.Chain(), [][]byte{rootList, upper.List(1)}, accepted, ""},
 		"no list at all":            {client.Chain(), nil, NoCRL, fault.Missing},
 		"none for the leaf":         {client.Chain(), [][]byte{rootList}, NoCRL, ""},
-		"none for the intermediate": {client.Chain(), [][]byte{upper.List(1)}, NoCRL, ""},
+		"none for the intermediate": {client.Chain(), [][]byte{upper.List(1)}, NoCRL, fault.Missing},
 		"overdue":                   {client.Chain(), [][]byte{rootList, upper.List(1, pki.Dated(-2*time.Hour, -time.Hour))}, NoCRL, fault.Expired},
 		"dated ahead":               {client.Chain(), [][]byte{rootList, upper.List(1, pki.Dated(time.Hour, 2*time.Hour))}, NoCRL, fault.NotYetValid},
 		"its successor dated ahead": {client.Chain(), [][]byte{rootList, root.List(2, pki.Dated(time.Hour, 2*time.Hour)), upper.List(1)}, accepted, ""},
@@ -296,9 +291,18 @@ func TestDoubts(t *testing.T) {
 		"its root is rekeyed": {secret(cas(pki.NewCA("root"))), true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if got := newRig().deliver(c.files).Serve.MayBeRejected(presented); got != c.want {
+			if got := NewVerifier(newRig().deliver(c.files).Serve, Rules{}).MayRefuse(presented); got != c.want {
 				t.Errorf("got %t", got)
 			}
 		})
+	}
+}
+
+// Anyone can certify a CA's key, and so offer a path around a revoked certificate.
+func TestPeerCannotMakeUpACleanPath(t *testing.T) {
+	forger := pki.NewCA("forger")
+	r := newRig().deliver(secret(cas(root, upper, issuer), root.CRL(1, upper)))
+	if got := r.verify([][]byte{leaf.Raw, forger.Intermediate("upper", pki.Key(upper.Key)).Raw, forger.Raw}); got != Revoked {
+		t.Errorf("refused for %q, want %q", got, Revoked)
 	}
 }

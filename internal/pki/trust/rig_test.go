@@ -1,6 +1,7 @@
 package trust
 
 import (
+	"crypto/x509"
 	"maps"
 	"slices"
 	"strings"
@@ -19,6 +20,11 @@ var (
 	leaf   = issuer.Leaf()
 )
 
+func (v *Verifier) verifyDER(chain [][]byte, now time.Time) error {
+	_, err := v.AcceptedUntil(pki.Must(x509.ParseCertificates(slices.Concat(chain...))), now)
+	return err
+}
+
 // accepted stands where a test wants no reason for a refusal.
 const accepted Reason = ""
 
@@ -29,13 +35,14 @@ type rig struct {
 	now     time.Time
 }
 
-func newRig() *rig { return &rig{options: Options{Path: "/m", OptionalLists: true}, now: time.Now()} }
+func newRig() *rig { return &rig{options: Options{Path: "/m"}, now: time.Now()} }
 
 // candidate takes *.crl for lists, and the other files for bundles.
 func candidate(files pki.Files) (c Candidate) {
 	for _, name := range slices.Sorted(maps.Keys(files)) {
 		if file := (certfile.File{Name: name, Data: files[name]}); strings.HasSuffix(name, ".crl") {
 			c.Lists = append(c.Lists, ParseListFile(file))
+			c.Lists[len(c.Lists)-1].Required = true
 		} else {
 			c.Bundles = append(c.Bundles, ParseBundleFile(file))
 		}
@@ -43,14 +50,11 @@ func candidate(files pki.Files) (c Candidate) {
 	if len(c.Bundles) == 0 {
 		c.Bundles = []BundleFile{{Name: "*.crt", Fault: fault.New(fault.Missing, "*.crt", "matches nothing")}}
 	}
-	if len(c.Lists) == 0 {
-		c.Lists = []ListFile{{Name: "ca.crl", Fault: fault.New(fault.Missing, "ca.crl", "does not exist")}}
-	}
 	return c
 }
 
 func (r *rig) deliver(files pki.Files) *rig {
-	r.Decision = Decide(candidate(files), r.Serve, nil, r.options, r.now)
+	r.Decision = Decide(candidate(files), r.Serve, Stored{}, r.options, r.now)
 	return r
 }
 
@@ -66,7 +70,7 @@ func secret(cas []*pki.Cert, lists ...[]byte) pki.Files {
 func cas(certs ...*pki.Cert) []*pki.Cert { return certs }
 
 func (r *rig) verify(chain [][]byte) Reason {
-	return reason(NewVerifier(r.Serve, Rules{RequireCRL: r.options.RequireCRL}).VerifyClient(chain, r.now))
+	return reason(NewVerifier(r.Serve, Rules{RequireCRL: r.options.RequireCRL}).verifyDER(chain, r.now))
 }
 
 func reason(err error) Reason {

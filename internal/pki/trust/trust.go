@@ -4,24 +4,16 @@
 // [Decide] turns the files of a mount into a [Trust], which never changes. A
 // [Verifier] applies one module's [Rules] to a Trust.
 //
-// Revocation follows three rules:
-//
-//   - A certificate that a list names is refused, whoever signed the list,
-//     unless the bundle proves that an unrelated CA of the same name did.
-//   - Only a later list of the same series, with a signature that fits, lifts
-//     a revocation. A series is the lists of one issuer, key and scope.
-//   - A list leaves memory when it is replaced, or together with its CA.
-//
-// A list whose signer is in the bundle is proven when it is read. The key of
-// any other issuer arrives only with a peer's chain, so several editions of its
-// list are kept, and each verification works out which of them count.
+// Revocation has two halves. Which lists are in force is in lists.go: a list is
+// proven by its signer's certificate, which a handshake may bring, and goes only
+// for a proven successor or when that signer expires. Whom they refuse is in
+// revocation.go: a peer needs one whole path on which no list names a certificate.
 package trust
 
 import (
 	"bytes"
 	"crypto/sha256"
 	"crypto/x509"
-	"maps"
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -37,39 +29,29 @@ type Trust struct {
 	pool      *x509.CertPool
 	bySubject map[certfile.Name][]*x509.Certificate
 	names     map[string]certfile.Name // of the CAs and the lists, by their DER
+	// domains has, by their DER, the CAs that vouch only for some SPIFFE trust domains.
+	domains map[string][]string
+	// taught are certificates from handshakes that lead to the bundle.
+	taught []*x509.Certificate
 
-	lists    []edition
-	byIssuer map[certfile.Name][]edition // by the issuers of the certificates that a list speaks for
-	signers  map[certfile.Name]bool      // the issuers of the lists themselves
+	lists    []list
+	byIssuer map[certfile.Name][]list // by the issuers of the certificates that a list speaks for
+	// doubtsAll is set if a peer may be refused although no list names what it presents.
+	doubtsAll bool
 }
 
 // newTrust returns the trust of these CAs, with no lists. With no CAs it trusts no one.
 func newTrust(files bundles) *Trust {
-	t := &Trust{CAs: files.union(), files: files, pool: x509.NewCertPool(), bySubject: make(map[certfile.Name][]*x509.Certificate), names: make(map[string]certfile.Name)}
-	t.Issuers = issuersOf(t.CAs)
-	t.AddTo(t.pool)
+	t := &Trust{
+		CAs: files.union(), files: files, domains: files.domains(),
+		bySubject: make(map[certfile.Name][]*x509.Certificate), names: make(map[string]certfile.Name),
+	}
+	t.Issuers, t.pool = issuersOf(t.CAs), poolOf(t.CAs)
 	for _, ca := range t.CAs {
 		subject := certfile.NameOf(ca.RawSubject)
 		t.bySubject[subject], t.names[string(ca.RawSubject)] = append(t.bySubject[subject], ca), subject
 	}
 	return t
-}
-
-// withLists returns the trust of the same CAs with these lists in force.
-func (t *Trust) withLists(lists []edition) *Trust {
-	if slices.EqualFunc(t.lists, lists, edition.equal) {
-		return t
-	}
-	next := *t
-	next.lists, next.byIssuer, next.signers = lists, make(map[certfile.Name][]edition), make(map[certfile.Name]bool)
-	next.names = maps.Clone(t.names)
-	for _, list := range lists {
-		next.signers[list.issuer], next.names[string(list.rawIssuer)] = true, list.issuer
-		for issuer := range list.speaksFor {
-			next.byIssuer[issuer] = append(next.byIssuer[issuer], list)
-		}
-	}
-	return &next
 }
 
 // nameOf spares a handshake the work for the names that it is likely to meet.
@@ -80,12 +62,35 @@ func (t *Trust) nameOf(der []byte) certfile.Name {
 	return certfile.NameOf(der)
 }
 
-// AddTo adds the CAs to a pool.
-func (t *Trust) AddTo(pool *x509.CertPool) {
-	for _, ca := range t.CAs {
-		pool.AddCert(ca)
-	}
+func (t *Trust) has(cert *x509.Certificate) bool {
+	return slices.ContainsFunc(t.bySubject[t.nameOf(cert.RawSubject)], cert.Equal)
 }
+
+// SameFiles reports whether two trusts differ only in what handshakes have taught them.
+func (t *Trust) SameFiles(other *Trust) bool {
+	return other != nil && t.files.equal(other.files) && !slices.ContainsFunc(t.lists, func(l list) bool {
+		return !slices.ContainsFunc(other.byIssuer[l.issuer], func(known list) bool { return known.id == l.id })
+	})
+}
+
+// CRLs returns the latest lists in force.
+func (t *Trust) CRLs() (crls []*CRL) {
+	for _, l := range t.lists {
+		if t.isLatest(l) {
+			crls = append(crls, l.CRL)
+		}
+	}
+	return crls
+}
+
+// Vouches reports whether a CA may vouch for a leaf, which depends on its bundle's name.
+func (t *Trust) Vouches(ca, leaf *x509.Certificate) bool {
+	domains, restricted := t.domains[string(ca.Raw)]
+	return !restricted || len(leaf.URIs) == 1 && leaf.URIs[0].Scheme == "spiffe" && slices.Contains(domains, leaf.URIs[0].Host)
+}
+
+// HasDomains reports whether Vouches can be false.
+func (t *Trust) HasDomains() bool { return len(t.domains) > 0 }
 
 // Issuers are the names by which a client can pick its certificate.
 type Issuers struct {
@@ -106,30 +111,4 @@ func issuersOf(cas []*x509.Certificate) Issuers {
 	slices.SortFunc(names, bytes.Compare)
 	names = slices.CompactFunc(names, bytes.Equal)
 	return Issuers{names, digestOf(names)}
-}
-
-// CRLs returns the latest lists in force.
-func (t *Trust) CRLs() []*CRL {
-	var lists []*CRL
-	for _, list := range t.lists {
-		if list.latest {
-			lists = append(lists, list.CRL)
-		}
-	}
-	return lists
-}
-
-// extend continues a chain through the bundle. A verified chain ends at the
-// first CA of the bundle, which a CA above it may have revoked.
-func (t *Trust) extend(chain []*x509.Certificate) []*x509.Certificate {
-	chain = slices.Clip(chain)
-	for top := chain[len(chain)-1]; !certfile.SelfIssued(top) && len(chain) < 2*certfile.MaxChain; {
-		i, _ := certfile.FindIssuer(top, t.CAs)
-		if i < 0 || slices.ContainsFunc(chain, t.CAs[i].Equal) {
-			break
-		}
-		top = t.CAs[i]
-		chain = append(chain, top)
-	}
-	return chain
 }

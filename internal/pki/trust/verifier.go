@@ -1,9 +1,14 @@
 package trust
 
 import (
+	"cmp"
+	"crypto/ecdsa"
+	"crypto/fips140"
+	"crypto/rsa"
 	"crypto/sha256"
 	"crypto/x509"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -24,6 +29,10 @@ type Rules struct {
 	RequireCRL bool
 	// ExtraRoots, if not nil, are trusted beside the bundle.
 	ExtraRoots *x509.CertPool
+	// Upstream is set if the peers are servers, whose host name the caller checks.
+	Upstream bool
+	// Teach, if not nil, is given the CAs of a verified peer that a trust did not know.
+	Teach func(*Trust, []*x509.Certificate)
 }
 
 // A Verifier checks peers against one Trust. Since that never changes, an
@@ -45,7 +54,9 @@ func NewVerifier(t *Trust, rules Rules) *Verifier {
 	v := &Verifier{trust: t, rules: rules, roots: t.pool}
 	if rules.ExtraRoots != nil {
 		v.roots = rules.ExtraRoots.Clone()
-		t.AddTo(v.roots)
+		for _, ca := range t.CAs {
+			v.roots.AddCert(ca)
+		}
 	}
 	return v
 }
@@ -56,53 +67,26 @@ func (v *Verifier) Trust() *Trust { return v.trust }
 // Roots returns the trusted CAs, which the caller must not change.
 func (v *Verifier) Roots() *x509.CertPool { return v.roots }
 
-// VerifyClient is AcceptedUntil for a chain in DER.
-func (v *Verifier) VerifyClient(chain [][]byte, now time.Time) error {
-	if _, ok := v.remembered(digestOf(chain), now); ok {
-		return nil
-	}
-	certs := make([]*x509.Certificate, len(chain))
-	for i, der := range chain {
-		var err error
-		if certs[i], err = x509.ParseCertificate(der); err != nil {
-			return err
-		}
-	}
-	_, err := v.AcceptedUntil(certs, now)
-	return err
-}
-
-func (v *Verifier) remembered(digest [sha256.Size]byte, now time.Time) (until time.Time, ok bool) {
-	v.mu.RLock()
-	defer v.mu.RUnlock()
-	known := v.accepted[digest]
-	return time.Unix(known.until, 0), known.from <= now.Unix() && now.Unix() < known.until
-}
-
-// AcceptedUntil checks the chain that a client sent, leaf first: its path,
-// dates, usage, revocation and names. It also says when to ask again.
-func (v *Verifier) AcceptedUntil(certs []*x509.Certificate, now time.Time) (time.Time, error) {
-	if len(certs) == 0 {
-		return time.Time{}, refuse(Untrusted, "no client certificate")
-	}
+// AcceptedUntil checks the chain that a peer sent, leaf first: its path, dates,
+// usage, revocation and names. It also says when to ask again, which is zero for never.
+func (v *Verifier) AcceptedUntil(sent []*x509.Certificate, now time.Time) (time.Time, error) {
 	chain := make([][]byte, 0, 4)
-	for _, cert := range certs {
+	for _, cert := range sent {
 		chain = append(chain, cert.Raw)
 	}
 	digest := digestOf(chain)
-	if until, ok := v.remembered(digest, now); ok {
-		return until, nil
-	}
-	usages := []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}
-	if v.rules.AllowServerUsage {
-		usages = append(usages, x509.ExtKeyUsageServerAuth)
+	v.mu.RLock()
+	known := v.accepted[digest]
+	v.mu.RUnlock()
+	if known.from <= now.Unix() && now.Unix() < known.until {
+		return time.Unix(known.until, 0), nil
 	}
 	// Refusals are not remembered, since anyone can cause them.
-	if err := v.verify(certs, usages, now); err != nil {
+	chains, err := v.Verify(sent, now)
+	if err != nil {
 		return time.Time{}, err
 	}
-	until := certfile.Soonest(now, certfile.NextDate(slices.Concat(certs, v.trust.CAs), now), v.trust.nextListDate(now))
-
+	until := certfile.Soonest(now, certfile.NextDate(slices.Concat(append(chains, sent, v.trust.CAs)...), now), v.trust.nextListDate(now))
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.accepted == nil || len(v.accepted) >= maxAccepted {
@@ -112,45 +96,98 @@ func (v *Verifier) AcceptedUntil(certs []*x509.Certificate, now time.Time) (time
 	return until, nil
 }
 
-// VerifyServer checks the chain that an upstream sent. If crypto/tls has
-// verified it and its host name, that work is not repeated. If not, only a
-// match with Peers can stand in for the host name.
-func (v *Verifier) VerifyServer(presented []*x509.Certificate, verified [][]*x509.Certificate, now time.Time) error {
-	switch {
-	case len(verified) > 0:
-		return v.admit(presented, verified, now)
-	case len(presented) == 0 || len(v.rules.Peers) == 0:
-		return refuse(Untrusted, "no verified chain")
-	}
-	return v.verify(presented, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}, now)
+// Verify is AcceptedUntil with no memory. It returns the verified chains.
+func (v *Verifier) Verify(sent []*x509.Certificate, now time.Time) ([][]*x509.Certificate, error) {
+	return v.verify(sent, v.rules.RequireCRL, now)
 }
 
-func (v *Verifier) verify(presented []*x509.Certificate, usages []x509.ExtKeyUsage, now time.Time) error {
-	chains, err := presented[0].Verify(x509.VerifyOptions{
-		Roots: v.roots, Intermediates: poolOf(presented[1:]), CurrentTime: now, KeyUsages: usages,
-	})
-	if err != nil {
-		return err
-	}
-	// Allowing a server's certificate does not undo what the bundle says of its CA.
-	if len(usages) > 1 {
-		chains = slices.DeleteFunc(chains, func(chain []*x509.Certificate) bool { return rejectsClients(chain[len(chain)-1]) })
-		if len(chains) == 0 {
-			return refuse(WrongUsage, "the bundle rejects the CA of %q for clients", presented[0].Subject)
+// IsOnlyLate reports whether a refused peer is merely past a date, its own or a
+// required list's. It was last accepted at some time.
+func (v *Verifier) IsOnlyLate(sent []*x509.Certificate, acceptedAt, now time.Time) bool {
+	lastValid := now
+	for _, cert := range sent {
+		if cert.NotAfter.Before(lastValid) && cert.NotAfter.After(acceptedAt) {
+			lastValid = cert.NotAfter
 		}
 	}
-	return v.admit(presented, chains, now)
+	_, err := v.verify(sent, false, lastValid)
+	if ReasonOf(err) == Expired {
+		_, err = v.verify(sent, false, acceptedAt)
+	}
+	return err == nil
 }
 
-// admit checks what crypto/x509 does not.
-func (v *Verifier) admit(presented []*x509.Certificate, chains [][]*x509.Certificate, now time.Time) error {
-	if err := v.trust.checkRevocation(chains, presented, v.rules.RequireCRL, now); err != nil {
-		return err
+// MayRefuse guesses, with no check of a signature, whether a chain that used to be
+// accepted is now revoked, has lost its CA, or lacks a name.
+func (v *Verifier) MayRefuse(sent []*x509.Certificate) bool {
+	t := v.trust
+	return len(v.rules.Peers) > 0 && !v.rules.Peers.match(sent[0]) || slices.ContainsFunc(sent, t.listed) ||
+		!slices.ContainsFunc(sent, func(cert *x509.Certificate) bool {
+			return slices.ContainsFunc(t.bySubject[t.nameOf(cert.RawIssuer)], func(ca *x509.Certificate) bool {
+				return certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId) && !t.listed(ca)
+			})
+		})
+}
+
+func (v *Verifier) verify(sent []*x509.Certificate, requireCRL bool, now time.Time) ([][]*x509.Certificate, error) {
+	if len(sent) == 0 {
+		return nil, refuse(Untrusted, "no certificate")
 	}
-	if leaf := presented[0]; len(v.rules.Peers) > 0 && !v.rules.Peers.match(leaf) {
-		return refuse(WrongName, "the certificate of %q with serial %x has no name that peers allows", leaf.Subject, leaf.SerialNumber)
+	usages := []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}
+	if v.rules.Upstream {
+		usages = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}
+	} else if v.rules.AllowServerUsage {
+		usages = append(usages, x509.ExtKeyUsageServerAuth)
+	}
+	leaf, t := sent[0], v.trust
+	chains, err := leaf.Verify(x509.VerifyOptions{Roots: v.roots, Intermediates: poolOf(sent[1:]), CurrentTime: now, KeyUsages: usages})
+	chains = slices.DeleteFunc(chains, func(chain []*x509.Certificate) bool {
+		unfit := v.checkChain(chain)
+		err = cmp.Or(err, unfit)
+		return unfit != nil
+	})
+	if len(chains) == 0 {
+		return nil, err
+	}
+	if lessons := t.lessons(chains, sent, now); len(lessons) > 0 {
+		t = t.Learn(lessons, now)
+		if v.rules.Teach != nil {
+			v.rules.Teach(v.trust, lessons)
+		}
+	}
+	if err := t.checkRevocation(chains, sent, requireCRL, now); err != nil {
+		return nil, err
+	}
+	if len(v.rules.Peers) > 0 && !v.rules.Peers.match(leaf) {
+		return nil, refuse(WrongName, "the certificate of %q with serial %x has no name that peers allows; it has %s",
+			leaf.Subject, leaf.SerialNumber, strings.Join(certfile.Names(leaf), ", "))
+	}
+	return chains, nil
+}
+
+// checkChain refuses what crypto/x509 does not know to.
+func (v *Verifier) checkChain(chain []*x509.Certificate) error {
+	leaf, ca := chain[0], chain[len(chain)-1]
+	switch {
+	case v.rules.AllowServerUsage && rejectsClients(ca): // that does not undo what the bundle says of its CA
+		return refuse(WrongUsage, "the bundle rejects the CA of %q for clients", leaf.Subject)
+	case !v.trust.Vouches(ca, leaf):
+		return refuse(Untrusted, "%q vouches only for SPIFFE IDs of its own trust domain", ca.Subject)
+	case fips140.Enabled() && slices.ContainsFunc(chain, isWeakForFIPS):
+		return refuse(Untrusted, "the chain of %q has a key that FIPS 140 mode does not allow", leaf.Subject)
 	}
 	return nil
+}
+
+// isWeakForFIPS is the rule that crypto/tls applies to the chains which it verifies itself.
+func isWeakForFIPS(cert *x509.Certificate) bool {
+	switch key := cert.PublicKey.(type) {
+	case *rsa.PublicKey:
+		return key.N.BitLen() < 2048
+	case *ecdsa.PublicKey:
+		return key.Curve.Params().BitSize < 256
+	}
+	return cert.PublicKeyAlgorithm != x509.Ed25519
 }
 
 func digestOf(chain [][]byte) (digest [sha256.Size]byte) {

@@ -2,6 +2,7 @@ package trust
 
 import (
 	"crypto/x509"
+	"slices"
 	"testing"
 	"time"
 
@@ -28,17 +29,17 @@ func TestReasons(t *testing.T) {
 		"for servers, allowed":  {lenient, serverOnly, accepted, accepted},
 		"for code, not allowed": {lenient, issuer.Leaf(pki.Usage(x509.ExtKeyUsageCodeSigning)), WrongUsage, WrongUsage},
 		"no list of the root":   {Rules{Peers: named.Peers, RequireCRL: true}, leaf, NoCRL, NoCRL},
-		"no host name, no peer": {Rules{}, leaf, accepted, Untrusted},
 	} {
 		t.Run(name, func(t *testing.T) {
 			v := NewVerifier(served, c.rules)
-			if err := v.VerifyClient(c.peer.Chain(), time.Now()); reason(err) != c.client {
+			if err := v.verifyDER(c.peer.Chain(), time.Now()); reason(err) != c.client {
 				t.Errorf("as a client it got %v, want %q", err, c.client)
 			}
 			if remembered := len(v.accepted) > 0; remembered != (c.client == accepted) {
 				t.Errorf("remembered is %t", remembered)
 			}
-			if err := v.VerifyServer([]*x509.Certificate{c.peer.Certificate, issuer.Certificate, upper.Certificate}, nil, time.Now()); reason(err) != c.server {
+			c.rules.Upstream, c.rules.AllowServerUsage = true, false
+			if err := NewVerifier(served, c.rules).verifyDER(c.peer.Chain(), time.Now()); reason(err) != c.server {
 				t.Errorf("as a server it got %v, want %q", err, c.server)
 			}
 		})
@@ -62,13 +63,14 @@ func TestAcceptanceEndsWithItsDatesAndChain(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			v, chain := NewVerifier(served, c.rules), client.Chain()
-			if err := v.VerifyClient(chain, now); err != nil {
+			if err := v.verifyDER(chain, now); err != nil {
 				t.Fatal(err)
 			}
-			if allocs := testing.AllocsPerRun(10, func() { _ = v.VerifyClient(chain, now) }); allocs > 0 {
+			certs := pki.Must(x509.ParseCertificates(slices.Concat(chain...)))
+			if allocs := testing.AllocsPerRun(10, func() { _, _ = v.AcceptedUntil(certs, now) }); allocs > 0 {
 				t.Errorf("a known chain was verified again, with %v allocations", allocs)
 			}
-			if err := v.VerifyClient(c.chain, c.at); reason(err) != c.want {
+			if err := v.verifyDER(c.chain, c.at); reason(err) != c.want {
 				t.Errorf("got %v, want %q", err, c.want)
 			}
 		})

@@ -1,14 +1,14 @@
 package mtls
 
 import (
+	"context"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
 
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
@@ -16,8 +16,6 @@ import (
 )
 
 const (
-	// sparePolicies is how many sets of CA names one config can send.
-	sparePolicies = 10
 	// maxNameBytes keeps a certificate request within the 32 KiB that Java takes.
 	maxNameBytes = 30 << 10
 
@@ -26,119 +24,116 @@ const (
 
 // caNames puts the mounted CAs into the certificate request of one policy.
 //
-// Go takes the names from a tls.Config, which must not change once in use. So
-// spare copies of the policy stand ahead of it, and each set of names gets the
-// next one. The original policy is the fallback; it sends no CA names.
+// Go takes the names from the policy's tls.Config, and Caddy reads that field with no
+// lock just after the policy has matched. So it is replaced only while no handshake is
+// at that point. If one is, a copy of the policy that stands ahead of it takes its turn.
 type caNames struct {
-	check   *Check
-	current atomic.Pointer[nameSet]
+	check *Check
+	// stale is set while the original may have old names. Otherwise the copy matches nothing.
+	stale atomic.Bool
 
-	mu     sync.Mutex
-	unused []*spare
+	mu             sync.Mutex
+	base           *tls.Config
+	original, copy turn
 }
 
-// A nameSet is the names of a bundle, and the spare that sends them or why none does.
-type nameSet struct {
-	trust.Issuers
-	spare   *spare
-	warning string
+// A turn is one of the two policies, and its last matcher.
+type turn struct {
+	*caNames
+	policy *caddytls.ConnectionPolicy
+	names  [sha256.Size]byte
+	// matched has the handshakes that may be reading the policy's config, by their context.
+	matched map[context.Context]func() bool
 }
 
-// A spare is a copy of a policy, and the matcher that lets it take handshakes.
-type spare struct {
-	names    *caNames
-	policy   caddytls.ConnectionPolicy
-	original *caddytls.ConnectionPolicy
-	build    sync.Once
-}
+// whileStale is the copy's first matcher, which spares other handshakes the rest.
+type whileStale struct{ *caNames }
 
-// nameCAs is given a policy of the server, or nil if the verifier is in none.
-func (c *Check) nameCAs(server *caddyhttp.Server, policy *caddytls.ConnectionPolicy) error {
-	warning := func() string { return noNames + "that works only in Caddy's HTTP server" }
-	if policy != nil {
-		// Where Go verifies, ClientCAs decides who gets in. And of two verifiers, the first names its CAs.
-		at := slices.Index(server.TLSConnPolicies, policy)
-		if config := policy.TLSConfig; config.ClientCAs != nil || config.ClientAuth > tls.RequireAnyClientCert ||
-			at > 0 && server.TLSConnPolicies[at-1].ClientAuthentication == policy.ClientAuthentication {
-			return nil
-		}
-		n := &caNames{check: c}
-		spares, err := n.makeSpares(policy)
-		if err != nil {
-			return err
-		}
-		// Caddy is ranging over the old slice, and so does not provision the spares.
-		server.TLSConnPolicies = slices.Concat(server.TLSConnPolicies[:at], spares, server.TLSConnPolicies[at:])
-		c.subscribe(func(*trust.Trust) { n.follow() })
-		warning = func() string { return n.current.Load().warning }
+func (w whileStale) Match(*tls.ClientHelloInfo) bool { return w.stale.Load() }
+
+func (c *Check) nameCAs() error {
+	n, standIn := &caNames{check: c}, *c.policy
+	standIn.TLSConfig, standIn.ALPN = new(tls.Config), nil // Caddy edits these as it starts
+	n.original = turn{caNames: n, policy: c.policy, matched: make(map[context.Context]func() bool)}
+	n.copy = turn{caNames: n, policy: &standIn, matched: make(map[context.Context]func() bool)}
+	own, err := private.Matchers(c.policy)
+	if err != nil {
+		return err
 	}
-	c.cancels = append(c.cancels, c.handle.Source.AddWarning(func() string {
-		if !c.config.IsCommitted() || c.config.Running.Err() != nil {
-			return ""
+	copied, _ := private.Matchers(&standIn) // it is of the same type
+	*copied = slices.Concat([]caddytls.ConnectionMatcher{whileStale{n}}, *own, []caddytls.ConnectionMatcher{&n.copy})
+	*own = append(slices.Clip(*own), private.Observer{ConnectionMatcher: &n.original})
+	// Caddy is ranging over the old slice, and so does not provision the copy.
+	c.server.TLSConnPolicies = slices.Insert(slices.Clip(c.server.TLSConnPolicies), slices.Index(c.server.TLSConnPolicies, c.policy), &standIn)
+
+	c.subscribe(func(*trust.Trust) { n.stale.Store(true) })
+	c.warn(func() string {
+		if !fitsRequest(c.handle.Source.Current().Issuers.Names) {
+			return noNames + "their names are too long; trust fewer CAs"
 		}
-		return warning()
-	}))
+		return ""
+	})
 	return nil
 }
 
-func (n *caNames) makeSpares(policy *caddytls.ConnectionPolicy) (policies caddytls.ConnectionPolicies, err error) {
-	for range sparePolicies {
-		s := &spare{names: n, policy: *policy, original: policy}
-		// Caddy edits these as it starts.
-		s.policy.TLSConfig, s.policy.ALPN = new(tls.Config), nil
-		matchers, err := private.Matchers(&s.policy)
-		if err != nil {
-			return nil, err
-		}
-		*matchers = append([]caddytls.ConnectionMatcher{s}, *matchers...)
-		n.unused, policies = append(n.unused, s), append(policies, &s.policy)
+func fitsRequest(names [][]byte) bool {
+	size := 0
+	for _, name := range names {
+		size += 2 + len(name)
 	}
-	return policies, nil
+	return size <= maxNameBytes
 }
 
-// follow returns the names of this moment, or nil if nothing follows the mount.
-// Handshakes call it too, so none comes between a rotation and its names.
-func (n *caNames) follow() *nameSet {
-	t, err := n.check.trust()
-	if set := n.current.Load(); err == nil && set != nil && set.ID == t.Issuers.ID {
-		return set
+// Match gives the policy the current names if it can. The original always matches,
+// so that no handshake falls through to a policy that asks for no certificate.
+func (t *turn) Match(hello *tls.ClientHelloInfo) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	issuers := t.check.currentOrLast().Trust().Issuers
+	t.stale.Store(!t.original.update(issuers))
+	if t.check.currentOrLast().Trust().Issuers.ID != issuers.ID { // they changed just now
+		t.stale.Store(true)
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if t, err = n.check.trust(); err != nil {
-		return nil
-	}
-	if set := n.current.Load(); set != nil && set.ID == t.Issuers.ID {
-		return set
-	}
-	set := &nameSet{Issuers: t.Issuers}
-	switch {
-	case len(slices.Concat(set.Names...))+2*len(set.Names) > maxNameBytes:
-		set.warning = noNames + "their names are too long; trust fewer CAs"
-	case len(n.unused) == 0:
-		set.warning = noNames + fmt.Sprintf("they have changed more than %d times; reload the config with --force", sparePolicies-1)
-	default:
-		set.spare, n.unused = n.unused[0], n.unused[1:]
-	}
-	n.current.Store(set)
-	return set
-}
-
-// Match implements caddytls.ConnectionMatcher. It copies the original's TLS
-// config at the first handshake, when all modules are done with that.
-func (s *spare) Match(*tls.ClientHelloInfo) bool {
-	set := s.names.follow()
-	if set == nil || set.spare != s {
+	if t == &t.copy && (t.original.names == issuers.ID || !t.update(issuers)) {
 		return false
 	}
-	s.build.Do(func() {
-		config := s.original.TLSConfig.Clone()
-		config.ClientCAs = x509.NewCertPool()
-		for _, name := range set.Names {
-			// In these modes Go verifies nothing against the pool, and reads only the subjects.
-			config.ClientCAs.AddCert(&x509.Certificate{Raw: name, RawSubject: name})
-		}
-		s.policy.TLSConfig = config
-	})
+	if ctx := hello.Context(); ctx != nil && t.matched[ctx] == nil {
+		t.matched[ctx] = context.AfterFunc(ctx, func() { t.leave(ctx) })
+	}
+	return true
+}
+
+func (t *turn) leave(ctx context.Context) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if stop := t.matched[ctx]; stop != nil {
+		stop()
+		delete(t.matched, ctx)
+	}
+}
+
+// update reports whether the policy has these names by now.
+func (t *turn) update(issuers trust.Issuers) bool {
+	if t.base == nil { // at the first handshake, all modules are done with it
+		t.base, t.original.names, t.copy.names = t.original.policy.TLSConfig, [sha256.Size]byte{1}, [sha256.Size]byte{1}
+	}
+	if t.names == issuers.ID || len(t.matched) > 0 {
+		return t.names == issuers.ID
+	}
+	config := t.base.Clone()
+	config.ClientCAs = x509.NewCertPool()
+	for _, name := range issuers.Names {
+		// In these modes Go verifies nothing against the pool, and reads only the subjects.
+		config.ClientCAs.AddCert(&x509.Certificate{Raw: name, RawSubject: name})
+	}
+	if !fitsRequest(issuers.Names) {
+		config.ClientCAs = nil
+	}
+	// A client may take its time, so its handshake leaves as soon as it is known to have the config.
+	config.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+		t.leave(hello.Context())
+		return t.base.GetCertificate(hello)
+	}
+	t.policy.TLSConfig, t.names = config, issuers.ID
 	return true
 }

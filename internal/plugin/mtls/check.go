@@ -3,14 +3,18 @@
 package mtls
 
 import (
-	"context"
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -55,32 +59,46 @@ var Refusals = prometheus.NewCounterVec(prometheus.CounterOpts{
 	Name: "caddy_certmount_peer_refusals_total", Help: "Handshakes, requests and streams of peers that the mount's trust refused.",
 }, []string{"path", "role", "file", "reason"})
 
+// A Kind is the kind of module that a check belongs to.
+type Kind string
+
+// The kinds.
+const (
+	Verifier  Kind = "verifier"
+	Handler   Kind = "handler"
+	Transport Kind = "transport"
+)
+
 // A Check applies one module's rules to the trust of each moment.
 type Check struct {
-	config      *scope.Config
-	handle      *registry.Handle[*mount.Trust]
-	row         status.Row
-	rules       trust.Rules
+	kind   Kind
+	config *scope.Config
+	handle *registry.Handle[*mount.Trust]
+	row    status.Row
+	rules  trust.Rules
+	// options stands for all of the module's, to compare it with another.
+	options     string
 	systemRoots bool
-	verifier    atomic.Pointer[trust.Verifier]
-	cancels     []func()
-	// hooked is set if it sees each handshake of its policy by itself.
-	hooked bool
-	// streams is nil without close_streams.
-	streams *streamSet
+	// server is nil outside Caddy's HTTP server, and policy unless this is a verifier in it.
+	server *caddyhttp.Server
+	policy *caddytls.ConnectionPolicy
+	// closeStreams is the handler's option.
+	closeStreams bool
+
+	verifier atomic.Pointer[trust.Verifier]
+	// retired is set once its config has been replaced.
+	retired atomic.Bool
+	cancels []func()
 }
 
-// checked has the rows of the trust mounts with which a config verifies peers.
-type checked struct{ rows sync.Map }
-
 // Open follows a trust mount. With the system's CAs, that may have no bundle yet.
-func Open(ctx caddy.Context, o mount.TrustOptions, r Rules, systemRoots bool) (_ *Check, err error) {
-	c := new(Check)
+func Open(ctx caddy.Context, kind Kind, o mount.TrustOptions, r Rules) (_ *Check, err error) {
+	c := &Check{kind: kind, systemRoots: o.SystemRoots}
 	if c.rules, err = r.resolve(); err != nil {
 		return nil, fmt.Errorf("%s: %w", o.Path, err)
 	}
-	c.systemRoots = systemRoots
-	o.Optional, o.SystemRoots, o.RequireCRL = systemRoots, systemRoots, r.RequireCRL
+	c.rules.Upstream, c.rules.Teach = kind == Transport, c.teach
+	o.RequireCRL = r.RequireCRL
 	if o, err = resolve.Trust(o); err != nil {
 		return nil, err
 	}
@@ -90,15 +108,17 @@ func Open(ctx caddy.Context, o mount.TrustOptions, r Rules, systemRoots bool) (_
 	if c.handle, err = c.config.OpenTrust(ctx, o, c.config.Keeper, c.config.Reporter(ctx)); err != nil {
 		return nil, err
 	}
-	c.row = o.MountKey().Status().Row()
-	scope.Value[checked](c.config).rows.Store(c.row, true)
+	c.row, c.options = o.MountKey().Status().Row(), fmt.Sprint(o, r)
+	c.server, _ = ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	s := scope.Value[servers](c.config)
+	s.checks = append(s.checks, c)
 	for _, reason := range trust.Reasons {
 		c.refusals(reason) // from zero, so that the first refusal shows as an increase
 	}
-	// Some warnings depend on the config's other modules.
-	c.config.AfterCommit(func(context.Context) { c.handle.Source.Refresh() })
-	// An idle module must not keep CRLs alive that were replaced.
-	c.subscribe(func(*trust.Trust) { c.verifier.Store(nil) })
+	c.subscribe(func(*trust.Trust) {
+		c.verifier.Store(nil) // an idle module must not keep CRLs alive that were replaced
+		sweeper.wake()
+	})
 	return c, nil
 }
 
@@ -112,6 +132,13 @@ func (c *Check) trust() (*trust.Trust, error) {
 	return source.Current(), nil
 }
 
+// teach has the mount keep the CAs of a peer, so that its status tells of their lists.
+func (c *Check) teach(against *trust.Trust, lessons []*x509.Certificate) {
+	if source, err := c.handle.Current(); err == nil {
+		source.Teach(against, lessons)
+	}
+}
+
 func (c *Check) subscribe(f func(*trust.Trust)) {
 	c.cancels = append(c.cancels, c.handle.Source.Subscribe(f))
 }
@@ -122,31 +149,61 @@ func (c *Check) current() (*trust.Verifier, error) {
 	if err != nil {
 		return nil, err
 	}
-	v := c.verifier.Load()
-	if v == nil || v.Trust() != t {
-		v = c.newVerifier(t)
-		c.verifier.Store(v)
-	}
-	return v, nil
+	return c.verifierOf(t), nil
 }
 
-func (c *Check) newVerifier(t *trust.Trust) *trust.Verifier {
+// currentOrLast is for connections that are open, which no reload ends for its own sake.
+func (c *Check) currentOrLast() *trust.Verifier {
+	t, _ := c.trust()
+	return c.verifierOf(cmp.Or(t, c.handle.Source.Current()))
+}
+
+func (c *Check) verifierOf(t *trust.Trust) *trust.Verifier {
+	v := c.verifier.Load()
+	if v == nil || v.Trust() != t {
+		v = trust.NewVerifier(t, c.currentRules())
+		c.verifier.Store(v)
+	}
+	return v
+}
+
+func (c *Check) currentRules() trust.Rules {
 	rules := c.rules
 	if c.systemRoots {
 		rules.ExtraRoots = mount.SystemRoots().Pool
 	}
-	return trust.NewVerifier(t, rules)
+	return rules
+}
+
+// admit verifies a peer, and says until when the verdict holds.
+func (c *Check) admit(state *tls.ConnectionState) (*trust.Verifier, time.Time, error) {
+	v, err := c.current()
+	if err != nil {
+		return nil, time.Time{}, err
+	}
+	until, err := v.AcceptedUntil(state.PeerCertificates, time.Now())
+	if err != nil {
+		return nil, until, c.refused(err, state.PeerCertificates, state.ServerName)
+	}
+	return v, until, nil
+}
+
+// admitConnection verifies the peer of a handshake, now and for as long as it stays.
+func (c *Check) admitConnection(state *tls.ConnectionState) (*trust.Verifier, error) {
+	v, until, err := c.admit(state)
+	if err == nil {
+		connOf(state).hold(c, v, until, 0)
+	}
+	return v, err
 }
 
 func (c *Check) refusals(reason trust.Reason) prometheus.Counter {
 	return Refusals.WithLabelValues(c.row.Path, string(c.row.Role), c.row.File, string(reason))
 }
 
-// counted counts a verifier's error, if there is one, and returns it.
-func (c *Check) counted(err error) error {
-	if err != nil {
-		c.refusals(trust.ReasonOf(err)).Inc()
-	}
+// refused counts a verifier's error, and returns it.
+func (c *Check) refused(err error, _ []*x509.Certificate, _ string) error {
+	c.refusals(trust.ReasonOf(err)).Inc()
 	return err
 }
 
@@ -158,8 +215,10 @@ func (c *Check) Close() {
 	for _, cancel := range c.cancels {
 		cancel()
 	}
-	if _, stays := scope.Value[checked](c.config.Successor()).rows.Load(c.row); !stays {
+	if !slices.ContainsFunc(scope.Value[servers](c.config.Successor()).checks, func(next *Check) bool { return next.row == c.row }) {
 		Refusals.DeletePartialMatch(prometheus.Labels{"path": c.row.Path, "file": c.row.File})
 	}
 	c.handle.Close()
+	c.retired.Store(true)
+	sweeper.wake()
 }

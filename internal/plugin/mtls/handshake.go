@@ -1,22 +1,52 @@
 package mtls
 
 import (
+	"context"
 	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"slices"
 	"time"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
+
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
 // JoinPolicy ties the check to the connection policy that is loading its verifier.
-func (c *Check) JoinPolicy(ctx caddy.Context) error {
-	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	policy := policyInProvisioning(server)
-	if policy != nil {
-		c.hook(policy.TLSConfig)
+func (c *Check) JoinPolicy() error {
+	c.policy = policyInProvisioning(c.server)
+	if c.policy == nil {
+		c.warn(func() string { return noNames + "that works only in Caddy's HTTP server" })
+		return nil
 	}
-	return c.nameCAs(server, policy)
+	config, s := c.policy.TLSConfig, scope.Value[servers](c.config)
+	if config.ClientCAs != nil {
+		return fmt.Errorf("%s: a trust_pool beside the verifier would refuse the clients of any CA that is added; remove it, and put its CAs in the mount", c.row.Path)
+	}
+	// In these modes Go would first verify against the system's CAs.
+	switch config.ClientAuth {
+	case tls.RequireAndVerifyClientCert:
+		config.ClientAuth = tls.RequireAnyClientCert
+	case tls.VerifyClientCertIfGiven:
+		config.ClientAuth = tls.RequestClientCert
+	}
+	c.hook(config, len(c.policy.ClientAuthentication.VerifiersRaw) > 1)
+	if err := s.followRequests(c.server); err != nil {
+		return err
+	}
+	if len(s.checks) > 1 && s.checks[len(s.checks)-2].policy == c.policy {
+		return nil // of two verifiers, the first names its CAs
+	}
+	return c.nameCAs()
+}
+
+// warn adds to the mount's warnings while the config runs.
+func (c *Check) warn(warning func() string) {
+	c.config.AfterCommit(func(running context.Context) {
+		context.AfterFunc(running, c.handle.Source.AddWarning(warning))
+	})
 }
 
 // policyInProvisioning returns the policy whose verifiers are being loaded, or
@@ -25,7 +55,7 @@ func policyInProvisioning(server *caddyhttp.Server) (found *caddytls.ConnectionP
 	if server == nil {
 		return nil
 	}
-	for _, policy := range server.TLSConnPolicies { // its spare copies come before it
+	for _, policy := range server.TLSConnPolicies { // its copy comes before it
 		if auth := policy.ClientAuthentication; policy.TLSConfig != nil && auth != nil && len(auth.VerifiersRaw) > 0 {
 			found = policy
 		}
@@ -33,37 +63,35 @@ func policyInProvisioning(server *caddyhttp.Server) (found *caddytls.ConnectionP
 	return found
 }
 
-// hook verifies ahead of Caddy's own callback, which in some releases passes
-// verifiers no certificates, or calls them for a client that has none.
-func (c *Check) hook(config *tls.Config) {
+// hook verifies ahead of Caddy's own callback, which is not given the connection,
+// and in some releases passes verifiers no certificates.
+func (c *Check) hook(config *tls.Config, hasOthers bool) {
 	next := config.VerifyConnection
-	c.hooked = next != nil
-	if !c.hooked {
-		return
-	}
 	config.VerifyConnection = func(state tls.ConnectionState) error {
-		if len(state.PeerCertificates) == 0 {
-			return next(state)
+		if len(state.PeerCertificates) > 0 { // the mode says whether a client needs any
+			v, err := c.admitConnection(&state)
+			if err == nil && hasOthers {
+				state.VerifiedChains, err = v.Verify(state.PeerCertificates, time.Now())
+			}
+			if err != nil {
+				return err
+			}
 		}
-		verifier, err := c.current()
-		if err != nil {
-			return err
-		}
-		if _, err := verifier.AcceptedUntil(state.PeerCertificates, time.Now()); err != nil {
-			return c.counted(err)
+		if next == nil {
+			return nil
 		}
 		return next(state)
 	}
 }
 
-// VerifyClient checks the chain of a handshake.
+// VerifyClient checks the chain of a handshake, unless the hook has.
 func (c *Check) VerifyClient(chain [][]byte) error {
-	if len(chain) == 0 && c.hooked {
-		return nil // the mode says whether a client needs a certificate
+	if c.policy != nil {
+		return nil
 	}
-	verifier, err := c.current()
-	if err != nil {
-		return err
+	certs, err := x509.ParseCertificates(slices.Concat(chain...))
+	if err == nil {
+		_, _, err = c.admit(&tls.ConnectionState{PeerCertificates: certs})
 	}
-	return c.counted(verifier.VerifyClient(chain, time.Now()))
+	return err
 }

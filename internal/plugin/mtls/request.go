@@ -1,67 +1,45 @@
 package mtls
 
 import (
-	"context"
-	"crypto/x509"
+	"crypto/tls"
 	"net/http"
-	"time"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
-// CloseStreams has the requests of a client end when it is refused.
-func (c *Check) CloseStreams(ctx caddy.Context) {
-	trackConnections(ctx)
-	c.streams = newStreamSet(c.current)
+// JoinRoute ties the check to the server that is loading its handler. With
+// closeStreams, the requests of a client end when it is refused.
+func (c *Check) JoinRoute(closeStreams bool) error {
+	c.closeStreams = closeStreams
+	if c.server == nil {
+		return nil
+	}
+	return scope.Value[servers](c.config).followConnections(c.server)
 }
 
 // ServeHTTP passes on the requests of accepted clients.
 func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	verifier, err := c.current()
-	if err != nil {
-		w.Header().Set("Connection", "close")
-		return caddyhttp.Error(http.StatusForbidden, err)
-	}
-	var chain []*x509.Certificate
+	state := r.TLS
 	// Early data of HTTP/3 comes before the client has proven its key.
-	if r.TLS != nil && r.TLS.HandshakeComplete {
-		chain = r.TLS.PeerCertificates
+	if state == nil || !state.HandshakeComplete {
+		state = new(tls.ConnectionState)
 	}
-	until, err := verifier.AcceptedUntil(chain, time.Now())
-	if err != nil {
-		return caddyhttp.Error(http.StatusForbidden, c.counted(err))
+	v, until, err := c.admit(state)
+	if err == nil && c.closeStreams {
+		defer connOf(state).hold(c, v, until, 1).release()
 	}
-	if c.streams == nil {
+	if err == nil {
 		return next.ServeHTTP(w, r)
 	}
-
-	return c.serveUntilRefused(&stream{Chain: chain, Verifier: verifier, Until: until}, w, r, next)
-}
-
-func (c *Check) serveUntilRefused(stream *stream, w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	var cut *cutWriter
-	conn := connectionOf(r)
-	if conn == nil {
-		ctx, cancel := context.WithCancel(r.Context())
-		defer cancel()
-		cut = &cutWriter{ResponseWriter: w, cancel: cancel}
-		w, r = cut, r.WithContext(ctx)
-	}
-	stream.End = func(refusal error) {
-		_ = c.counted(refusal)
-		if cut != nil {
-			cut.interrupt()
-			return
+	// A client that has a new certificate needs a new connection to show it.
+	if conn := connOf(state); conn != nil && trust.ReasonOf(err) != trust.WrongName {
+		closeAfter(w, r)
+		if r.ProtoMajor == 3 {
+			conn.lapse()
 		}
-		// All streams of a connection are one client's, and none survives its end.
-		go conn.Close()
 	}
-	c.streams.Add(stream)
-	defer c.streams.Remove(stream)
-	err := next.ServeHTTP(w, r)
-	if cut != nil && cut.ended.Load() {
-		panic(http.ErrAbortHandler) // a reset keeps the client from taking a part for the whole
-	}
-	return err
+	return caddyhttp.Error(http.StatusForbidden, err)
 }

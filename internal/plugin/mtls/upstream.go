@@ -2,14 +2,17 @@ package mtls
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/http"
-	"time"
+	"net/http/httptrace"
+	"sync"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/quic-go/quic-go"
 	"github.com/quic-go/quic-go/http3"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -33,15 +36,14 @@ type Upstream struct {
 
 // NewUpstream takes a transport that is provisioned.
 func NewUpstream(ctx caddy.Context, template *reverseproxy.HTTPTransport) *Upstream {
-	trackConnections(ctx)
 	u := &Upstream{template: template, replaced: ctx.Done(), unsubscribe: func() {}}
 	u.pools = NewSwitch(func(credentials Credentials) (Pool, error) { return u.newPool(ctx, credentials) })
 	return u
 }
 
 // FollowTrust has upstreams verified against a mount.
-func (u *Upstream) FollowTrust(ctx caddy.Context, o mount.TrustOptions, r Rules, systemRoots bool) (err error) {
-	if u.check, err = Open(ctx, o, r, systemRoots); err == nil {
+func (u *Upstream) FollowTrust(ctx caddy.Context, o mount.TrustOptions, r Rules) (err error) {
+	if u.check, err = Open(ctx, Transport, o, r); err == nil {
 		u.check.subscribe(u.pools.SetTrust)
 	}
 	return err
@@ -103,19 +105,47 @@ func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, er
 			c.Certificates = []tls.Certificate{pair.TLS}
 		}
 		if credentials.Trust != nil {
-			u.verifyWith(c, u.check.newVerifier(credentials.Trust))
+			u.verifyWith(c, credentials.Trust)
 		}
+	}
+	if h3 != nil && u.check != nil {
+		u.followQUIC(h3)
 	}
 	return connectionPool{&clone, h3}, nil
 }
 
-// verifyWith leaves the chain and the host name to crypto/tls, unless peers
-// stands in for the host name. Then the verifier checks the chain.
-func (u *Upstream) verifyWith(c *tls.Config, verifier *trust.Verifier) {
-	c.RootCAs, c.InsecureSkipVerify = verifier.Roots(), len(u.check.rules.Peers) > 0
+// verifyWith leaves the host name to crypto/tls, unless peers stands in for it.
+func (u *Upstream) verifyWith(c *tls.Config, t *trust.Trust) {
+	c.RootCAs, c.InsecureSkipVerify = u.check.verifierOf(t).Roots(), len(u.check.rules.Peers) > 0
 	c.VerifyConnection = func(state tls.ConnectionState) error {
-		return u.check.counted(verifier.VerifyServer(state.PeerCertificates, state.VerifiedChains, time.Now()))
+		_, err := u.check.admitConnection(&state)
+		return err
 	}
+}
+
+func (u *Upstream) gotConn(info httptrace.GotConnInfo) {
+	if tlsConn, ok := info.Conn.(*tls.Conn); ok {
+		connOf(new(tlsConn.ConnectionState())).attach(func() *socket { return socketOf(tlsConn, u.retire()) })
+	}
+}
+
+func (u *Upstream) followQUIC(h3 *http3.Transport) {
+	dial := h3.Dial
+	if dial == nil {
+		dial = quic.DialAddrEarly
+	}
+	h3.Dial = func(ctx context.Context, address string, tlsConfig *tls.Config, config *quic.Config) (*quic.Conn, error) {
+		q, err := dial(ctx, address, tlsConfig, config)
+		if err == nil {
+			go attachQUIC(q, u.retire())
+		}
+		return q, err
+	}
+}
+
+// retire returns a function that has new requests use new connections.
+func (u *Upstream) retire() func() {
+	return sync.OnceFunc(func() { u.pools.change(func() {}) })
 }
 
 type connectionPool struct {
@@ -138,14 +168,16 @@ func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 	select {
 	case <-u.replaced:
 		if err := u.refreshCredentials(); err != nil {
-			closeConnection(req)
 			return nil, err
 		}
 	default:
 	}
+	if u.check != nil {
+		req = req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{GotConn: u.gotConn}))
+	}
 	resp, err := u.pools.RoundTrip(req)
 	if refusal, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && u.check != nil {
-		_ = u.check.counted(refusal) // crypto/tls refused before the verifier was asked
+		_ = u.check.refused(refusal, refusal.UnverifiedCertificates, req.URL.Hostname()) // crypto/tls refused before the verifier was asked
 	}
 	return resp, err
 }

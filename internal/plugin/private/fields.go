@@ -60,11 +60,6 @@ func HTTP3Transport(transport *reverseproxy.HTTPTransport) (*http3.Transport, er
 	return *h3, nil
 }
 
-// Matchers returns where a provisioned policy keeps its matchers.
-func Matchers(policy *caddytls.ConnectionPolicy) (*[]caddytls.ConnectionMatcher, error) {
-	return field[[]caddytls.ConnectionMatcher](policy, "matchers")
-}
-
 // LeaveUnmanaged keeps automatic HTTPS from obtaining a certificate for a host.
 func LeaveUnmanaged(app *caddyhttp.App, host string) error {
 	managed, err := field[map[string]struct{}](app, "allCertDomains")

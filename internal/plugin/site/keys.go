@@ -28,13 +28,13 @@ func (s *serverSites) indexPolicies(policies caddytls.ConnectionPolicies) {
 	}
 	s.policies = make(map[string]orderedPolicy)
 	for place, p := range slices.Backward(policies) {
-		matchers, err := private.Matchers(p)
-		if err != nil || len(*matchers) > 1 {
+		matchers := private.OwnMatchers(p)
+		if len(matchers) > 1 {
 			continue
 		}
 		names := []string{""}
-		if len(*matchers) == 1 {
-			byName, ok := (*matchers)[0].(*caddytls.MatchServerName)
+		if len(matchers) == 1 {
+			byName, ok := matchers[0].(*caddytls.MatchServerName)
 			if !ok {
 				continue
 			}

@@ -5,43 +5,45 @@ import (
 	"crypto/x509"
 )
 
-// An edition is a list in force, with what the bundle has proven about it.
-type edition struct {
+// A list is a CRL in force, with what is known of its signer.
+type list struct {
 	*CRL
-	// file is where the list was last seen.
-	file string
-	// signer is the CA that signed the list, if it is or was in the bundle.
-	signer *x509.Certificate
-	// signerChain is the signer and its issuers, as far as any bundle has had them.
-	signerChain []*x509.Certificate
-	// damaged is set if the signature does not fit the CA that the list names.
-	// Such a list still revokes while it is on disk, and lifts nothing.
+	// file is where it was last seen, and onDisk is set while it is there.
+	file   string
+	onDisk bool
+	// signer is nil until a certificate proves the list, or shows it to be damaged.
+	signer  *x509.Certificate
+	origin  origin
 	damaged bool
-	// foundLate is set if that showed only when the CA joined the bundle. Good
-	// editions may have been dropped for this one, so it stays until it is replaced.
-	foundLate bool
 	// adopted is set for a list that was read only under earlier options.
 	adopted bool
-	// baseless is set for a delta whose complete list is not in force.
-	baseless bool
-	// latest is set if the list is undamaged, and none claims to replace it.
-	latest bool
 }
 
+// An origin says how a list's signer is known.
+type origin string
+
+const (
+	bundled   origin = "bundled"
+	presented origin = "presented"
+	// departed is a CA that is no longer trusted. Peers may still bring it, cross-signed.
+	departed origin = "departed"
+)
+
+func (e list) proven() bool { return e.signer != nil && !e.damaged }
+
 // equal leaves out the file, which bears on no peer.
-func (e edition) equal(other edition) bool {
-	return e.id == other.id && e.signer.Equal(other.signer) &&
-		e.damaged == other.damaged && e.adopted == other.adopted && e.baseless == other.baseless && e.latest == other.latest
+func (e list) equal(other list) bool {
+	return e.id == other.id && e.signer.Equal(other.signer) && e.origin == other.origin && e.damaged == other.damaged
 }
 
 // sameScope reports whether two lists speak of the same certificates, going by names.
-func (e edition) sameScope(other edition) bool {
+func (e list) sameScope(other list) bool {
 	return e.issuer == other.issuer && e.scope.key == other.scope.key
 }
 
 // sameSeries also asks for the same key. Many CAs keep one list for each of
 // their keys, so the list of one key must not lift what another's revokes.
-func (e edition) sameSeries(other edition) bool {
+func (e list) sameSeries(other list) bool {
 	switch {
 	case !e.sameScope(other):
 		return false
@@ -52,7 +54,7 @@ func (e edition) sameSeries(other edition) bool {
 }
 
 // compare orders two lists by number and by date. A missing number agrees with the date.
-func (e edition) compare(other edition) (byNumber, byDate int) {
+func (e list) compare(other list) (byNumber, byDate int) {
 	byDate = e.ThisUpdate.Compare(other.ThisUpdate)
 	if e.Number == nil || other.Number == nil {
 		return byDate, byDate
@@ -60,19 +62,19 @@ func (e edition) compare(other edition) (byNumber, byDate int) {
 	return e.Number.Cmp(other.Number), byDate
 }
 
-func (e edition) laterThan(other edition) bool {
+func (e list) laterThan(other list) bool {
 	byNumber, byDate := e.compare(other)
 	return byNumber+byDate > 0
 }
 
 // contradicts reports whether number and date disagree on which list is later.
-func (e edition) contradicts(other edition) bool {
+func (e list) contradicts(other list) bool {
 	byNumber, byDate := e.compare(other)
 	return byNumber*byDate < 0 && e.sameSeries(other) && (e.base == nil) == (other.base == nil)
 }
 
-// replaces reports whether e claims to make old needless.
-func (e edition) replaces(old edition) bool {
+// supersedes reports whether e claims to make old needless.
+func (e list) supersedes(old list) bool {
 	switch {
 	case e.damaged || !e.sameSeries(old):
 		return false
@@ -84,20 +86,12 @@ func (e edition) replaces(old edition) bool {
 		return e.laterThan(old)
 	}
 	// A delta on a later base leaves out what that base has taken in.
-	return old.base != nil && e.laterThan(old) && (!e.baseless || e.base.Cmp(old.base) <= 0)
+	return old.base != nil && e.laterThan(old) && e.base.Cmp(old.base) <= 0
 }
 
 // buildsOn reports whether e is a delta that may be combined with a complete
 // list (RFC 5280 §5.2.4).
-func (e edition) buildsOn(complete edition) bool {
+func (e list) buildsOn(complete list) bool {
 	return e.base != nil && complete.base == nil && !e.damaged && e.sameSeries(complete) &&
 		e.Number != nil && complete.Number != nil && complete.Number.Cmp(e.base) >= 0 && e.laterThan(complete)
-}
-
-// sharesSigner reports whether the key that signed e also stands behind old.
-func (e edition) sharesSigner(old edition, signer *x509.Certificate) bool {
-	if old.signer != nil {
-		return sameKey(old.signer, signer)
-	}
-	return len(old.keyID) > 0 && bytes.Equal(e.keyID, old.keyID) || old.signature.fits(signer)
 }

@@ -1,0 +1,71 @@
+package trust
+
+import (
+	"bytes"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+)
+
+// Stored are lists in force, as a restart or a reload hands them on.
+type Stored struct{ lists []list }
+
+// Adopted returns the lists of a mount that had the same bundle and other options.
+func (t *Trust) Adopted() Stored {
+	lists := slices.Clone(t.lists)
+	for i := range lists {
+		lists[i].adopted = true
+	}
+	return Stored{lists}
+}
+
+// With joins two sets.
+func (s Stored) With(other Stored) Stored { return Stored{slices.Concat(s.lists, other.lists)} }
+
+// Encode returns, as PEM, the lists in force and those of stored that they do not
+// replace, which another replica may have written. A signer follows its list.
+func (t *Trust) Encode(stored Stored, now time.Time) (text []byte) {
+	lists := t.settle(offer(slices.Concat(t.lists, stored.lists), nil), now).lists
+	slices.SortFunc(lists, func(a, b list) int { return bytes.Compare(a.id[:], b.id[:]) })
+	for _, l := range lists {
+		if l.damaged {
+			continue
+		}
+		// The text before a block is no part of it, so openssl reads the value as it is.
+		text = fmt.Appendf(text, "list %q %q %t\n%s", l.file, l.origin, l.adopted, pem.EncodeToMemory(&pem.Block{Type: "X509 CRL", Bytes: l.der}))
+		if l.signer != nil {
+			text = append(text, certfile.EncodeChain(l.signer, nil)...)
+		}
+	}
+	return text
+}
+
+// Decode undoes Encode.
+func Decode(text []byte) (s Stored, err error) {
+	for len(text) > 0 {
+		var l list
+		line, _, _ := bytes.Cut(text, []byte("\n"))
+		block, rest := pem.Decode(text)
+		switch {
+		case block == nil:
+			err = errors.New("is cut short")
+		case block.Type == "CERTIFICATE" && len(s.lists) > 0:
+			s.lists[len(s.lists)-1].signer, err = x509.ParseCertificate(block.Bytes)
+		default:
+			if _, err = fmt.Sscanf(string(line), "list %q %q %t", &l.file, &l.origin, &l.adopted); err == nil {
+				l.CRL, err = parseCRL(block.Bytes)
+			}
+			s.lists = append(s.lists, l)
+		}
+		if err != nil {
+			return Stored{}, err
+		}
+		text = rest
+	}
+	return s, nil
+}

@@ -1,0 +1,124 @@
+package mtls
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/quic-go/quic-go"
+	"github.com/quic-go/quic-go/http3"
+
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+)
+
+// clients has the TCP connections of the followed servers, from a net.Conn to a *client.
+var clients sync.Map
+
+type client struct {
+	tls *tls.Conn
+	// asked is set once a sweep has asked for the TLS state, and attached once that is known.
+	asked, attached atomic.Bool
+	conn            atomic.Pointer[conn]
+}
+
+// servers are those of one config whose connections are followed.
+type servers struct {
+	// followed has them all, with whether their requests are counted.
+	followed map[*caddyhttp.Server]bool
+	checks   []*Check
+}
+
+// followConnections has a server that is being provisioned tell us its sockets.
+func (s *servers) followConnections(server *caddyhttp.Server) error {
+	if _, known := s.followed[server]; known || len(server.TLSConnPolicies) == 0 {
+		return nil
+	}
+	if s.followed == nil {
+		s.followed = make(map[*caddyhttp.Server]bool)
+	}
+	s.followed[server] = false
+	server.RegisterConnState(noteState)
+	return private.OnQUICConnection(server, func(q *quic.Conn) { go attachQUIC(q, nil) })
+}
+
+// followRequests also counts its requests. Its routes must be compiled.
+func (s *servers) followRequests(server *caddyhttp.Server) error {
+	if err := s.followConnections(server); err != nil || s.followed[server] {
+		return err
+	}
+	s.followed[server] = true
+	return private.WrapRoutes(server, func(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+		if c := connOf(r.TLS); c != nil {
+			return c.serve(w, r, next)
+		}
+		return next.ServeHTTP(w, r)
+	})
+}
+
+func noteState(netConn net.Conn, state http.ConnState) {
+	if state == http.StateNew {
+		if tlsConn := private.TLSConn(netConn); tlsConn != nil {
+			clients.Store(netConn, &client{tls: tlsConn})
+		}
+		return
+	}
+	value, known := clients.Load(netConn)
+	if !known {
+		return
+	}
+	c := value.(*client)
+	if !c.attached.Load() { // the handshake is over by now
+		c.attach()
+	}
+	if state == http.StateClosed || state == http.StateHijacked {
+		clients.Delete(netConn)
+	}
+	if state == http.StateClosed {
+		c.conn.Load().forget()
+	}
+}
+
+// attach waits for a handshake that is under way.
+func (c *client) attach() {
+	state := c.tls.ConnectionState()
+	if state.HandshakeComplete || len(state.PeerCertificates) > 0 {
+		c.conn.Store(connOf(&state))
+		c.conn.Load().attach(func() *socket { return socketOf(c.tls, nil) })
+		c.attached.Store(true)
+	}
+}
+
+// attachNewClients is for those that have shaken hands, and sent nothing yet.
+func attachNewClients() {
+	for _, value := range clients.Range {
+		if c := value.(*client); !c.attached.Load() && !c.asked.Swap(true) {
+			go func() {
+				defer c.asked.Store(false)
+				c.attach()
+			}()
+		}
+	}
+}
+
+func socketOf(tlsConn *tls.Conn, retire func()) *socket {
+	raw := tlsConn.NetConn()
+	return &socket{func() { _ = raw.Close() }, raw.LocalAddr(), raw.RemoteAddr(), retire} // the peer may have closed it
+}
+
+// attachQUIC returns when the handshake is over.
+func attachQUIC(q *quic.Conn, retire func()) {
+	select {
+	case <-q.HandshakeComplete():
+	case <-q.Context().Done():
+		return
+	}
+	c := connOf(new(q.ConnectionState().TLS))
+	c.attach(func() *socket {
+		context.AfterFunc(q.Context(), c.forget) // this socket does keep its TLS state alive
+		return &socket{func() { _ = q.CloseWithError(quic.ApplicationErrorCode(http3.ErrCodeNoError), "") }, q.LocalAddr(), q.RemoteAddr(), retire}
+	})
+}

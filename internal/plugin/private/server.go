@@ -1,0 +1,106 @@
+package private
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
+	"github.com/quic-go/quic-go"
+	"github.com/quic-go/quic-go/http3"
+)
+
+// WrapRoutes puts a middleware ahead of a server's routes, which must be compiled.
+func WrapRoutes(server *caddyhttp.Server, wrap func(http.ResponseWriter, *http.Request, caddyhttp.Handler) error) error {
+	chain, err := field[caddyhttp.Handler](server, "primaryHandlerChain")
+	if err != nil || *chain == nil {
+		return cmp.Or(err, errUnsupported("it compiles a server's routes later"))
+	}
+	next := *chain
+	*chain = caddyhttp.HandlerFunc(func(w http.ResponseWriter, r *http.Request) error { return wrap(w, r, next) })
+	return nil
+}
+
+// OnQUICConnection calls f for each HTTP/3 connection of a server that has not
+// started. Caddy keeps an HTTP/3 server that is there already.
+func OnQUICConnection(server *caddyhttp.Server, f func(*quic.Conn)) error {
+	h3, err := field[*http3.Server](server, "h3server")
+	for i, address := range server.Listen {
+		protocols := server.Protocols
+		if i < len(server.ListenProtocols) && server.ListenProtocols[i] != nil {
+			protocols = server.ListenProtocols[i]
+		}
+		if parsed, _ := caddy.ParseNetworkAddress(address); err != nil || parsed.IsUnixNetwork() || !slices.Contains(protocols, "h3") {
+			continue
+		}
+		*h3 = &http3.Server{
+			Handler: server, MaxHeaderBytes: server.MaxHeaderBytes,
+			IdleTimeout: cmp.Or(time.Duration(server.IdleTimeout), 5*time.Minute), // Caddy sets its default later
+			ConnContext: func(ctx context.Context, conn *quic.Conn) context.Context {
+				f(conn)
+				return ctx
+			},
+		}
+	}
+	return err
+}
+
+// TLSConn looks through the wrappers of Caddy and its modules, which embed a net.Conn.
+// It returns nil if it finds no TLS.
+func TLSConn(conn net.Conn) *tls.Conn {
+	for value := reflect.ValueOf(conn); value.IsValid() && value.CanInterface(); {
+		if tlsConn, ok := value.Interface().(*tls.Conn); ok {
+			return tlsConn
+		}
+		switch value.Kind() {
+		case reflect.Pointer, reflect.Interface:
+			value = value.Elem()
+		case reflect.Struct:
+			value = value.FieldByName("Conn")
+		default:
+			return nil
+		}
+	}
+	return nil
+}
+
+// Matchers returns where a provisioned policy keeps its matchers.
+func Matchers(policy *caddytls.ConnectionPolicy) (*[]caddytls.ConnectionMatcher, error) {
+	return field[[]caddytls.ConnectionMatcher](policy, "matchers")
+}
+
+// An Observer is a matcher of ours that matches every handshake.
+type Observer struct{ caddytls.ConnectionMatcher }
+
+// OwnMatchers returns those of a provisioned policy, but for observers.
+func OwnMatchers(policy *caddytls.ConnectionPolicy) []caddytls.ConnectionMatcher {
+	matchers, err := Matchers(policy)
+	if err != nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(*matchers), func(m caddytls.ConnectionMatcher) bool {
+		_, ok := m.(Observer)
+		return ok
+	})
+}
+
+// Matches reports whether a policy is for a made-up handshake, which has only a server
+// name and perhaps addresses. A matcher that may need more does not match.
+func Matches(policy *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo) bool {
+	return !slices.ContainsFunc(OwnMatchers(policy), func(m caddytls.ConnectionMatcher) bool {
+		switch m.(type) {
+		case *caddytls.MatchServerName, *caddytls.MatchServerNameRE:
+			return !m.Match(hello)
+		case *caddytls.MatchRemoteIP, *caddytls.MatchLocalIP:
+			return hello.Conn == nil || !m.Match(hello)
+		}
+		return true
+	})
+}
