@@ -33,7 +33,7 @@ func (m *Mount) parse(d *caddyfile.Dispenser) error {
 	if err := m.parseFiles(d); err != nil {
 		return err
 	}
-	err := parseBlock(d, m.parsers(), parsers{
+	err := parseBlock(d, m.parsers(), misplacedTLSOptions(), parsers{
 		"hosts":           list(&m.Hosts),
 		"tags":            list(&m.Tags),
 		"remove_after":    duration(&m.RemoveAfter),
@@ -48,6 +48,17 @@ func (m *Mount) parse(d *caddyfile.Dispenser) error {
 		return directive.WrapErr(err)
 	}
 	return nil
+}
+
+// misplacedTLSOptions are for a tls directive that has been renamed with its block.
+func misplacedTLSOptions() parsers {
+	o := make(parsers)
+	for _, name := range slices.Concat(automationOptions, []string{"alpn", "ciphers", "client_auth", "curves", "insecure_secrets_log", "protocols"}) {
+		o[name] = func(d *caddyfile.Dispenser) error {
+			return d.Errf("%s is an option of tls, which stands beside tls_mount in the site: tls { %s ... }", name, name)
+		}
+	}
+	return o
 }
 
 // parseFiles reads a path, or a certificate and a key as the tls directive does.
@@ -84,9 +95,7 @@ func (m *PairMount) parsers() parsers {
 			return d.Errf("trust is given twice")
 		}
 		m.Trust = new(UpstreamTrust)
-		if d.Args(&m.Trust.Path) && d.NextArg() {
-			return d.ArgErr()
-		}
+		m.Trust.addPaths(d.RemainingArgs())
 		err := parseBlock(d, m.Trust.parsers(), parsers{"system_roots": flag(&m.Trust.SystemRoots)})
 		if err == nil && m.Trust.Path == "" && !m.Trust.SystemRoots {
 			return d.Err("trust needs a path, or system_roots")
@@ -109,14 +118,6 @@ func (m *PairMount) parsers() parsers {
 
 func (t *Timing) parsers() parsers {
 	return parsers{"poll_interval": duration(&t.PollInterval), "poll_only": flag(&t.PollOnly), "settle": duration(&t.Settle)}
-}
-
-// parseMount reads a path and a block of options.
-func parseMount(d *caddyfile.Dispenser, path *string, sets ...parsers) error {
-	if err := text(path)(d); err != nil {
-		return err
-	}
-	return parseBlock(d, sets...)
 }
 
 func parseBlock(d *caddyfile.Dispenser, sets ...parsers) error {

@@ -137,19 +137,21 @@ func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, handler *site.Han
 	return nil
 }
 
+// automationOptions are those of the tls directive that say how certificates are obtained.
+var automationOptions = []string{
+	"ca", "ca_root", "dns", "dns_challenge_override_domain", "dns_ttl", "eab", "force_automate", "get_certificate", "issuer", "key_type", "load",
+	"on_demand", "propagation_delay", "propagation_timeout", "renewal_window_ratio", "resolvers", "reuse_private_keys",
+}
+
 // hasPolicySettings reports whether a tls directive sets more than how certificates
 // are obtained. An option that is not known counts, so that no marker hides it.
 func hasPolicySettings(tls caddyfile.Segment) bool {
-	automation := []string{
-		"ca", "ca_root", "dns", "dns_challenge_override_domain", "dns_ttl", "eab", "force_automate", "get_certificate", "issuer", "key_type", "load",
-		"on_demand", "propagation_delay", "propagation_timeout", "renewal_window_ratio", "resolvers", "reuse_private_keys",
-	}
 	d := caddyfile.NewDispenser(tls)
 	if d.Next(); len(d.RemainingArgs()) == 2 { // a certificate and its key
 		return true
 	}
 	for d.NextBlock(0) {
-		if !slices.Contains(automation, d.Val()) {
+		if !slices.Contains(automationOptions, d.Val()) {
 			return true
 		}
 		d.NextSegment()

@@ -10,7 +10,7 @@ import (
 
 // UnmarshalCaddyfile sets up the verifier from Caddyfile tokens. Syntax:
 //
-//	verifier mount <path> {
+//	verifier mount <paths...> {
 //		bundle        <file or glob>
 //		crl           <file or glob>
 //		peers         <patterns...>
@@ -22,12 +22,12 @@ import (
 //	}
 func (v *Verifier) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
-	return parseMount(d, &v.Path, v.parsers(), v.peerParsers())
+	return v.parse(d, v.peerParsers())
 }
 
 // parseHandler sets up the handler from Caddyfile tokens. Syntax:
 //
-//	tls_mount_verify [<matcher>] <path> {
+//	tls_mount_verify [<matcher>] <paths...> {
 //		<options of the verifier>
 //		close_streams
 //	}
@@ -42,7 +42,7 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 		h.Next() // that went back to the start
 	}
 	handler := new(Handler)
-	if err := parseMount(h.Dispenser, &handler.Path, handler.parsers(), handler.peerParsers(), parsers{"close_streams": flag(&handler.CloseStreams)}); err != nil {
+	if err := handler.parse(h.Dispenser, handler.peerParsers(), parsers{"close_streams": flag(&handler.CloseStreams)}); err != nil {
 		return nil, err
 	}
 	return h.NewRoute(matcher, handler), nil
@@ -51,11 +51,11 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 // UnmarshalCaddyfile sets up the transport from Caddyfile tokens. Syntax:
 //
 //	transport mount {
-//		trust <path> {
+//		trust <paths...> {
 //			<options of the verifier>
 //			system_roots
 //		}
-//		identity <path> {
+//		identity <path> [<key file>] {
 //			certificate   <file>
 //			key           <file>
 //			password_file <file>
@@ -79,10 +79,12 @@ func (t *Transport) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 		switch option := d.Val(); {
 		case option == "trust" && t.Trust == nil:
 			t.Trust = new(UpstreamTrust)
-			err = parseMount(d, &t.Trust.Path, t.Trust.parsers(), t.Trust.peerParsers(), parsers{"system_roots": flag(&t.Trust.SystemRoots)})
+			err = t.Trust.parse(d, t.Trust.peerParsers(), parsers{"system_roots": flag(&t.Trust.SystemRoots)})
 		case option == "identity" && t.Identity == nil:
 			t.Identity = new(PairMount)
-			err = parseMount(d, &t.Identity.Path, t.Identity.parsers())
+			if err = t.Identity.parseFiles(d); err == nil {
+				err = parseBlock(d, t.Identity.parsers())
+			}
 		case option == "trust", option == "identity":
 			err = d.Errf("%s is given twice", option)
 		default:
@@ -108,8 +110,31 @@ func (t *Transport) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	return nil
 }
 
+// parse reads the paths and a block of options.
+func (m *TrustMount) parse(d *caddyfile.Dispenser, more ...parsers) error {
+	m.addPaths(d.RemainingArgs())
+	missing := d.ArgErr()
+	if err := parseBlock(d, append(more, m.parsers())...); err != nil || m.Path != "" && !slices.Contains(m.MorePaths, "") {
+		return err
+	}
+	return missing
+}
+
+func (m *TrustMount) addPaths(paths []string) {
+	if m.Path == "" && len(paths) > 0 {
+		m.Path, paths = paths[0], paths[1:]
+	}
+	m.MorePaths = append(m.MorePaths, paths...)
+}
+
 func (m *TrustMount) parsers() parsers {
 	o := m.Timing.parsers()
+	o["pem_file"] = func(d *caddyfile.Dispenser) error { // as in trust_pool file
+		var paths []string
+		err := list(&paths)(d)
+		m.addPaths(paths)
+		return err
+	}
 	o["bundle"], o["crl"] = text(&m.Bundle), text(&m.CRL)
 	return o
 }

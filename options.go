@@ -67,6 +67,9 @@ type TrustMount struct {
 	// The bundle file, or a directory that holds one. Global placeholders work.
 	Path string `json:"path,omitempty"`
 
+	// Further bundle files or directories, whose CAs are trusted too.
+	MorePaths []string `json:"more_paths,omitempty"`
+
 	// The bundle's name in the directory, or a glob such as `*.pem`.
 	// Default: the first of `ca.crt`, `ca-bundle.crt`,
 	// `service-ca.crt`, `root-cert.pem` and `svid_bundle.pem`.
@@ -132,7 +135,7 @@ func (m PairMount) validate() error {
 }
 
 func (m TrustMount) options() mount.TrustOptions {
-	return mount.TrustOptions{Path: m.Path, Bundle: m.Bundle, CRL: m.CRL, Timing: m.Timing.options()}
+	return mount.TrustOptions{Path: m.Path, MorePaths: m.MorePaths, Bundle: m.Bundle, CRL: m.CRL, Timing: m.Timing.options()}
 }
 
 func (t UpstreamTrust) options() mount.TrustOptions {

@@ -1,9 +1,11 @@
 package certmount
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
+	"path/filepath"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
@@ -16,7 +18,8 @@ import (
 
 // Transport is the `http` transport, with all its options, whose trusted CAs
 // and client certificate follow mounts. After a change, new requests use new
-// connections; those in flight finish on the old ones.
+// connections; those in flight finish on the old ones. It also follows the files of
+// the `http` transport's own client certificate, and of its `file` trust pool.
 type Transport struct {
 	reverseproxy.HTTPTransport
 
@@ -40,7 +43,7 @@ func (Transport) CaddyModule() caddy.ModuleInfo {
 // Provision fails unless the mounts have usable content.
 func (t *Transport) Provision(ctx caddy.Context) error {
 	t.enableTLS()
-	if err := t.validate(); err != nil {
+	if err := errors.Join(t.followStockFiles(), t.validate()); err != nil {
 		return err
 	}
 	if err := t.HTTPTransport.Provision(ctx); err != nil || t.Trust == nil && t.Identity == nil {
@@ -64,6 +67,29 @@ func (t *Transport) enableTLS() {
 	if t.TLS == nil && (t.Trust != nil || t.Identity != nil) {
 		t.TLS = new(reverseproxy.TLSConfig)
 	}
+}
+
+// followStockFiles makes mounts of the files that the http transport would read once.
+func (t *Transport) followStockFiles() (err error) {
+	c := t.TLS
+	if c == nil || slices.Contains(t.Versions, "h2c") {
+		return nil
+	}
+	if t.Identity == nil && c.ClientCertificateFile != "" && c.ClientCertificateKeyFile != "" {
+		t.Identity = &PairMount{Path: c.ClientCertificateFile}
+		t.Identity.Key, err = filepath.Abs(c.ClientCertificateKeyFile)
+		c.ClientCertificateFile, c.ClientCertificateKeyFile = "", ""
+	}
+	var pool struct {
+		Provider string   `json:"provider"`
+		Files    []string `json:"pem_files"`
+	}
+	_ = json.Unmarshal(c.CARaw, &pool) // Caddy reports the error
+	if t.Trust == nil && pool.Provider == "file" && len(pool.Files) > 0 && !c.InsecureSkipVerify {
+		t.Trust, c.CARaw = new(UpstreamTrust), nil
+		t.Trust.addPaths(pool.Files)
+	}
+	return err
 }
 
 // validate refuses what would leave a mount without effect.

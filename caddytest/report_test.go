@@ -207,8 +207,8 @@ func TestRoutes(t *testing.T) {
 		code          int
 		answer        string
 	}{
-		{"GET", "/certmount/status", 200, `{"mounts":[],"ready":true}`},
-		{"POST", "/certmount/reload", 200, `{"mounts":[],"ready":true}`},
+		{"GET", "/certmount/status", 200, `{"mounts":[],"ready":true,"version":"v0.3.0"}`},
+		{"POST", "/certmount/reload", 200, `{"mounts":[],"ready":true,"version":"v0.3.0"}`},
 		{"POST", "/certmount/status", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/reload", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/status?path=/none", 404, `{"error":"no mount has the path`},

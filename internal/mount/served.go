@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
@@ -132,4 +133,21 @@ func (m *Pair) SetCacheLocked(locked bool) {
 	defer m.mu.Unlock()
 	m.cacheLocked = locked
 	m.decide()
+}
+
+// Check says whether the pair works for one name.
+func (s *Served) Check(name string, now time.Time) policy.Verdict {
+	m := s.Mount
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	d := m.demands()
+	d.Allow = slices.DeleteFunc(slices.Clone(d.Allow), func(r fault.Reason) bool { return r == fault.LostName })
+	if s.Standing == Retained {
+		d.LastGood = policy.LastGood{}
+	}
+	v := policy.Check(s.Offer, d.ForName(name), now)
+	if m.offers.bootstrap != nil {
+		v.Faults = slices.Insert(v.Faults, 0, fault.New(fault.Temporary, "", "this is the self-signed bootstrap certificate").Fix("deliver a real one"))
+	}
+	return v
 }

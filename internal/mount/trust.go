@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,6 +25,7 @@ const patience = 300 * time.Millisecond
 // TrustOptions configure a Trust.
 type TrustOptions struct {
 	Path, Bundle, CRL string
+	MorePaths         []string
 	Timing
 	// Optional lets the mount serve no CAs until its first good bundle.
 	Optional bool
@@ -36,7 +38,9 @@ type TrustOptions struct {
 }
 
 // MountKey returns the key of the mount.
-func (o TrustOptions) MountKey() Key { return Key{status.RoleTrust, o.Path, o.Bundle, o.CRL} }
+func (o TrustOptions) MountKey() Key {
+	return Key{status.RoleTrust, o.Path, o.Bundle, strings.Join(append([]string{o.CRL}, o.MorePaths...), "\x00")}
+}
 
 // A Trust is a mount of CAs and revocation lists.
 type Trust struct {
@@ -70,7 +74,7 @@ type Trust struct {
 // NewTrust returns a mount that is yet to start. It inherits from old, which may
 // be nil and otherwise has the same key.
 func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
-	m := &Trust{env: env, options: options, plan: layout.TrustPlan{Bundle: options.Bundle, CRL: options.CRL}}
+	m := &Trust{env: env, options: options, plan: layout.TrustPlan{Bundle: options.Bundle, CRL: options.CRL, MorePaths: options.MorePaths}}
 	m.files[bundles].candidate.Bundles = []trust.BundleFile{{Fault: errUnread}}
 	if old != nil {
 		old.mu.Lock()
@@ -257,7 +261,11 @@ func (m *Trust) decide() {
 		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
 		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
 	}
-	m.env.reportAll(m.state.record(outcome, transition{replaced: d.Serve != old && !d.Serve.SameFiles(old), renewed: old != nil}, now), m.describe)
+	changes := m.state.record(outcome, transition{replaced: d.Serve != old && !d.Serve.SameFiles(old), renewed: old != nil}, now)
+	if len(changes) > 0 && changes[0].Kind == status.Rotated {
+		changes[0].Added, changes[0].Removed = d.Serve.Beyond(old), old.Beyond(d.Serve)
+	}
+	m.env.reportAll(changes, m.describe)
 }
 
 // systemRoots returns nil unless the mount is used beside the system's CAs.

@@ -104,6 +104,7 @@ func (f *trustFiles) parse(selection layout.TrustSelection, snap *snapshot.Snaps
 	if f.part == bundles {
 		for _, file := range files {
 			parsed := trust.ParseBundleFile(file)
+			parsed.Required = !glob
 			parsed.Foreign = glob && parsed.Fault != nil && certfile.HoldsNoCA(file)
 			if parsed.Foreign && !certfile.HoldsNoCRL(file) {
 				parsed.Lists = trust.ParseListFile(file)

@@ -23,6 +23,8 @@ type Change struct {
 	Status      Status
 	Warning     string // for Warned and Expired
 	Directories int    // for Following
+	// Added and Removed are the subjects of CAs, for a trust mount that has Rotated.
+	Added, Removed []string
 	// Digest identifies the files. It shows when two mounts of one directory
 	// report the same change.
 	Digest [sha256.Size]byte

@@ -27,6 +27,8 @@ type TrustPlan struct {
 	Bundle string
 	// CRL is named by the configuration, or empty for the defaults.
 	CRL string
+	// MorePaths are further bundle files or directories.
+	MorePaths []string
 
 	volume snapshot.Volume // of a glob of bundles
 }
@@ -44,6 +46,28 @@ type TrustSelection struct {
 
 // ReadBundles reads the files of CAs.
 func (p TrustPlan) ReadBundles(s *snapshot.Snapshot) TrustSelection {
+	sel := p.readOwnBundles(s)
+	if len(p.MorePaths) > 0 && sel.Plan.Bundle == "" {
+		sel = sel.Plan.readOne(s, bundleNames[0], certfile.MaxBundleFile) // for its fault
+	}
+	for _, path := range p.MorePaths {
+		if kind, _, _ := s.Stat(path); kind.IsDir() {
+			names := bundleNames
+			if own := sel.Plan.Bundle; own != s.Path() {
+				names = append([]string{own}, names...)
+			}
+			path = filepath.Join(path, names[max(0, slices.IndexFunc(names, func(name string) bool { return s.Exists(filepath.Join(path, name)) }))])
+		}
+		if isPattern(s, path) {
+			sel.Names = append(sel.Names, p.readMatches(s, certfile.MaxBundleFile, false, path).Names...)
+		} else {
+			sel.Names = append(sel.Names, p.readOne(s, path, certfile.MaxBundleFile).Names...)
+		}
+	}
+	return sel
+}
+
+func (p TrustPlan) readOwnBundles(s *snapshot.Snapshot) TrustSelection {
 	p = p.locate(s)
 	for _, name := range bundleNames {
 		if p.Bundle == "" && s.Exists(name) {
@@ -76,9 +100,22 @@ func (p TrustPlan) ReadLists(s *snapshot.Snapshot) TrustSelection {
 	} else if p.CRL != "" {
 		return p.readOne(s, name, certfile.MaxCRLFile)
 	}
+	sel, dirs := p.readDefaultLists(s, p.beside(s.Path(), ".")), []string{Absolute(s.Path(), p.beside(s.Path(), "."))}
+	for _, dir := range p.MorePaths {
+		if kind, _, _ := s.Stat(dir); !kind.IsDir() {
+			dir = filepath.Dir(dir)
+		}
+		if !slices.Contains(dirs, dir) {
+			sel.Names, dirs = append(sel.Names, p.readDefaultLists(s, dir).Names...), append(dirs, dir)
+		}
+	}
+	return sel
+}
+
+func (p TrustPlan) readDefaultLists(s *snapshot.Snapshot, dir string) TrustSelection {
 	patterns := slices.Clone(defaultLists)
 	for i, name := range patterns {
-		patterns[i] = p.beside(s.Path(), name)
+		patterns[i] = filepath.Join(dir, name)
 	}
 	sel := p.readMatches(s, certfile.MaxCRLFile, true, patterns...)
 	for _, name := range patterns[:2] { // in a directory that cannot be listed

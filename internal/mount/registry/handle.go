@@ -36,7 +36,11 @@ func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, keeper *store
 	stored := keeper.Pair(o)
 	h, err := openWithTrust(ctx, s, o, keeper, stored.HasWorked, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
 		m := mount.NewPair(env, o, old)
-		return m, stored.Start(ctx, m)
+		if err := stored.Start(ctx, m); err == nil || !s.Lenient {
+			return m, err
+		}
+		m.StartDegraded()
+		return m, nil
 	})
 	if err == nil {
 		stored.Follow(h.Source)
@@ -62,6 +66,7 @@ func (s *Scope) OpenGlob(ctx context.Context, o mount.PairOptions, keeper *store
 
 // OpenTrust fails if the mount has no usable bundle.
 func (s *Scope) OpenTrust(ctx context.Context, o mount.TrustOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Trust], error) {
+	o.Degraded = o.Degraded || s.Lenient
 	stored := keeper.Trust(o)
 	h, err := open(s, o, report, func(env mount.Env, old *mount.Trust) (*mount.Trust, error) {
 		env.ActiveTrusts = s.registry.activeTrusts

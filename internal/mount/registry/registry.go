@@ -80,6 +80,9 @@ func (e *entry) referenceOf(s *Scope) *reference {
 // A Scope is one config. It is loading until it is committed, and then active
 // until another is. One whose load fails is never committed.
 type Scope struct {
+	// Lenient has a mount with nothing to serve open all the same, so that its status says why.
+	Lenient bool
+
 	registry  *Registry
 	committed chan struct{}
 	// eager is set for a scope that reports while it is loading.
@@ -153,12 +156,23 @@ func sharedNames(a, b options) (count int) {
 }
 
 // Sources returns those of the active scope.
-func (r *Registry) Sources() (sources []Source) {
+func (r *Registry) Sources() []Source {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	return r.sourcesOf(r.active)
+}
+
+// Sources returns those that the scope has opened.
+func (s *Scope) Sources() []Source {
+	s.registry.mu.Lock()
+	defer s.registry.mu.Unlock()
+	return s.registry.sourcesOf(s)
+}
+
+func (r *Registry) sourcesOf(s *Scope) (sources []Source) {
 	for _, entries := range r.entries {
 		for _, e := range entries {
-			if e.source != nil && e.referenceOf(r.active) != nil {
+			if e.source != nil && e.referenceOf(s) != nil {
 				sources = append(sources, e.source)
 			}
 		}

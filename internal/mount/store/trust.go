@@ -17,7 +17,7 @@ type Trust struct {
 
 // Trust returns the record of a mount.
 func (k *Keeper) Trust(o mount.TrustOptions) *Trust {
-	return &Trust{value: k.value("crls", o.Path, o.Bundle, o.CRL)}
+	return &Trust{value: k.value("crls", o.Path, append([]string{o.Bundle, o.CRL}, o.MorePaths...)...)}
 }
 
 func (t *Trust) load(ctx context.Context) (text []byte, stored trust.Stored, err error) {

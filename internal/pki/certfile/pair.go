@@ -264,8 +264,11 @@ func Permits(cert *x509.Certificate, role status.Role) bool {
 		slices.Contains(cert.ExtKeyUsage, usage) || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageAny)
 }
 
-// ParseChain reads certificates that are in order, with no key.
+// ParseChain reads certificates in the order of their file, and passes over any key.
 func ParseChain(file File) ([]*x509.Certificate, *fault.Fault) {
 	c := newOpener(nil).open(file)
+	if c.fault != nil {
+		c = newOpener(nil).open(onlyBlocks(file, kindCertificate))
+	}
 	return c.certs, c.faultAs(kindCertificate)
 }

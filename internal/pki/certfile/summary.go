@@ -16,11 +16,11 @@ func Summarize(cert *x509.Certificate) *status.Summary {
 	}
 	sum := sha256.Sum256(cert.Raw)
 	return &status.Summary{
-		Serial:    cert.SerialNumber.Text(16),
+		Serial:    fault.Brief(cert.SerialNumber.Text(16)),
 		SHA256:    hex.EncodeToString(sum[:]),
-		Subject:   fault.Printable(cert.Subject.String()),
-		Names:     status.Printable(Names(cert)),
-		Issuer:    fault.Printable(cert.Issuer.String()),
+		Subject:   fault.Brief(cert.Subject.String()),
+		Names:     brief(Names(cert)),
+		Issuer:    fault.Brief(cert.Issuer.String()),
 		KeyType:   KeyType(cert),
 		NotBefore: cert.NotBefore,
 		NotAfter:  cert.NotAfter,
@@ -37,6 +37,13 @@ func SummarizePair(pair *Pair) *status.Summary {
 		return nil
 	}
 	s := Summarize(pair.Leaf())
-	s.Chain = status.Printable(pair.ExtraSubjects())
+	s.Chain = brief(pair.ExtraSubjects())
 	return s
+}
+
+func brief(texts []string) []string {
+	for i, text := range texts {
+		texts[i] = fault.Brief(text)
+	}
+	return texts
 }

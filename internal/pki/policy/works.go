@@ -69,6 +69,12 @@ type Demands struct {
 	LastGood LastGood
 }
 
+// ForName returns the demands of a handshake for one name.
+func (d Demands) ForName(name string) *Demands {
+	d.Hosts, d.Adopted, d.Sites, d.Covered = nil, nil, [][]string{{name}}, func(string) bool { return false }
+	return &d
+}
+
 // A Verdict says whether a pair works.
 type Verdict struct {
 	// Faults are all the reasons that are not allowed, the gravest first.

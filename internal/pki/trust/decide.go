@@ -18,6 +18,8 @@ type BundleFile struct {
 	// Foreign is set if a glob found the file, and it holds other things than
 	// CAs. That is a fault only if it used to hold some.
 	Foreign bool
+	// Required is set for a file whose fault fails a start, whatever the others hold.
+	Required bool
 	// Withdrawn is set for a glob whose directory is there, and has no match.
 	Withdrawn bool
 	// Lists are those inside the file.
@@ -98,7 +100,8 @@ type Decision struct {
 func Decide(c Candidate, served *Trust, stored Stored, o Options, now time.Time) Decision {
 	last := cmp.Or(served, new(Trust))
 	files, faults := chooseCAs(c.Bundles, last.files, o.OptionalBundle, now)
-	if served == nil && len(files) == 0 && len(faults) > 0 {
+	isFatal := func(file BundleFile) bool { return file.Required && slices.Contains(faults, file.Fault) }
+	if served == nil && len(faults) > 0 && (len(files) == 0 || slices.ContainsFunc(c.Bundles, isFatal)) {
 		return Decision{Fault: faults[0]}
 	}
 	next, held := last, slices.Concat(last.lists, stored.lists)

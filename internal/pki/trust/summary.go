@@ -1,6 +1,7 @@
 package trust
 
 import (
+	"cmp"
 	"crypto/x509"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -28,4 +29,14 @@ func Summarize(cas []*x509.Certificate, lists []*CRL) *status.Summary {
 		s.CRLs = append(s.CRLs, c)
 	}
 	return s
+}
+
+// Beyond returns the subjects of the CAs that another trust lacks. Either may be nil.
+func (t *Trust) Beyond(other *Trust) (subjects []string) {
+	for _, ca := range cmp.Or(t, new(Trust)).CAs {
+		if other == nil || !other.has(ca) {
+			subjects = append(subjects, fault.Brief(ca.Subject.String()))
+		}
+	}
+	return subjects
 }

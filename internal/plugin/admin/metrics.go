@@ -18,6 +18,8 @@ var (
 	listsDueMetric   = newMetric("crl_next_update_timestamp_seconds", "The earliest next update of the mount's revocation lists. Absent if it has none.")
 	servingMetric    = newMetric("serving", "1 while what the mount serves works, else 0.")
 	staleMetric      = newMetric("stale", "1 while the mount serves its last good content instead of its files.")
+	infoMetric       = newMetric("info", "1, with the certificate that the mount serves.", "serial", "sha256", "issuer")
+	warningsMetric   = newMetric("warnings", "The number of the mount's warnings.")
 	rotationsMetric  = newMetric("rotations_total", "Times that the mount replaced what it serves.")
 	rejectionsMetric = newMetric("rejections_total", "Updates that the mount refused.", "reason")
 )
@@ -45,7 +47,7 @@ func RegisterMetrics(ctx caddy.Context) error {
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
 	for _, metric := range []*prometheus.Desc{
-		servingMetric, notAfterMetric, notBeforeMetric, listsDueMetric, staleMetric, rotationsMetric, rejectionsMetric,
+		servingMetric, notAfterMetric, notBeforeMetric, listsDueMetric, staleMetric, infoMetric, warningsMetric, rotationsMetric, rejectionsMetric,
 	} {
 		out <- metric
 	}
@@ -68,6 +70,10 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 		}
 		send(servingMetric, prometheus.GaugeValue, oneIf(s.Serving))
 		send(staleMetric, prometheus.GaugeValue, oneIf(s.State == status.Stale))
+		send(warningsMetric, prometheus.GaugeValue, float64(len(s.Warnings)))
+		if s.Served != nil && s.Role != status.RoleTrust {
+			send(infoMetric, prometheus.GaugeValue, 1, s.Served.Serial, s.Served.SHA256, s.Served.Issuer)
+		}
 		send(rotationsMetric, prometheus.CounterValue, float64(s.Rotations))
 		for reason, count := range s.Rejections {
 			send(rejectionsMetric, prometheus.CounterValue, float64(count), string(reason))

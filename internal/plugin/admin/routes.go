@@ -9,7 +9,11 @@ import (
 	"fmt"
 	"net/http"
 	"path/filepath"
+	"reflect"
+	"runtime/debug"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -27,12 +31,14 @@ import (
 
 // The routes.
 const (
-	StatusRoute = "/certmount/status"
-	ReloadRoute = "/certmount/reload"
+	StatusRoute  = "/certmount/status"
+	ReloadRoute  = "/certmount/reload"
+	ExplainRoute = "/certmount/explain"
 )
 
 // API shows the mounts at /certmount/status, and has them read their
 // files at /certmount/reload. Both take ?path= to pick a mount or a glob.
+// /certmount/explain says which certificate a name gets, or why a peer is refused.
 type API struct{}
 
 // A MountList is the answer of both routes, and the output of --json.
@@ -40,6 +46,8 @@ type MountList struct {
 	Mounts []status.Status `json:"mounts"`
 	// Ready is the answer of the readiness probe.
 	Ready bool `json:"ready"`
+	// Version is that of the plugin.
+	Version string `json:"version"`
 }
 
 // CaddyModule returns the Caddy module information.
@@ -63,17 +71,14 @@ func (API) Routes() []caddy.AdminRoute {
 	return []caddy.AdminRoute{
 		{Pattern: StatusRoute, Handler: listMounts(http.MethodGet, func(context.Context, string) {})},
 		{Pattern: ReloadRoute, Handler: listMounts(http.MethodPost, checkMounts)},
+		{Pattern: ExplainRoute, Handler: caddy.AdminHandlerFunc(explain)},
 	}
 }
 
 func listMounts(method string, prepare func(ctx context.Context, path string)) caddy.AdminHandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) error {
-		if r.Method != method {
-			w.Header().Set("Allow", method)
-			return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: errors.New("method not allowed")}
-		}
-		if err := awaitFirstConfig(r.Context()); err != nil {
-			return caddy.APIError{HTTPStatus: http.StatusServiceUnavailable, Err: err}
+		if err := admit(w, r, method); err != nil {
+			return err
 		}
 		path := r.URL.Query().Get("path")
 		if path != "" {
@@ -88,11 +93,47 @@ func listMounts(method string, prepare func(ctx context.Context, path string)) c
 		if len(list) == 0 && path != "" {
 			return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("no mount has the path %q", path)}
 		}
-		w.Header().Set("Content-Type", "application/json")
 		probe, _ := site.NewProbe(scope.CommitActiveConfig(), nil) // only a tag can fail it
-		return json.NewEncoder(w).Encode(MountList{list, probe.Ready()})
+		return answer(w, MountList{list, probe.Ready(), Version()})
 	}
 }
+
+// admit refuses other methods, and waits for the first config.
+func admit(w http.ResponseWriter, r *http.Request, methods ...string) error {
+	if !slices.Contains(methods, r.Method) {
+		w.Header().Set("Allow", strings.Join(methods, ", "))
+		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: errors.New("method not allowed")}
+	}
+	if err := awaitFirstConfig(r.Context()); err != nil {
+		return caddy.APIError{HTTPStatus: http.StatusServiceUnavailable, Err: err}
+	}
+	return nil
+}
+
+// An Answer is what a route returns.
+type Answer interface {
+	MountList | NameAnswer | PeerAnswer
+}
+
+func answer[A Answer](w http.ResponseWriter, a A) error {
+	w.Header().Set("Content-Type", "application/json")
+	return json.NewEncoder(w).Encode(a)
+}
+
+// release is the version of this source.
+const release = "v0.3.0"
+
+// Version returns that of the module as Go built it in, or for a checkout the release.
+var Version = sync.OnceValue(func() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, m := range info.Deps {
+			if m.Replace == nil && strings.HasPrefix(reflect.TypeFor[API]().PkgPath(), m.Path+"/") && m.Version != "(devel)" {
+				return m.Version
+			}
+		}
+	}
+	return release
+})
 
 // activeStatuses is the one value that the routes and the metrics render.
 func activeStatuses(describe func(...registry.Source) []status.Status) []status.Status {

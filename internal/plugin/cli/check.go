@@ -1,13 +1,10 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/spf13/cobra"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
@@ -29,24 +26,28 @@ type checker struct {
 	trust               mount.TrustOptions
 	allow               []string
 	trustPath, validFor string
+	config, adapter     string
 	json                bool
 }
 
 func checkCommand() *cobra.Command {
 	var c checker
 	cmd := &cobra.Command{
-		Use:   "check <path>...",
+		Use:   "check <path>... | check --config <file>",
 		Short: "Checks directories and files as Caddy would, with no server",
 		Long: `Checks directories, files or globs of either, as a starting Caddy would. It
 shows the files chosen and what they hold, and for a fault the cause and the
 remedy. It fails if there is a fault.
 
 Among several paths, as a shell makes of live/*, it passes over the files that
-have nothing to serve, such as a README, a key or a CA.`,
-		Args: cobra.MinimumNArgs(1),
+have nothing to serve, such as a README, a key or a CA.
+
+With --config it checks every mount of a config, with its own options and hosts.`,
 		RunE: c.run,
 	}
 	flags := cmd.Flags()
+	flags.StringVarP(&c.config, "config", "c", "", "Config file whose mounts to check")
+	flags.StringVarP(&c.adapter, "adapter", "a", "", "Name of the config adapter to apply")
 	flags.StringVar(&c.role, "role", string(status.RoleServer), "What the files are for: server, client or trust")
 	flags.StringVar(&c.pair.Certificate, "certificate", "", "Name of the certificate file")
 	flags.StringVar(&c.pair.Key, "key", "", "Name of the key file")
@@ -66,53 +67,57 @@ have nothing to serve, such as a README, a key or a CA.`,
 	return cmd
 }
 
-func (c *checker) run(cmd *cobra.Command, paths []string) error {
+func (c *checker) run(cmd *cobra.Command, paths []string) (err error) {
 	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile+c.trustPath != "" || len(c.pair.Names)+len(c.allow)+len(c.pair.Hosts) > 0 || c.pair.SystemRoots
-	if isTrust := c.role == string(status.RoleTrust); isTrust && pairFlags || !isTrust && (c.trust.Bundle+c.trust.CRL != "" || c.trust.RequireCRL) {
-		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
-	}
-	validFor, err := caddy.ParseDuration(cmp.Or(c.validFor, "0s"))
-	if err != nil || validFor < 0 {
-		return fmt.Errorf("--valid-for needs a positive duration, such as 30d, and not %q", c.validFor)
-	}
-	if len(paths) > 1 && c.role != string(status.RoleTrust) {
-		if paths = slices.DeleteFunc(paths, layout.IsBystander); len(paths) == 0 {
-			return errors.New("none of the files has a certificate to serve")
-		}
-	}
+	trustFlags, isTrust := c.trust.Bundle+c.trust.CRL != "" || c.trust.RequireCRL, c.role == string(status.RoleTrust)
 	var list []status.Status
-	for _, path := range paths {
-		source, err := c.inspect(path)
-		if err != nil {
-			return err
-		}
-		found := registry.Statuses(source)
-		source.Close()
-		if found[0].IsGlob() && found[0].State == status.Current {
-			return fmt.Errorf("no directory matches %q", path)
-		}
-		for _, s := range found {
-			list = append(list, c.review(s, validFor))
-		}
+	switch {
+	case c.config != "" && (len(paths) > 0 || pairFlags || trustFlags || cmd.Flags().Changed("role")):
+		return errors.New("--config takes no path and no option of a mount, since the config has them")
+	case c.config != "":
+		list, err = inspectConfig(c.config, c.adapter)
+	case len(paths) == 0:
+		return errors.New("name a path to check, or a config with --config")
+	case isTrust && pairFlags || !isTrust && trustFlags:
+		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
+	default:
+		list, err = c.inspectPaths(paths)
+	}
+	if err := errors.Join(err, demandValidity(list, c.validFor)); err != nil {
+		return err
 	}
 	ready := !slices.ContainsFunc(list, func(s status.Status) bool { return !s.Serving })
-	return conclude(cmd.OutOrStdout(), admin.MountList{Mounts: list, Ready: ready}, c.json, details, func(s status.Status) bool {
+	return conclude(cmd.OutOrStdout(), admin.MountList{Mounts: list, Ready: ready, Version: admin.Version()}, c.json, details, func(s status.Status) bool {
 		return s.Reason != "" || s.Troubled()
 	})
 }
 
-// review adds what only the flags ask for.
-func (c *checker) review(s status.Status, validFor time.Duration) status.Status {
-	if expiry, ok := s.Expiry(); ok && s.Reason == "" && time.Until(expiry) < validFor {
-		f := fault.New(fault.ExpiresSoon, "", "expires at %s, which is within %s", expiry.UTC().Format(time.RFC3339), c.validFor).Fix("renew it")
-		s.Reason, s.Error = f.Reason, f.Message(s.Path)
-	}
-	for _, host := range resolve.Hosts(c.pair.Hosts) {
-		if s.Served != nil && s.Glob == "" && !policy.Coverage(s.Served.Names).Covers(host) {
-			s.Warnings = append(s.Warnings, site.UncoveredWarning(host))
+func (c *checker) inspectPaths(paths []string) (list []status.Status, err error) {
+	if len(paths) > 1 && c.role != string(status.RoleTrust) {
+		if paths = slices.DeleteFunc(paths, layout.IsBystander); len(paths) == 0 {
+			return nil, errors.New("none of the files has a certificate to serve")
 		}
 	}
-	return s
+	for _, path := range paths {
+		source, err := c.inspect(path)
+		if err != nil {
+			return nil, err
+		}
+		found := registry.Statuses(source)
+		source.Close()
+		if found[0].IsGlob() && found[0].State == status.Current {
+			return nil, fmt.Errorf("no directory matches %q", path)
+		}
+		list = append(list, found...)
+	}
+	for i, s := range list {
+		for _, host := range resolve.Hosts(c.pair.Hosts) {
+			if s.Served != nil && s.Glob == "" && !policy.Coverage(s.Served.Names).Covers(host) {
+				list[i].Warnings = append(list[i].Warnings, site.UncoveredWarning(host))
+			}
+		}
+	}
+	return list, nil
 }
 
 func (c *checker) inspect(path string) (registry.Source, error) {

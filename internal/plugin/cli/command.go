@@ -2,6 +2,7 @@
 package cli
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,11 +12,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyserver/caddy/v2"
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/spf13/cobra"
 
 	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // Command is caddy certmount.
@@ -25,14 +28,14 @@ var Command = caddycmd.Command{
 	CobraFunc: func(cmd *cobra.Command) {
 		// A mistyped subcommand must not pass as a readiness probe.
 		cmd.Args, cmd.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
-		cmd.AddCommand(checkCommand(), statusCommand(), reloadCommand())
+		cmd.AddCommand(checkCommand(), statusCommand(), explainCommand(), reloadCommand())
 	},
 }
 
 // A query is a request to the running Caddy.
 type query struct {
-	address, config, adapter, path string
-	json, probe                    bool
+	address, config, adapter, path, validFor string
+	json, probe                              bool
 }
 
 func statusCommand() *cobra.Command {
@@ -46,6 +49,7 @@ With --probe it fails until each server mount of the first config has worked, an
 after that only while nothing works. Use that for readiness: a bad update reaches
 every replica at once, and must not take them all out of service. It leaves out
 the healthy directories of a glob.`
+	cmd.Flags().StringVar(&q.validFor, "valid-for", "", "Fail on what expires sooner than this, such as 30d")
 	cmd.Flags().BoolVar(&q.probe, "probe", false, "Fail only if the process should get no traffic")
 	return cmd
 }
@@ -58,52 +62,84 @@ func reloadCommand() *cobra.Command {
 
 func (q *query) command(method, route string) *cobra.Command {
 	cmd := &cobra.Command{Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error {
-		list, err := q.ask(method, route)
-		if err != nil {
+		if q.path != "" {
+			route += "?path=" + url.QueryEscape(q.path)
+		} else if q.probe {
+			route += "?probe"
+		}
+		list, err := ask[admin.MountList](q, method, route, nil)
+		if err == nil && list.Mounts == nil {
+			err = errors.New("the admin endpoint gave no list of mounts")
+		}
+		if err := cmp.Or(err, demandValidity(list.Mounts, q.validFor)); err != nil {
 			return err
 		}
-		fails := status.Status.Troubled
+		fails := func(s status.Status) bool { return s.Troubled() || s.Reason == fault.ExpiresSoon }
 		if q.probe {
 			fails = func(s status.Status) bool { return !list.Ready && s.Role == status.RoleServer && !s.Serving }
 		}
-		if err := conclude(cmd.OutOrStdout(), *list, q.json, table, fails); err != nil || !q.probe || list.Ready || q.path != "" {
+		if err := conclude(cmd.OutOrStdout(), list, q.json, table, fails); err != nil || !q.probe || list.Ready || q.path != "" {
 			return err
 		}
 		return errors.New("not ready")
 	}}
+	cmd.Flags().StringVar(&q.path, "path", "", "Only the mount or glob with this path")
+	return q.withFlags(cmd)
+}
+
+func (q *query) withFlags(cmd *cobra.Command) *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&q.address, "address", "", "Address of the admin endpoint, if it is not the default")
 	flags.StringVarP(&q.config, "config", "c", "", "Config file that names the admin endpoint")
 	flags.StringVarP(&q.adapter, "adapter", "a", "", "Name of the config adapter to apply")
-	flags.StringVar(&q.path, "path", "", "Only the mount or glob with this path")
 	flags.BoolVar(&q.json, "json", false, "Print JSON")
 	return cmd
 }
 
-func (q *query) ask(method, route string) (*admin.MountList, error) {
+func ask[A admin.Answer](q *query, method, route string, body io.Reader) (answer A, err error) {
 	address, err := q.findAdmin()
 	if err != nil {
-		return nil, fmt.Errorf("finding the admin endpoint: %w", err)
+		return answer, fmt.Errorf("finding the admin endpoint: %w", err)
 	}
-	if q.path != "" {
-		route += "?path=" + url.QueryEscape(q.path)
-	} else if q.probe {
-		route += "?probe"
-	}
-	resp, err := caddycmd.AdminAPIRequest(address, method, route, nil, nil)
+	resp, err := caddycmd.AdminAPIRequest(address, method, route, nil, body)
 	if err != nil {
 		// Caddy flattens the error to text.
 		if cause, ok := strings.CutPrefix(err.Error(), "performing request: "); ok {
-			return nil, fmt.Errorf("no Caddy answers at %s; is it running? (%s)", address, cause)
+			return answer, fmt.Errorf("no Caddy answers at %s; is it running? (%s)", address, cause)
 		}
-		return nil, err
+		return answer, err
 	}
 	defer resp.Body.Close()
-	var answer admin.MountList
-	if err := json.NewDecoder(resp.Body).Decode(&answer); err != nil || answer.Mounts == nil {
-		return nil, errors.Join(fmt.Errorf("%s gave no list of mounts", address), err)
+	if err := json.NewDecoder(resp.Body).Decode(&answer); err != nil {
+		return answer, fmt.Errorf("%s gave no answer of certmount: %w", address, err)
 	}
-	return &answer, nil
+	return answer, nil
+}
+
+// demandValidity gives a fault to what expires within the time of --valid-for.
+func demandValidity(list []status.Status, flag string) error {
+	validFor, err := caddy.ParseDuration(cmp.Or(flag, "0s"))
+	if err != nil || validFor < 0 {
+		return fmt.Errorf("--valid-for needs a positive duration, such as 30d, and not %q", flag)
+	}
+	for i, s := range list {
+		if expiry, ok := s.Expiry(); ok && flag != "" && (s.Reason == "" || s.State == status.Pending) && time.Until(expiry) < validFor {
+			f := fault.New(fault.ExpiresSoon, "", "expires at %s, which is within %s", expiry.UTC().Format(time.RFC3339), flag).Fix("renew it")
+			list[i].Reason, list[i].Error = f.Reason, f.Message(s.Path)
+		}
+	}
+	return nil
+}
+
+// show prints an answer as JSON, or else its text.
+func show[A admin.Answer](out io.Writer, answer A, asJSON bool, text func() string) error {
+	if !asJSON {
+		_, err := io.WriteString(out, text())
+		return err
+	}
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(answer)
 }
 
 // findAdmin does as caddy reload does, which also looks for ./Caddyfile.
@@ -121,13 +157,7 @@ func (q *query) findAdmin() (string, error) {
 // conclude prints the mounts, and returns an error if any of them fails.
 func conclude(out io.Writer, answer admin.MountList, asJSON bool, format func([]status.Status, time.Time) string, fails func(status.Status) bool) (err error) {
 	list := answer.Mounts
-	if asJSON {
-		encoder := json.NewEncoder(out)
-		encoder.SetIndent("", "  ")
-		err = encoder.Encode(answer)
-	} else {
-		_, err = io.WriteString(out, format(list, time.Now()))
-	}
+	err = show(out, answer, asJSON, func() string { return format(list, time.Now()) })
 	failing := 0
 	for _, s := range list {
 		if fails(s) {

@@ -25,7 +25,7 @@ func table(mounts []status.Status, now time.Time) string {
 	var rows, notes strings.Builder
 	columns := tabwriter.NewWriter(&rows, 0, 0, 2, ' ', 0)
 	row := func(cells ...string) { _, _ = fmt.Fprintln(columns, strings.Join(cells, "\t")) } // a Builder never fails
-	row("STATE", "ROLE", "EXPIRES", "REASON", "PATH")
+	row("STATE", "ROLE", "EXPIRES", "REASON", "NAMES", "PATH")
 	for _, s := range mounts {
 		expires, path := "-", s.Path
 		if expiry, ok := s.Expiry(); ok {
@@ -35,7 +35,7 @@ func table(mounts []status.Status, now time.Time) string {
 			path += " (" + s.File + ")"
 		}
 		// The path comes last and whole, since people copy it.
-		row(string(s.State), string(s.Role), expires, cmp.Or(string(s.Reason), "-"), path)
+		row(string(s.State), string(s.Role), expires, cmp.Or(string(s.Reason), "-"), firstName(s.Served), path)
 		if s.Error != "" {
 			notes.WriteString("\n" + wrap(s.Error, "  "))
 		}
@@ -47,8 +47,22 @@ func table(mounts []status.Status, now time.Time) string {
 	return rows.String() + notes.String()
 }
 
+// firstName stands for all the names of a certificate, which may be nil.
+func firstName(c *status.Summary) string {
+	switch {
+	case c == nil || len(c.Names) == 0:
+		return "-"
+	case len(c.Names) > 1:
+		return fmt.Sprintf("%s +%d", c.Names[0], len(c.Names)-1)
+	}
+	return c.Names[0]
+}
+
 // details shows all that is known of the files of each mount.
 func details(mounts []status.Status, now time.Time) string {
+	if len(mounts) == 0 {
+		return table(nil, now)
+	}
 	var sections []string
 	for _, s := range mounts {
 		result := "ok"

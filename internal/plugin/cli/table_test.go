@@ -14,15 +14,15 @@ func TestTablePutsProblemsFirstAndFitsATerminal(t *testing.T) {
 	until := func(d time.Duration) *status.Summary { return &status.Summary{NotAfter: now.Add(d)} }
 	got := table([]status.Status{
 		{Path: "/a", Role: status.RoleTrust, File: "my.pem", State: status.Current, Serving: true, Served: &status.Summary{NotAfter: now.AddDate(1000, 0, 0)}},
-		{Path: "/b", Role: status.RoleServer, State: status.Stale, Serving: true, Served: until(5 * time.Hour), Reason: fault.KeyMismatch, Error: "/b:" + strings.Repeat(" word", 20)},
+		{Path: "/b", Role: status.RoleServer, State: status.Stale, Serving: true, Served: &status.Summary{NotAfter: now.Add(5 * time.Hour), Names: []string{"a.test", "b.test"}}, Reason: fault.KeyMismatch, Error: "/b:" + strings.Repeat(" word", 20)},
 		{Path: "/c", Role: status.RoleClient, State: status.Current, Served: until(-90 * time.Second)},
 		{Path: "/d", Role: status.RoleServer, State: status.Failed, Reason: fault.Missing},
 	}, now)
-	const want = `STATE    ROLE    EXPIRES     REASON        PATH
-failed   server  -           missing       /d
-current  client  90s ago     -             /c
-stale    server  in 5h       key_mismatch  /b
-current  trust   in 365242d  -             /a (my.pem)
+	const want = `STATE    ROLE    EXPIRES     REASON        NAMES      PATH
+failed   server  -           missing       -          /d
+current  client  90s ago     -             -          /c
+stale    server  in 5h       key_mismatch  a.test +1  /b
+current  trust   in 365242d  -             -          /a (my.pem)
 
 /b: word word word word word word word word word word word word word word word
   word word word word word

@@ -54,21 +54,6 @@ func (r Rules) resolve() (rules trust.Rules, err error) {
 	return rules, nil
 }
 
-// Refusals counts refused peers. A mount's series outlive a reload.
-var Refusals = prometheus.NewCounterVec(prometheus.CounterOpts{
-	Name: "caddy_certmount_peer_refusals_total", Help: "Handshakes, requests and streams of peers that the mount's trust refused.",
-}, []string{"path", "role", "file", "reason"})
-
-// A Kind is the kind of module that a check belongs to.
-type Kind string
-
-// The kinds.
-const (
-	Verifier  Kind = "verifier"
-	Handler   Kind = "handler"
-	Transport Kind = "transport"
-)
-
 // A Check applies one module's rules to the trust of each moment.
 type Check struct {
 	kind   Kind
@@ -195,16 +180,6 @@ func (c *Check) admitConnection(state *tls.ConnectionState) (*trust.Verifier, er
 		connOf(state).hold(c, v, until, 0)
 	}
 	return v, err
-}
-
-func (c *Check) refusals(reason trust.Reason) prometheus.Counter {
-	return Refusals.WithLabelValues(c.row.Path, string(c.row.Role), c.row.File, string(reason))
-}
-
-// refused counts a verifier's error, and returns it.
-func (c *Check) refused(err error, _ []*x509.Certificate, _ string) error {
-	c.refusals(trust.ReasonOf(err)).Inc()
-	return err
 }
 
 // Close does nothing for a check that is nil.

@@ -36,7 +36,7 @@ func (s *successors) of(old *Check, c *conn, socket *socket) []*Check {
 	hello := &tls.ClientHelloInfo{ServerName: c.serverName}
 	key := [3]string{strings.Join(old.server.Listen, " "), c.serverName}
 	if socket != nil {
-		hello.Conn = addresses{local: socket.local, remote: socket.remote}
+		hello.Conn = private.WithAddresses{Local: socket.local, Remote: socket.remote}
 		key[2], _, _ = net.SplitHostPort(socket.remote.String())
 	}
 	if _, known := s.byClient[key]; !known {
@@ -87,12 +87,3 @@ func (s *successors) ofModule(old *Check, c *conn) []*Check {
 func sharesAddress(a, b *caddyhttp.Server) bool {
 	return a == b || a != nil && b != nil && slices.ContainsFunc(a.Listen, func(address string) bool { return slices.Contains(b.Listen, address) })
 }
-
-// addresses stands for a connection, to matchers that read nothing else of it.
-type addresses struct {
-	net.Conn
-	local, remote net.Addr
-}
-
-func (a addresses) LocalAddr() net.Addr  { return a.local }
-func (a addresses) RemoteAddr() net.Addr { return a.remote }

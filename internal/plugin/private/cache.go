@@ -158,7 +158,7 @@ type Entry struct {
 // Entries returns the first few that have exactly this name, in the order in which
 // CertMagic tries them. It returns none rather than wait for long.
 func (c *Cache) Entries(name string) (entries []Entry) {
-	if !acquire(c.mu.TryRLock, readWait) {
+	if c == nil || !acquire(c.mu.TryRLock, readWait) {
 		return nil
 	}
 	defer c.mu.RUnlock()

@@ -104,3 +104,25 @@ func Matches(policy *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo) bool
 		return true
 	})
 }
+
+// PolicyFor returns the policy that Caddy would give to a real handshake, or nil.
+func PolicyFor(policies caddytls.ConnectionPolicies, hello *tls.ClientHelloInfo) *caddytls.ConnectionPolicy {
+	for _, policy := range policies {
+		if matchers, err := Matchers(policy); err == nil && !slices.ContainsFunc(*matchers, func(m caddytls.ConnectionMatcher) bool { return !m.Match(hello) }) {
+			return policy
+		}
+	}
+	return nil
+}
+
+// WithAddresses shows matchers a connection between two addresses.
+type WithAddresses struct {
+	net.Conn
+	Local, Remote net.Addr
+}
+
+// LocalAddr implements net.Conn.
+func (a WithAddresses) LocalAddr() net.Addr { return a.Local }
+
+// RemoteAddr implements net.Conn.
+func (a WithAddresses) RemoteAddr() net.Addr { return a.Remote }

@@ -84,8 +84,16 @@ func Trust(o mount.TrustOptions) (mount.TrustOptions, error) {
 	if err := Path(&o.Path, &o.Bundle, &o.CRL); err != nil {
 		return o, err
 	}
-	if mount.IsGlob(o.Path) {
-		return o, fmt.Errorf("%s: a trust mount cannot be a glob", o.Path)
+	o.MorePaths = slices.Clone(o.MorePaths)
+	for i := range o.MorePaths {
+		if err := Path(&o.MorePaths[i]); err != nil {
+			return o, err
+		}
+	}
+	for _, path := range append([]string{o.Path}, o.MorePaths...) {
+		if mount.IsGlob(path) {
+			return o, fmt.Errorf("%s: a trust mount cannot be a glob", path)
+		}
 	}
 	if err := timing(&o.Timing); err != nil {
 		return o, fmt.Errorf("%s: %w", o.Path, err)

@@ -82,7 +82,11 @@ func Of(ctx caddy.Context) (*Config, error) {
 		return nil, fmt.Errorf("joining the config: %w", err)
 	}
 	configs.byApp[events] = c
-	c.Keeper = store.NewKeeper(ctx.Storage(), func(path string, err error) {
+	storage := ctx.Storage()
+	if inspected != nil {
+		storage, c.Lenient = inspected, true
+	}
+	c.Keeper = store.NewKeeper(storage, func(path string, err error) {
 		c.Warn("storage", zap.String("path", fault.Printable(path)), zap.Error(err))
 	})
 	c.AfterCommit(func(running context.Context) { c.Keeper.Run(running, caddy.Exiting) })

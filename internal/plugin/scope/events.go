@@ -56,7 +56,7 @@ func drainOutbox() {
 			return
 		}
 		if overflow {
-			activeLogger().Warn("events were dropped, because a handler is too slow")
+			ActiveLogger().Warn("events were dropped, because a handler is too slow")
 		}
 		for _, event := range batch {
 			event.send()

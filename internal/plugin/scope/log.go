@@ -13,8 +13,8 @@ type logName struct{}
 
 func (logName) CaddyModule() caddy.ModuleInfo { return caddy.ModuleInfo{ID: "certmount"} }
 
-// activeLogger is for what belongs to no config, or to one that has stopped.
-func activeLogger() *zap.Logger {
+// ActiveLogger is for what belongs to no config, or to one that has stopped.
+func ActiveLogger() *zap.Logger {
 	if ctx := caddy.ActiveContext(); ctx.Context != nil {
 		return ctx.Logger(logName{})
 	}
@@ -27,7 +27,7 @@ func (c *Config) Reporter(origin caddy.Context) func(status.Change) {
 	return func(change status.Change) {
 		logger := c.Logger
 		if c.Running.Err() != nil {
-			logger = activeLogger()
+			logger = ActiveLogger()
 		}
 		logChange(logger, change)
 		if eventNames[change.Kind] != "" {
@@ -37,7 +37,7 @@ func (c *Config) Reporter(origin caddy.Context) func(status.Change) {
 }
 
 func reportLostEvents(err error) {
-	activeLogger().Warn("file events are lost or unavailable; polling will find changes", zap.Error(err))
+	ActiveLogger().Warn("file events are lost or unavailable; polling will find changes", zap.Error(err))
 }
 
 func logChange(logger *zap.Logger, change status.Change) {
@@ -67,6 +67,9 @@ func logChange(logger *zap.Logger, change status.Change) {
 	case served == nil:
 	case s.Role == status.RoleTrust:
 		fields = append(fields, zap.Int("cas", len(served.CAs)), zap.Int("crls", len(served.CRLs)))
+		if change.Kind == status.Rotated {
+			fields = append(fields, zap.Strings("added", change.Added), zap.Strings("removed", change.Removed))
+		}
 	default:
 		fields = append(fields, zap.String("serial", served.Serial), zap.Strings("names", served.Names),
 			zap.String("issuer", served.Issuer), zap.Time("not_after", served.NotAfter))

@@ -53,6 +53,9 @@ func responder(app *caddytls.TLS, leaf *x509.Certificate) (address string, on bo
 
 // automationPolicy returns the first that is for any of the names, or nil.
 func automationPolicy(app *caddytls.TLS, names ...string) *caddytls.AutomationPolicy {
+	if app == nil || app.Automation == nil {
+		return nil
+	}
 	for _, p := range app.Automation.Policies {
 		if len(p.Subjects()) == 0 || slices.ContainsFunc(p.Subjects(), func(subject string) bool {
 			return slices.ContainsFunc(names, func(name string) bool { return certmagic.MatchWildcard(name, subject) })

@@ -15,14 +15,7 @@ import (
 
 // tellMounts tells each mount how the config uses it. All apps are provisioned by then.
 func (x *index) tellMounts(ctx caddy.Context) {
-	module, _ := ctx.AppIfConfigured("http")
-	if app, ok := module.(*caddyhttp.App); ok {
-		for _, server := range app.Servers {
-			if x.servers[server] == nil && len(server.TLSConnPolicies) > 0 {
-				x.servers[server] = x.indexRoutes(server)
-			}
-		}
-	}
+	x.indexOtherServers(ctx)
 	sites, restricted := make(map[*mount.Group][][]string), false
 	mountless, adopted := x.adoptedHosts()
 	for _, server := range x.servers {
@@ -36,7 +29,7 @@ func (x *index) tellMounts(ctx caddy.Context) {
 	// These are the same for all mounts, of which there may be thousands.
 	use := mount.Use{Adopted: mountless, Covered: x.covered, Warnings: x.warnings, Stapling: func(leaf *x509.Certificate) bool {
 		_, on := responder(x.tls, leaf)
-		return on
+		return on && !x.inspected
 	}}
 	for _, m := range x.all.mounts {
 		g := m.Group()
@@ -51,6 +44,18 @@ func (x *index) tellMounts(ctx caddy.Context) {
 	}
 }
 
+// indexOtherServers adds the servers that have TLS and no site with a mount.
+func (x *index) indexOtherServers(ctx caddy.Context) {
+	module, _ := ctx.AppIfConfigured("http")
+	if app, ok := module.(*caddyhttp.App); ok {
+		for _, server := range app.Servers {
+			if x.servers[server] == nil && len(server.TLSConnPolicies) > 0 {
+				x.servers[server] = x.indexRoutes(server)
+			}
+		}
+	}
+}
+
 // demandedHosts returns, for each site of a mount, its hosts that are also the mount's.
 func (x *index) demandedHosts(m *Source, sites [][]string) (demanded [][]string) {
 	hosts := policy.Coverage(m.Group().Options().Hosts)
@@ -60,13 +65,23 @@ func (x *index) demandedHosts(m *Source, sites [][]string) (demanded [][]string)
 	for _, own := range sites {
 		own = slices.DeleteFunc(slices.Clone(own), func(host string) bool {
 			// A glob need not cover a wildcard, or what Caddy obtains at the first handshake.
-			return !hosts.Has(host) || m.isGlob() && (strings.Contains(host, "*") || x.isOnDemand(host))
+			return !hosts.Has(host) || m.isGlob() && (strings.Contains(host, "*") || x.isOnDemand(host) || x.inspected && x.isManaged(host))
 		})
 		if len(own) > 0 {
 			demanded = append(demanded, own)
 		}
 	}
 	return demanded
+}
+
+// isManaged stands in for the cache of a config that has not run.
+func (x *index) isManaged(host string) bool {
+	for server := range x.servers {
+		if a := server.AutoHTTPS; a != nil && (a.Disabled || a.DisableCerts || slices.Contains(a.Skip, host) || slices.Contains(a.SkipCerts, host)) {
+			return false
+		}
+	}
+	return true
 }
 
 func (x *index) isOnDemand(host string) bool {

@@ -101,7 +101,7 @@ func (f *Fault) Message(path string) string {
 	if f.File != "" {
 		msg += f.File + ": "
 	}
-	msg += f.Cause + " (" + string(f.Reason) + ")"
+	msg += cut(f.Cause, maxCause) + " (" + string(f.Reason) + ")"
 	if f.Remedy != "" {
 		msg += "; " + f.Remedy
 	}
@@ -121,6 +121,22 @@ func Gravest(faults ...*Fault) *Fault {
 		}
 	}
 	return first
+}
+
+// Bounds on text from certificates, which can be as long as a file.
+const maxField, maxCause = 256, 2048
+
+// Brief is Printable for one field of a certificate, cut to a bounded length.
+func Brief(s string) string { return Printable(cut(s, maxField)) }
+
+// BriefError is Brief for a message that may quote several.
+func BriefError(err error) string { return Printable(cut(err.Error(), maxCause)) }
+
+func cut(s string, limit int) string {
+	if len(s) <= limit {
+		return s
+	}
+	return strings.ToValidUTF8(s[:limit], "") + "..."
 }
 
 // Printable escapes control characters and invalid UTF-8. Names and paths

@@ -1,0 +1,58 @@
+package cli
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/caddyserver/caddy/v2"
+	caddycmd "github.com/caddyserver/caddy/v2/cmd"
+
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+// inspectConfig returns the status that each mount of a config would start with.
+func inspectConfig(file, adapter string) ([]status.Status, error) {
+	text, _, _, err := caddycmd.LoadConfig(file, adapter)
+	config := new(caddy.Config)
+	if err == nil {
+		err = caddy.StrictUnmarshalJSON(caddy.RemoveMetaFields(text), config)
+	}
+	var list []status.Status
+	if err == nil {
+		list, err = scope.Inspect(config)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", file, err)
+	}
+	for i, s := range list {
+		if closed := onlyForRoot(s); os.Geteuid() == 0 && closed != "" {
+			list[i].Warnings = append(s.Warnings, "only root can read "+fault.Printable(closed)+"; if Caddy runs as another user, let that one in")
+		}
+	}
+	return list, nil
+}
+
+// onlyForRoot returns a file of a mount, or a directory above one, that is closed to
+// other users. It returns "" if there is none.
+func onlyForRoot(s status.Status) string {
+	dir := s.Path
+	if info, err := os.Stat(dir); err == nil && !info.IsDir() {
+		dir = filepath.Dir(dir)
+	}
+	for _, name := range s.Files {
+		link := layout.Absolute(dir, name)
+		target, _ := filepath.EvalSymlinks(link) // a missing file is a fault already
+		for _, path := range []string{target, link} {
+			for ; path != filepath.Dir(path); path = filepath.Dir(path) {
+				if isOnlyForRoot(path) {
+					return path
+				}
+			}
+		}
+	}
+	return ""
+}

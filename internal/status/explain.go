@@ -1,0 +1,37 @@
+package status
+
+import "github.com/certmount/caddy-certmount/internal/status/fault"
+
+// An Explanation says which certificate a server gives to a handshake for a name.
+type Explanation struct {
+	// Listen are the addresses of the server.
+	Listen []string `json:"listen"`
+	// Served is nil if the handshake gets none.
+	Served *Choice `json:"served"`
+	// Works is set if a client can connect. If not, Reason and Error say why.
+	Works  bool         `json:"works"`
+	Reason fault.Reason `json:"reason"`
+	Error  string       `json:"error"`
+	// Others are some of the other certificates for the name.
+	Others []Choice `json:"others"`
+}
+
+// A Choice is a certificate for a name, and why it is or is not served.
+type Choice struct {
+	// Path is that of its mount, or empty for one that Caddy manages or has loaded.
+	Path string `json:"path"`
+	*Summary
+	Why string `json:"why"`
+}
+
+// A PeerVerdict is what one module makes of a peer's chain.
+type PeerVerdict struct {
+	// Module is verifier, handler or transport.
+	Module string `json:"module"`
+	Path   string `json:"path"`
+	// Where are the server names of a verifier, or else the addresses of the module's server.
+	Where    []string `json:"where"`
+	Accepted bool     `json:"accepted"`
+	Reason   string   `json:"reason"`
+	Error    string   `json:"error"`
+}
