@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -26,6 +27,8 @@ type fuseVolume struct {
 	revived chan struct{} // nil while it is healthy
 	left    int           // calls that it still answers
 	blocked int
+	// killed has it answer as the kernel does for a daemon that has died.
+	killed atomic.Bool
 }
 
 // newFUSEVolume skips the test where nothing can be mounted.
@@ -97,6 +100,9 @@ func (v *fuseVolume) gate() {
 
 func (v *fuseVolume) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	v.gate()
+	if v.killed.Load() {
+		return fuse.Status(syscall.ENOTCONN)
+	}
 	return v.RawFileSystem.Lookup(cancel, in, name, out)
 }
 

@@ -1,6 +1,7 @@
 package caddytest
 
 import (
+	"bytes"
 	"crypto/x509"
 	"fmt"
 	"math/rand/v2"
@@ -16,18 +17,32 @@ import (
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
-func stored(c *Caddy) []string {
-	return pki.Must(filepath.Glob(c.Data + "/caddy/certmount/v1/*/*.pem"))
+// stored returns the files of the values that have a purpose, or with "*" of all.
+func stored(c *Caddy, purpose string) []string {
+	return pki.Must(filepath.Glob(c.Data + "/caddy/certmount/v1/" + purpose + "/*.pem"))
+}
+
+// awaitValue returns the file of a value that holds the text.
+func awaitValue(c *Caddy, purpose string, text []byte) (path string) {
+	c.T.Helper()
+	Eventually(c.T, "the value is stored under "+purpose, func() bool {
+		return slices.ContainsFunc(stored(c, purpose), func(file string) bool {
+			value, _ := os.ReadFile(file)
+			path = file
+			return bytes.Contains(value, text)
+		})
+	})
+	return path
 }
 
 func awaitStored(c *Caddy, cert *pki.Cert) {
 	c.T.Helper()
-	Eventually(c.T, "the pair is stored", func() bool {
-		return slices.ContainsFunc(stored(c), func(path string) bool {
-			value, _ := os.ReadFile(path)
-			return string(value) == string(pki.Join(cert.ChainPEM(), cert.KeyPEM()))
-		})
-	})
+	awaitValue(c, "persist", pki.Join(cert.ChainPEM(), cert.KeyPEM()))
+}
+
+func awaitRemembered(c *Caddy, cert *pki.Cert) (path string) {
+	c.T.Helper()
+	return awaitValue(c, "chain", pki.Bundle(cert))
 }
 
 func shown(c *Caddy) *x509.Certificate {
@@ -71,7 +86,7 @@ func TestReplicasShareOneBootstrapPair(t *testing.T) {
 	v.put(pki.Files{})
 	late.AwaitState(v.dir, "stale", "missing")
 	late.WantServed(arrived)
-	if files := stored(late); len(files) != 1 || pki.Must(os.Stat(files[0])).Mode() != 0o600 {
+	if files := stored(late, "bootstrap"); len(files) != 1 || pki.Must(os.Stat(files[0])).Mode() != 0o600 {
 		t.Fatalf("stored %q", files)
 	}
 }
@@ -82,11 +97,11 @@ func TestBootstrapOnlyWhenNothingHasArrived(t *testing.T) {
 	config := app(v.dir, "bootstrap", "names "+pki.Name)
 	c := Start(t, config)
 	c.WantServed(cert)
-	if c.Stop(); len(stored(c))+len(c.Logged(`"state":"bootstrap"`)) > 0 {
+	if c.Stop(); len(stored(c, "bootstrap"))+len(c.Logged(`"state":"bootstrap"`)) > 0 {
 		t.Fatal("a pair was made")
 	}
 	v.put(junk)
-	wantError(t, c.TryStart(config), "(malformed)")
+	wantError(t, New(t).TryStart(config), "(malformed)")
 }
 
 func TestValidateAndFailedLoadsStoreNothing(t *testing.T) {
@@ -99,8 +114,8 @@ func TestValidateAndFailedLoadsStoreNothing(t *testing.T) {
 		t.Fatal(out)
 	}
 	c.Start("").FailLoad(config)
-	if c.Stop(); len(stored(c)) > 0 || asked.Load() > 0 {
-		t.Fatalf("stored %q, and asked for OCSP %d times", stored(c), asked.Load())
+	if c.Stop(); len(stored(c, "*")) > 0 || asked.Load() > 0 {
+		t.Fatalf("stored %q, and asked for OCSP %d times", stored(c, "*"), asked.Load())
 	}
 }
 
@@ -128,7 +143,7 @@ func TestKilledWhileRotatingItComesUpOnABrokenMount(t *testing.T) {
 		}
 		cert = certs[i]
 	}
-	files := stored(c)
+	files := stored(c, "persist")
 	if len(files) != 1 || pki.Must(os.Stat(files[0])).Mode() != 0o600 {
 		t.Fatalf("stored %q", files)
 	}
@@ -144,7 +159,8 @@ func TestKilledWhileRotatingItComesUpOnABrokenMount(t *testing.T) {
 	expired := Issuer.Leaf(pki.Expired)
 	for i, bad := range [][]byte{cert.ChainPEM(), pki.Join(cert.ChainPEM(), cert.KeyPEM()[:99]), pki.Join(expired.ChainPEM(), expired.KeyPEM())} {
 		must(t, os.WriteFile(files[0], bad, 0o600))
-		if wantError(t, c.TryStart(config), "(malformed)"); len(c.Logged(`"warn"`, "ignoring certmount/v1/persist/")) != i+1 {
+		c.Start(config).AwaitState(v.dir, "failed", "malformed")
+		if c.Kill(); len(c.Logged(`"warn"`, "ignoring certmount/v1/persist/")) != i+1 {
 			t.Fatalf("value %d was not warned of", i)
 		}
 	}

@@ -1,0 +1,138 @@
+package caddytest
+
+import (
+	"maps"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
+)
+
+func wantChecked(t *testing.T, c *Caddy, path string, want *pki.Cert) {
+	t.Helper()
+	if got := ParseStatuses(wantExit(t, c, true, "check", "--json", path))[0].Served; got == nil || got.Serial != serialOf(want) {
+		t.Errorf("check picks %+v, want serial %s", got, serialOf(want))
+	}
+}
+
+func TestSameFilesGiveTheSamePair(t *testing.T) {
+	t.Parallel()
+	const year = 365 * 24 * time.Hour
+	old, other := Issuer.Leaf(), Issuer.Leaf()
+	renewed := Issuer.Leaf(pki.Key(old.Key), pki.Valid(-time.Minute, year))
+	early := Issuer.Leaf(pki.Key(old.Key), pki.Valid(time.Hour, year))
+	broken := Root.Intermediate("old", pki.Expired).Leaf(pki.Key(old.Key), pki.Valid(-time.Minute, year))
+	shorter := Issuer.Leaf(pki.Key(old.Key), pki.Valid(-time.Minute, time.Hour))
+	unpacked := pki.Files{"5e1f.crt": old.ChainPEM(), "site.key": old.KeyPEM()}
+	for name, test := range map[string]struct {
+		first, added pki.Files
+		want         *pki.Cert
+	}{
+		"a renewal beside the old leaf": {unpacked, pki.Files{"9b04.crt": renewed.ChainPEM()}, renewed},
+		"a renewal that sorts first":    {unpacked, pki.Files{"0a11.crt": renewed.ChainPEM()}, renewed},
+		"a renewal not yet valid":       {unpacked, pki.Files{"9b04.crt": early.ChainPEM()}, old},
+		"a renewal that does not work":  {unpacked, pki.Files{"9b04.crt": broken.ChainPEM()}, old},
+		"a renewal that ends sooner":    {unpacked, pki.Files{"9b04.crt": shorter.ChainPEM()}, old},
+		"two leaves in one file":        {old.Secret(), pki.Files{"tls.crt": pki.Bundle(early, old, Issuer)}, old},
+		"a Secret beside certbot's":     {pki.Files{"fullchain.pem": old.ChainPEM(), "privkey.pem": old.KeyPEM()}, other.Secret(), other},
+		"a Secret beside any names":     {unpacked, other.Secret(), other},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			dir := t.TempDir()
+			test.first.Write(dir)
+			c := publicCaddy(t).Start(app(dir, eventsOnly))
+			test.added.Write(dir)
+			c.AwaitServed(test.want)
+			wantState(t, decided(c, dir), "current", "")
+			c.WantServed(test.want)
+			c.Kill()
+			c.Start(app(dir)).WantServed(test.want)
+			wantChecked(t, c, dir, test.want)
+		})
+	}
+}
+
+func TestRunningMountThatKeepsItsChoiceWarns(t *testing.T) {
+	t.Parallel()
+	good, leftOver := Issuer.Leaf(), Issuer.Leaf(pki.Valid(-48*time.Hour, time.Hour))
+	for name, added := range map[string]pki.Files{
+		"a second pair":                   {"z.crt": leftOver.ChainPEM(), "z.key": leftOver.KeyPEM()},
+		"a broken pair beside an old one": {"z.pem": pki.Join(leftOver.ChainPEM(), leftOver.KeyPEM()), "app.test.crt": nil, "app.test.key": nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			files := flatPair(good)
+			v := newVolume(t, files)
+			c := Start(t, app(v.dir))
+			maps.Copy(files, added)
+			v.put(files)
+			wantText(t, strings.Join(decided(c, v.dir).Warnings, "\n"), "a restart would")
+			c.WantServed(good)
+		})
+	}
+}
+
+func TestFileMountOfOpenWrtServesTheChain(t *testing.T) {
+	t.Parallel()
+	cert, dir := Issuer.Leaf(), t.TempDir()
+	pki.Files{
+		"app.test.crt": pki.Bundle(cert), "app.test.key": cert.KeyPEM(), "app.test.chain.crt": pki.Bundle(Issuer),
+		"app.test.fullchain.crt": cert.ChainPEM(), "app.test.combined.crt": pki.Join(cert.ChainPEM(), cert.KeyPEM()),
+	}.Write(dir)
+	for _, path := range []string{"/app.test.crt", "/app.test.fullchain.crt", "/app.test.combined.crt", "/*.crt", "/"} {
+		t.Run(path[1:], func(t *testing.T) { Start(t, app(dir+path)).WantServed(cert) })
+	}
+}
+
+func TestIssuerIsFoundUnderAnotherSpelling(t *testing.T) {
+	t.Parallel()
+	cert, respelled := Issuer.Leaf(), Root.Intermediate("Test  ISSUER", pki.Key(Issuer.Key))
+	dir := published(t, chained(cert).With("ca.crt", pki.Bundle(respelled)))
+	// Go's client compares names as bytes, so this one only looks.
+	state, err := Handshake(Start(t, app(dir)).Addr, Unverified(pki.Name))
+	if must(t, err); len(state.PeerCertificates) != 2 {
+		t.Fatalf("%d certificates are served, want the leaf and its issuer", len(state.PeerCertificates))
+	}
+}
+
+func TestWriteThroughTheLinksOfACopiedVolumeIsSeen(t *testing.T) {
+	t.Parallel()
+	for name, option := range map[string]string{"by an event": eventsOnly, "by a poll": "poll_only\npoll_interval 20ms"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			v, _ := issued(t)
+			dir := t.TempDir() + "/copy"
+			must(t, exec.Command("cp", "-a", v.dir, dir).Run())
+			c := Start(t, app(dir, option))
+			for range 2 {
+				next := Issuer.Leaf()
+				next.Secret().Write(dir)
+				c.AwaitServed(next)
+			}
+		})
+	}
+}
+
+func TestDirectoryThatIsMadeAgainWhileHeldOpenIsSeen(t *testing.T) {
+	t.Parallel()
+	for name, pattern := range map[string]string{"a directory": "/base/a", "a glob": "/base/*", "a file": "/base/a/tls.crt"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			top := t.TempDir()
+			Issuer.Leaf().Secret().Write(top + "/base/a")
+			c := Start(t, app(top+pattern, eventsOnly))
+			for _, dir := range []string{top + "/base/a", top + "/base"} {
+				held := pki.Must(os.Open(dir))
+				t.Cleanup(func() { held.Close() })
+				must(t, os.RemoveAll(dir))
+				next := Issuer.Leaf()
+				next.Secret().Write(top + "/base/a")
+				c.AwaitServed(next)
+			}
+		})
+	}
+}
