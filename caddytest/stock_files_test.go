@@ -2,6 +2,7 @@ package caddytest
 
 import (
 	"fmt"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -9,8 +10,8 @@ import (
 )
 
 // opensslForms returns chains and keys as openssl writes them, and blocks that neither needs.
-func opensslForms(t *testing.T, host string) (chains, keys, extras pki.Files) {
-	cert, other, work := leafOf(host), leafOf("other.test"), t.TempDir()
+func opensslForms(t *testing.T) (chains, keys, extras pki.Files) {
+	cert, other, work := Issuer.Leaf(), leafOf("other.test"), t.TempDir()
 	pki.Files{
 		"leaf": pki.Bundle(cert), "ca": pki.Bundle(Issuer), "key": cert.KeyPEM(), "root.key": Root.KeyPEM(), "other.key": other.KeyPEM(),
 	}.Write(work)
@@ -44,6 +45,9 @@ func opensslForms(t *testing.T, host string) (chains, keys, extras pki.Files) {
 		"the root":               pki.Bundle(Root),
 		"a revocation list":      Root.CRL(1),
 		"an unknown block":       pki.PEM("OCSP RESPONSE", []byte("anything")),
+		"a heading":              []byte("----- intermediate -----\n"),
+		"an SSH key":             pki.PEM("OPENSSH PRIVATE KEY", []byte("openssh-key-v1")),
+		"four more keys":         pki.Join(other.KeyPEM(), Root.KeyPEM(), Issuer.KeyPEM(), Issuer.Leaf().KeyPEM()),
 		"a comment":              []byte("# renewed by the ops team\n"),
 		"a ruled line":           []byte("----------\n"),
 		"s_client's text":        []byte("---\nCertificate chain\n 0 s:CN = app.test\n---\n"),
@@ -53,7 +57,8 @@ func opensslForms(t *testing.T, host string) (chains, keys, extras pki.Files) {
 }
 
 func TestWhatStockTLSServesIsServed(t *testing.T) {
-	chains, keys, extras := opensslForms(t, pki.Name)
+	t.Parallel()
+	chains, keys, extras := opensslForms(t)
 	rows := make(map[string][][]byte) // a chain and a key, or one file for both
 	for chainForm, chain := range chains {
 		for keyForm, key := range keys {
@@ -71,24 +76,34 @@ func TestWhatStockTLSServesIsServed(t *testing.T) {
 		rows[name+" after both in one file"] = [][]byte{pki.Join(chain, key, extra)}
 	}
 
-	// Go's client refuses any chain with a negative serial number unless it is told not to.
-	t.Setenv("GODEBUG", "x509negativeserial=1")
-	c := Start(t, "")
+	// One Caddy has the two files, and one the single file. Stock's turn only excuses a failure.
+	dir, stock := published(t, pki.Files{"1": pki.Join(chain, key), "2": key}), Start(t, "")
+	config := func(directive string, files int) string {
+		return site(pki.Name, fmt.Sprintf("%s %s/1 %[2]s/%d", directive, dir, files))
+	}
+	ours := map[int]*Caddy{1: Start(t, config("tls_mount", 1)), 2: Start(t, config("tls_mount", 2))}
 	for name, files := range rows {
 		t.Run(name, func(t *testing.T) {
-			dir := t.TempDir()
-			pki.Files{"0": files[0], "1": files[len(files)-1]}.Write(dir)
-			serve := func(directive string) error {
-				if err := c.TryLoad(site(pki.Name, fmt.Sprintf("%s %q %q", directive, dir+"/0", fmt.Sprint(dir, "/", len(files)-1)))); err != nil {
-					return err
-				}
-				_, err := Handshake(c.Addr, TLS(pki.Name, nil))
-				return err
+			pki.Files{"1": files[0], "2": files[len(files)-1]}.Publish(dir)
+			s := ours[len(files)].Recheck()[0]
+			err := verifiedByAnyClient(ours[len(files)])
+			if err == nil && s.State == "current" && s.Reason == "" {
+				return
 			}
-			// Stock Caddy's turn is needed only to excuse a failure.
-			if err := serve("tls_mount"); err != nil && (serve("tls") == nil || strings.Contains(name, "plain")) {
-				t.Errorf("tls serves it, and tls_mount gives: %v", err)
+			if !strings.Contains(name, " with ") && (stock.TryLoad(config("tls", len(files))) != nil || verifiedByAnyClient(stock) != nil) {
+				return
 			}
+			t.Errorf("tls serves it, and tls_mount is %s (%s), with a client's error %v", s.State, s.Error, err)
 		})
 	}
+}
+
+// verifiedByAnyClient turns to openssl, since Go refuses a chain with a negative serial number.
+func verifiedByAnyClient(c *Caddy) error {
+	if _, err := Handshake(c.Addr, TLS(pki.Name, nil)); err == nil {
+		return nil
+	}
+	trust(Root).Write(c.Dir)
+	return exec.Command("openssl", "s_client", "-connect", c.Addr, "-servername", pki.Name,
+		"-verify_hostname", pki.Name, "-CAfile", c.Dir+"/ca.crt", "-verify_return_error").Run()
 }

@@ -57,7 +57,7 @@ func ParsePair(certificate, key File, password *File) Parsed {
 	}
 	p := join(certs, keys)
 	// What is wrong may be a block that is not needed, which Caddy's own loader skips.
-	if p.Fault != nil && (p.Fault.Reason == fault.Malformed || p.Fault.Reason == fault.Encrypted) {
+	if p.Fault != nil && slices.Contains([]fault.Reason{fault.Malformed, fault.Encrypted, fault.TooLarge}, p.Fault.Reason) {
 		if needed := join(o.open(onlyBlocks(certificate, kindCertificate)), o.open(onlyBlocks(key, kindKey))); needed.Pair != nil {
 			needed.Repairs = append(needed.Repairs, "skipped a block that is not needed: "+p.Fault.File+": "+p.Fault.Cause)
 			p = needed
