@@ -1,6 +1,7 @@
 package caddytest
 
 import (
+	"cmp"
 	"maps"
 	"os"
 	"os/exec"
@@ -76,6 +77,39 @@ func TestRunningMountThatKeepsItsChoiceWarns(t *testing.T) {
 	}
 }
 
+func TestLeafAheadOfItsChainIsNotServedAlone(t *testing.T) {
+	t.Parallel()
+	private := pki.NewCA("private root")
+	for name, issuers := range map[string][2]*pki.Cert{
+		"a public CA":                 {Issuer, Root.Intermediate("next")},
+		"a private CA":                {private.Intermediate("first"), private.Intermediate("next")},
+		"a private CA that stays too": {private.Intermediate("only"), nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			good, next := issuers[0].Leaf(), cmp.Or(issuers[1], issuers[0]).Leaf()
+			files := pki.Files{"site.cer": pki.Bundle(good), "site.key": good.KeyPEM(), "fullchain.cer": good.ChainPEM()}
+			v := newVolume(t, files)
+			config := app(v.dir, "persist")
+			c := publicCaddy(t).Start(config)
+			awaitStored(c, good)
+			files = files.With("site.cer", pki.Bundle(next)).With("site.key", next.KeyPEM())
+			v.put(files)
+			want := next // the old chain has its issuer
+			if issuers[1] != nil {
+				want = good
+			}
+			before := decided(c, v.dir)
+			wantAccepted(t, c, pki.Name, want)
+			c.Stop()
+			wantAccepted(t, c.Start(config), pki.Name, want)
+			wantState(t, decided(c, v.dir), before.State, before.Reason)
+			v.put(files.With("fullchain.cer", next.ChainPEM()))
+			awaitAccepted(t, c, pki.Name, next)
+		})
+	}
+}
+
 func TestFileMountOfOpenWrtServesTheChain(t *testing.T) {
 	t.Parallel()
 	cert, dir := Issuer.Leaf(), t.TempDir()
@@ -101,15 +135,19 @@ func TestIssuerIsFoundUnderAnotherSpelling(t *testing.T) {
 
 func TestWriteThroughTheLinksOfACopiedVolumeIsSeen(t *testing.T) {
 	t.Parallel()
-	v, _ := issued(t)
-	dir := t.TempDir() + "/copy"
-	must(t, exec.Command("cp", "-a", v.dir, dir).Run())
-	c := Start(t, app(dir, "poll_interval 20ms"))
-	for range 2 {
-		c.Recheck()
-		next := Issuer.Leaf()
-		next.Secret().Write(dir)
-		c.AwaitServed(next)
+	for name, pattern := range map[string]string{"a directory": "/copy", "a glob": "/*"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			v, _ := issued(t)
+			base := t.TempDir()
+			must(t, exec.Command("cp", "-a", v.dir, base+"/copy").Run())
+			c := Start(t, app(base+pattern, "poll_interval 20ms"))
+			for range 2 {
+				next := Issuer.Leaf()
+				next.Secret().Write(base + "/copy")
+				c.AwaitServed(next)
+			}
+		})
 	}
 }
 

@@ -122,7 +122,7 @@ func TestFailingStorageLeavesCaddyServing(t *testing.T) {
 	}{
 		"read-only": {func(_ *testing.T, call string) bool { return strings.HasPrefix(call, "load") }, "storing"},
 		"down":      {func(*testing.T, string) bool { return false }, "loading"},
-		"hanging":   {func(t *testing.T, _ string) bool { return <-t.Context().Done() != struct{}{} }, "deadline exceeded"},
+		"hanging":   {func(t *testing.T, _ string) bool { <-t.Context().Done(); return false }, "deadline exceeded"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

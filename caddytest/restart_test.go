@@ -1,7 +1,9 @@
 package caddytest
 
 import (
+	"crypto/sha256"
 	"crypto/x509"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -93,7 +95,7 @@ func TestMountThatStorageDoesNotKnowFailsTheConfig(t *testing.T) {
 	t.Parallel()
 	v, good := issued(t)
 	c := Start(t, app(v.dir))
-	value := awaitRemembered(c, good)
+	awaitRemembered(c, good)
 	c.Kill()
 	v.put(junk)
 	for name, config := range map[string]string{
@@ -110,7 +112,9 @@ func TestMountThatStorageDoesNotKnowFailsTheConfig(t *testing.T) {
 		})
 	}
 	t.Run("forgotten", func(t *testing.T) {
-		must(t, os.Remove(value))
+		// The id is spelled as the manual spells it.
+		id := sha256.Sum256(fmt.Appendf(nil, `[%q,"","","","","server",%q]`, v.dir, pki.Name))
+		must(t, os.Remove(fmt.Sprintf("%s/caddy/certmount/v1/chain/%x.pem", c.Data, id)))
 		wantError(t, c.TryStart(app(v.dir)), "(malformed)")
 	})
 }
