@@ -87,7 +87,7 @@ func TestLeafAheadOfItsChainIsNotServedAlone(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			good, next := issuers[0].Leaf(), cmp.Or(issuers[1], issuers[0]).Leaf()
+			good, next := issuers[0].Leaf(), cmp.Or(issuers[1], issuers[0]).Leaf(pki.Valid(-time.Minute, time.Hour))
 			files := pki.Files{"site.cer": pki.Bundle(good), "site.key": good.KeyPEM(), "fullchain.cer": good.ChainPEM()}
 			v := newVolume(t, files)
 			config := app(v.dir, "persist")
