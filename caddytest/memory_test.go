@@ -68,7 +68,7 @@ func storeEverything(t *testing.T, c *Caddy) everythingStored {
 	return e
 }
 
-var publicPurposes = []string{"chain", "holders"}
+var publicPurposes = []string{"chain", "holders", "crls"}
 
 func (e everythingStored) wantAsBefore(t *testing.T) {
 	t.Helper()
