@@ -185,8 +185,8 @@ func (v value) lock(ctx context.Context) (unlock func(), err error) {
 }
 
 // Call waits for a call to storage also after ctx has ended, so that none is under
-// way when Caddy cleans the storage up. But it waits no longer than Timeout, since
-// file storage ignores its context.
+// way when Caddy cleans the storage up. But it waits no longer than Timeout or
+// ctx's deadline, since file storage ignores its context.
 func Call(ctx context.Context, call func(context.Context) ([]byte, error)) ([]byte, error) {
 	return callWithin(ctx, Timeout, call)
 }
@@ -197,6 +197,7 @@ func callWithin(ctx context.Context, timeout time.Duration, call func(context.Co
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
+	deadline, _ := ctx.Deadline()
 	type result struct {
 		value []byte
 		err   error
@@ -209,7 +210,7 @@ func callWithin(ctx context.Context, timeout time.Duration, call func(context.Co
 	select {
 	case r := <-done:
 		return r.value, r.err
-	case <-time.After(timeout):
+	case <-time.After(time.Until(deadline)):
 		return nil, context.DeadlineExceeded
 	}
 }

@@ -252,8 +252,8 @@ func TestFollowWaitsForACallToStorage(t *testing.T) {
 	onFakeClock(t, func(r rig) {
 		pki.NewCA("ca").Leaf().Secret().Publish(r.dir)
 		m, _, _ := r.start(persist)
-		ctx, cancel := context.WithTimeout(r.Context(), time.Second/2) // a write takes a second
-		defer cancel()
+		ctx, cancel := context.WithCancel(r.Context())
+		time.AfterFunc(time.Second/2, cancel) // a write takes a second
 		keeper := NewKeeper(r.memory, nil)
 		keeper.Pair(mount.PairOptions{}).Follow(m)
 		keeper.Run(ctx, func() bool { return false })
