@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"slices"
+	"time"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
@@ -42,21 +43,13 @@ func (d *delivery) worksFor(h *drawnHost, roots *x509.CertPool) bool {
 
 func (d *delivery) covers(h *drawnHost) bool { return d != nil && d.leaf.VerifyHostname(h.name) == nil }
 
-func (d *delivery) isFrom(root *pki.Cert) bool {
-	if d == nil {
-		return false
-	}
-	top := d.leaf
-	for top.Parent != nil {
-		top = top.Parent
-	}
-	return top == root
-}
-
 // reach counts the leaf's intermediates that are delivered, up to the first gap.
+// Above the leaf's issuer, one that is out of date is a gap.
 func (d *delivery) reach() (n int) {
-	for ca := d.leaf.Parent; ca != nil && ca.Parent != nil; ca, n = ca.Parent, n+1 {
-		if !slices.ContainsFunc(d.cas, func(c *pki.Cert) bool { return bytes.Equal(c.RawSubjectPublicKeyInfo, ca.RawSubjectPublicKeyInfo) }) {
+	for ca, now := d.leaf.Parent, time.Now(); ca != nil && ca.Parent != nil; ca, n = ca.Parent, n+1 {
+		if !slices.ContainsFunc(d.cas, func(c *pki.Cert) bool {
+			return bytes.Equal(c.RawSubjectPublicKeyInfo, ca.RawSubjectPublicKeyInfo) && (n == 0 || now.After(c.NotBefore) && now.Before(c.NotAfter))
+		}) {
 			break
 		}
 	}

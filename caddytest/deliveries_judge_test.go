@@ -1,7 +1,6 @@
 package caddytest
 
 import (
-	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/x509"
@@ -32,6 +31,7 @@ func (s *scenario) judge(statuses map[string]Status, counts map[string]int) (fau
 		if m.status, m.served = statuses[m.dir], nil; m.status.Served != nil {
 			m.served = s.deliveries[m.status.Served.Serial]
 		}
+		m.hasServed = m.hasServed || m.status.Serving
 		if m.served != before || m.status.State != was.State || m.status.Error != was.Error || !slices.Equal(m.status.Warnings, was.Warnings) {
 			s.note("      %s is %s with %v, serving %t: %s %s %q", m.dir, m.status.State, m.served, m.status.Serving, m.status.Reason, m.status.Error, m.status.Warnings)
 		}
@@ -110,11 +110,10 @@ func (s *scenario) works(d *delivery, roots *x509.CertPool) bool {
 
 // mayHoldBack has the manual's reasons against a pair that works.
 func (s *scenario) mayHoldBack(m *slot) bool {
-	// Until a pair has worked, the one that was served is the measure.
-	measure := cmp.Or(m.lastGood, m.replaced)
+	measure := m.lastGood
 	dropsHost := slices.ContainsFunc(s.hosts, func(h *drawnHost) bool {
 		owns := h.site == m.site && !h.site.glob || h.site.managed()
-		return owns && !m.onDisk.covers(h) && (m.replaced.covers(h) || measure.covers(h))
+		return owns && !m.onDisk.covers(h) && measure.covers(h)
 	})
 	switch key, _ := m.onDisk.leaf.PublicKey.(*ecdsa.PublicKey); m.status.Reason {
 	case "lost_name":
@@ -122,7 +121,7 @@ func (s *scenario) mayHoldBack(m *slot) bool {
 	case "lost_intermediate":
 		return measure != nil && measure.leaf.Parent == m.onDisk.leaf.Parent && measure.reach() > m.onDisk.reach()
 	case "untrusted":
-		return (m.lastGood == nil && measure.isFrom(Root) || m.onDisk.falseLink) && !s.works(m.onDisk, m.onDisk.knownRoots())
+		return m.onDisk.falseLink && !s.works(m.onDisk, m.onDisk.knownRoots())
 	case "wrong_key_type": // a managed site may live on it
 		return slices.ContainsFunc(s.hosts, func(h *drawnHost) bool {
 			return h.site.managed() && m.onDisk.covers(h) && !m.onDisk.worksFor(h, m.onDisk.clientRoots())

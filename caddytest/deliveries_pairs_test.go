@@ -160,8 +160,8 @@ func (s *scenario) deliverTo(to *slot, turn time.Time) {
 	if to.site.options.prefersRSA() && !s.oneIn(4) {
 		options, edits = append(options, pki.Key(sharedRSAKey())), append(edits, "RSA")
 	}
-	// Files that no server can use would fail the config, if a listed mount began with them.
-	unusable := (to.site.glob || to.onDisk != nil) && s.oneIn(12)
+	// Files that no server can use would fail the config, at a start with a listed mount that has never worked.
+	unusable := (to.site.glob || to.hasServed) && s.oneIn(12)
 	if unusable && s.oneIn(2) {
 		options, edits, unusable = append(options, onCurve(elliptic.P224())), append(edits, "P-224"), false
 	}
@@ -176,7 +176,7 @@ func (s *scenario) deliverTo(to *slot, turn time.Time) {
 		edits = append(edits, "shuffled")
 	}
 	pki.Files{"tls.crt": pki.Bundle(certs...), "tls.key": d.key.KeyPEM()}.Publish(to.dir)
-	to.onDisk, to.replaced, s.deliveries[serialOf(d.leaf)] = d, to.served, d
+	to.onDisk, s.deliveries[serialOf(d.leaf)] = d, d
 	s.note("  %s gets %s for %v %q from %q, with %q", to.dir, serialOf(d.leaf), d.leaf.DNSNames, edits, d.leaf.Issuer.CommonName, names)
 }
 

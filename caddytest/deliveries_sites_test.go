@@ -31,7 +31,8 @@ type drawnSite struct {
 	// mounts has the directives that give it certificates.
 	mounts []string
 	slots  []*slot
-	glob   bool
+	// Only listed mounts persist.
+	glob, persist bool
 	// root issues most of its deliveries. With trusted, it is the mounts' trust.
 	root    *pki.Cert
 	trusted bool
@@ -44,10 +45,11 @@ type slot struct {
 	site  *drawnSite
 	dir   string
 	names []string // those of a sound delivery
-	// status and served are as Caddy last told them. replaced is what onDisk was
-	// to replace, and lastGood the last served delivery that worked.
-	status                             Status
-	onDisk, served, replaced, lastGood *delivery
+	// status and served are as Caddy last told them, and hasServed says that a
+	// status was serving. lastGood is the last served delivery that worked.
+	status                   Status
+	hasServed                bool
+	onDisk, served, lastGood *delivery
 	// verified says that a good one worked with the trust or the system's CAs.
 	verified bool
 }
@@ -133,6 +135,9 @@ func (s *scenario) mountedSite() (*drawnSite, []string) {
 
 func (s *scenario) addListed(hosts ...string) {
 	site, options := s.mountedSite()
+	if site.persist = s.oneIn(2); site.persist {
+		options = append(options, "persist")
+	}
 	for i := range 1 + s.IntN(4)/3 {
 		dir := fmt.Sprintf("%s/site%d-%d", s.dir, len(s.sites), i)
 		site.slots, site.mounts = append(site.slots, &slot{site: site, dir: dir, names: hosts}), append(site.mounts, mount(dir, options...))

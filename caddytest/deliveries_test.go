@@ -27,8 +27,10 @@ type batch struct {
 	// until a step sets it.
 	turn   time.Time
 	turned bool
-	// pace is how long the last step took, with its judging.
-	pace time.Duration
+	// pace is how long the last step took, with its judging, and startup how long a start does.
+	pace, startup time.Duration
+	// checked has what the command check said of each directory, if the step was a restart.
+	checked map[string]Status
 }
 
 // A batchStep is something that happens to all cases. Each is judged after it.
@@ -46,7 +48,7 @@ func drawSteps(number uint64) []batchStep {
 		{"deliver, with dates at the turn", (*batch).approachTurn}, deliver, deliver,
 		{"the turn passes", (*batch).passTurn}, deliver, deliver,
 	}
-	for _, step := range []batchStep{deliver, {"reload", (*batch).reload}} {
+	for _, step := range []batchStep{deliver, {"reload", (*batch).reload}, {"stop and start", (*batch).stopAndStart}, {"kill and start", (*batch).killAndStart}} {
 		steps = slices.Insert(steps, 1+random.IntN(len(steps)), step)
 	}
 	return steps
@@ -60,7 +62,10 @@ func (b *batch) start() {
 		b.config += s.caddyfile()
 		s.deliverFirst()
 	}
+	b.config += site("marker.test", mount(b.deliverMarker(Issuer.Leaf(pki.Names("marker.test")))))
+	began := time.Now()
 	b.Start(b.config)
+	b.startup = time.Since(began)
 }
 
 func (b *batch) reload() { b.Load(b.config) }
@@ -71,9 +76,9 @@ func (b *batch) deliver() {
 	}
 }
 
-// approachTurn leaves ample time for the three to five steps before the turn.
+// approachTurn leaves ample time for the three to seven steps before the turn.
 func (b *batch) approachTurn() {
-	b.turn = time.Now().Add(2*time.Second + 8*b.pace).Truncate(time.Second)
+	b.turn = time.Now().Add(2*time.Second + 8*b.pace + 3*b.startup).Truncate(time.Second)
 	b.deliver()
 }
 
@@ -90,13 +95,19 @@ func (b *batch) run(steps []batchStep) map[string]int {
 		for _, s := range b.cases {
 			s.note("%s", step.name)
 		}
+		b.checked = nil
 		step.take(b)
 		statuses := make(map[string]Status)
 		for _, status := range b.Recheck() {
 			statuses[status.Path] = status
 		}
 		b.cases = slices.DeleteFunc(b.cases, func(s *scenario) bool {
-			faults := s.judge(statuses, counts)
+			var faults []string
+			if b.checked == nil {
+				faults = s.judge(statuses, counts)
+			} else {
+				faults = s.judgeRestart(statuses, b.checked, counts)
+			}
 			if !b.turned && !b.turn.IsZero() && !s.judged.Before(b.turn) {
 				// A slow machine: the status and the clients may have seen different dates.
 				counts["cases cut short by the turn"]++
@@ -107,7 +118,9 @@ func (b *batch) run(steps []batchStep) map[string]int {
 			}
 			return len(faults) > 0
 		})
-		b.pace = time.Since(began)
+		if b.checked == nil {
+			b.pace = time.Since(began)
+		}
 	}
 	return counts
 }

@@ -50,10 +50,17 @@ func wrongUsage(leaf *x509.Certificate, path []*x509.Certificate, role status.Ro
 }
 
 // lostIntermediate looks in the last good chain for the issuer at which a path stops.
-func (o *Offer) lostIntermediate(path []*x509.Certificate, d *Demands, now time.Time) *fault.Fault {
+func (o *Offer) lostIntermediate(path []*x509.Certificate, defect string, d *Demands, now time.Time) *fault.Fault {
 	leaf := o.Pair.Leaf()
-	last, carried := top(leaf, path), linked(d.LastGood.Leaf, d.LastGood.Issuers)
-	if len(o.Paths.chains) > 0 || o.Paths.defect != "" || len(carried) == 0 || certfile.SelfIssued(last) {
+	last := top(leaf, path)
+	if len(o.Paths.chains) > 0 || defect != "" || len(d.LastGood.Issuers) == 0 || certfile.SelfIssued(last) {
+		return nil
+	}
+	var carried []*x509.Certificate
+	for _, p := range furthest(partialPaths(d.LastGood.Leaf, d.LastGood.Issuers), now) {
+		carried = append(carried, p.cas...)
+	}
+	if len(carried) == 0 {
 		return nil
 	}
 	i, _ := certfile.FindIssuer(last, carried)
@@ -108,7 +115,7 @@ func IsOnlySPIFFE(leaf *x509.Certificate) bool {
 	return len(leaf.DNSNames)+len(leaf.IPAddresses) == 0 && len(leaf.URIs) == 1 && leaf.URIs[0].Scheme == "spiffe"
 }
 
-func (o *Offer) untrusted(d *Demands) *fault.Fault {
+func (o *Offer) untrusted(defect string, d *Demands) *fault.Fault {
 	issuer, p := &o.Pair.Leaf().Issuer, o.Paths
 	switch {
 	case len(p.chains) > 0:
@@ -118,8 +125,8 @@ func (o *Offer) untrusted(d *Demands) *fault.Fault {
 	case d.LastGood.Public:
 		return fault.New(fault.Untrusted, "", "the chain from %q does not verify against the system's CAs, as the last one did: %s", issuer, p.failure).
 			Fix("deliver the full chain from a public CA; for a private one, set trust or allow untrusted")
-	case p.defect != "":
-		return fault.New(fault.Untrusted, "", "the chain from %q would verify against no root: %s", issuer, p.defect).
+	case defect != "":
+		return fault.New(fault.Untrusted, "", "the chain from %q would verify against no root: %s", issuer, defect).
 			Fix("have it issued again, or set allow untrusted")
 	}
 	return nil

@@ -17,8 +17,12 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
-// maxRemembered bounds the chains of issuers whose paths are remembered.
-const maxRemembered = 1024
+const (
+	// maxRemembered bounds the chains of issuers whose paths are remembered.
+	maxRemembered = 1024
+	// maxPartial bounds the ways up through the issuers of one chain.
+	maxPartial = 16
+)
 
 // Roots are the CAs that chains are verified against. They never change.
 type Roots struct {
@@ -54,12 +58,18 @@ type Paths struct {
 	roots *Roots
 	// chains have the CAs above the leaf.
 	chains [][]*x509.Certificate
-	// If there are none, failure says why, partial are the sound beginnings of one, and
-	// defect says why there would be none under any root.
-	partial         [][]*x509.Certificate
-	failure, defect string
+	// If there are none, failure says why, and partial are the beginnings of one.
+	failure string
+	partial []partialPath
 	// general is set if they hold for any leaf of the same issuers.
 	general bool
+}
+
+// A partialPath leads up from a leaf through delivered issuers, and may have none.
+type partialPath struct {
+	cas []*x509.Certificate
+	// defect says why it would verify under no root.
+	defect string
 }
 
 // From reports whether the paths, which may be nil, were found under these roots.
@@ -125,30 +135,48 @@ func (r *Roots) Verify(leaf *x509.Certificate, issuers []*x509.Certificate) *Pat
 		return p
 	}
 	// The root is unknown here, but the links that were delivered must hold.
-	p.failure = err.Error()
-	if _, unhandled := errors.AsType[x509.UnhandledCriticalExtension](err); unhandled {
-		p.defect = p.failure
-	}
-	for i := range issuers { // a chain may carry an old and a renewed issuer
-		path := linked(leaf, issuers[i:])
-		if len(path) == 0 {
-			continue
-		}
+	p.failure, p.partial = err.Error(), partialPaths(leaf, issuers)
+	for i, path := range p.partial {
 		options.Roots, options.Intermediates = x509.NewCertPool(), x509.NewCertPool()
-		options.Roots.AddCert(undated(topOfCheckable(leaf, path), dated))
-		for _, ca := range path {
+		options.Roots.AddCert(undated(topOfCheckable(leaf, path.cas), dated))
+		for _, ca := range path.cas {
 			options.Intermediates.AddCert(undated(ca, dated))
 		}
 		if _, err := verify(undated(leaf, dated), options); err != nil {
-			p.defect, p.general = err.Error(), false
-		} else {
-			p.partial = append(p.partial, path)
+			p.partial[i].defect, p.general = err.Error(), false
 		}
 	}
-	if len(p.partial) > 0 {
-		p.defect = ""
-	}
 	return p
+}
+
+// partialPaths returns all of them, the shortest first. A chain may carry an old
+// and a renewed issuer at any level, and in any order.
+func partialPaths(leaf *x509.Certificate, issuers []*x509.Certificate) []partialPath {
+	paths := []partialPath{{}}
+	for i := 0; i < len(paths); i++ {
+		cas := paths[i].cas
+		below := top(leaf, cas)
+		if certfile.SelfIssued(below) {
+			continue
+		}
+		for _, ca := range issuers {
+			if len(paths) < maxPartial && !slices.Contains(cas, ca) && certfile.MayHaveIssued(ca, below.RawIssuer, below.AuthorityKeyId) {
+				paths = append(paths, partialPath{cas: append(slices.Clip(cas), ca)})
+			}
+		}
+	}
+	return paths
+}
+
+// furthest returns the paths that cannot be continued. Above the leaf's issuer, a CA
+// that is out of date continues none: a client may not need it, and cannot use it.
+func furthest(paths []partialPath, now time.Time) (ends []partialPath) {
+	for _, p := range paths {
+		if n := len(p.cas); n == 0 || firstOutOfDate(p.cas[1:], now) == nil {
+			ends = append(slices.DeleteFunc(ends, func(end partialPath) bool { return slices.Equal(end.cas, p.cas[:n-1]) }), p)
+		}
+	}
+	return ends
 }
 
 // topOfCheckable stops at a link that Go refuses and other clients take: a weak

@@ -99,7 +99,8 @@ func (v Verdict) WorksBut(reasons ...fault.Reason) bool {
 
 // Check is the one function that says whether a pair works, and why not.
 func Check(o *Offer, d *Demands, now time.Time) Verdict {
-	leaf, path := o.Pair.Leaf(), o.path(d.Role, now)
+	leaf := o.Pair.Leaf()
+	path, defect := o.path(d.Role, now)
 	v := Verdict{Verified: o.Paths.Verified(now), NotAfter: earliestEnd(leaf, path), RevokedByResponder: o.OCSP.Revoked}
 	v.Next = certfile.NextDate(slices.Concat([]*x509.Certificate{leaf}, path, o.Pair.Issuers()), now)
 	dated := firstOutOfDate(append([]*x509.Certificate{leaf}, path...), now)
@@ -114,8 +115,8 @@ func Check(o *Offer, d *Demands, now time.Time) Verdict {
 	}
 	// The last two pass by waiting.
 	for _, f := range []*fault.Fault{
-		o.revoked(now), expired, temporary(leaf), wrongUsage(leaf, path, d.Role), o.lostIntermediate(path, d, now), o.lostName(d),
-		o.untrusted(d), o.wrongKeyType(d), early, o.noStaple(d),
+		o.revoked(now), expired, temporary(leaf), wrongUsage(leaf, path, d.Role), o.lostIntermediate(path, defect, d, now), o.lostName(d),
+		o.untrusted(defect, d), o.wrongKeyType(d), early, o.noStaple(d),
 	} {
 		if f != nil && !slices.Contains(d.Allow, f.Reason) {
 			v.Faults = append(v.Faults, f)
@@ -124,31 +125,33 @@ func Check(o *Offer, d *Demands, now time.Time) Verdict {
 	return v
 }
 
-// path returns the CAs on which a client will rely. If none verifies, that is the
-// leaf's issuer and those above it that are valid: the client may not need the rest.
-func (o *Offer) path(role status.Role, now time.Time) []*x509.Certificate {
-	leaf, paths := o.Pair.Leaf(), o.Paths.chains
-	if len(paths) == 0 {
-		for _, path := range o.Paths.partial {
-			end := 1
-			for end < len(path) && certfile.InDate(path[end], now) && !certfile.SelfIssued(path[end]) {
-				end++
-			}
-			paths = append(paths, path[:end])
+// path returns the CAs on which a client will rely. If none verifies, they are the
+// furthest that were delivered, a root above an intermediate aside, with their defect.
+func (o *Offer) path(role status.Role, now time.Time) (cas []*x509.Certificate, defect string) {
+	leaf, paths := o.Pair.Leaf(), furthest(o.Paths.partial, now)
+	for i, p := range paths {
+		if n := len(p.cas); n > 1 && certfile.SelfIssued(p.cas[n-1]) {
+			paths[i].cas = p.cas[:n-1]
 		}
 	}
-	if len(paths) == 0 {
-		return nil
+	for _, chain := range o.Paths.chains {
+		paths = append(paths, partialPath{cas: chain})
 	}
-	sound := func(path []*x509.Certificate) int {
-		if firstOutOfDate(path, now) == nil && wrongUsage(leaf, path, role) == nil {
+	rank := func(p partialPath) int {
+		switch {
+		case firstOutOfDate(p.cas, now) != nil:
+			return 0
+		case p.defect != "" || wrongUsage(leaf, p.cas, role) != nil:
 			return 1
+		case len(o.Paths.chains) > 0:
+			return 2
 		}
-		return 0
+		return 2 + len(p.cas)
 	}
-	return slices.MaxFunc(paths, func(a, b []*x509.Certificate) int {
-		return cmp.Or(cmp.Compare(sound(a), sound(b)), earliestEnd(leaf, a).Compare(earliestEnd(leaf, b)))
+	best := slices.MaxFunc(paths, func(a, b partialPath) int {
+		return cmp.Or(cmp.Compare(rank(a), rank(b)), earliestEnd(leaf, a.cas).Compare(earliestEnd(leaf, b.cas)))
 	})
+	return best.cas, best.defect
 }
 
 func earliestEnd(leaf *x509.Certificate, path []*x509.Certificate) time.Time {

@@ -27,13 +27,14 @@ func (x *index) tellMounts(ctx caddy.Context) {
 		}
 	}
 	// These are the same for all mounts, of which there may be thousands.
-	use := mount.Use{Adopted: mountless, Covered: x.covered, Warnings: x.warnings, Stapling: func(leaf *x509.Certificate) bool {
+	use := mount.Use{Adopted: mountless, Warnings: x.warnings, Stapling: func(leaf *x509.Certificate) bool {
 		_, on := responder(x.tls, leaf)
 		return on && !x.inspected
 	}}
 	for _, m := range x.all.mounts {
 		g := m.Group()
 		use.Sites, use.KeepsTenants, use.KeyFits = x.demandedHosts(m, sites[g]), m.inSite && m.isGlob(), nil
+		use.Covered = func(host string, but *mount.Pair) bool { return x.covered(host, g, but) }
 		for _, host := range adopted[g] {
 			use.Sites = append(use.Sites, []string{host})
 		}
@@ -125,9 +126,9 @@ func (x *index) sourceOf(served *mount.Served) *Source {
 	return x.all.mounts[x.order[membership{x.all, served.Mount.Group()}]]
 }
 
-// covered reports whether every site of a host would serve it a certificate that
-// works, if one mount were not there.
-func (x *index) covered(host string, but *mount.Pair) bool {
+// covered reports whether every site that has a host and a group would serve the
+// host a certificate that works, if one mount, which may be nil, were not there.
+func (x *index) covered(host string, g *mount.Group, but *mount.Pair) bool {
 	var leaving *mount.Served
 	if but != nil {
 		leaving = but.Current()
@@ -146,7 +147,7 @@ func (x *index) covered(host string, but *mount.Pair) bool {
 	found := false
 	for _, server := range x.servers {
 		s := server.closest(host)
-		if s == nil || len(s.mounts) == 0 || but != nil && !s.has(but.Group()) {
+		if s == nil || !s.has(g) {
 			continue
 		}
 		found = slices.ContainsFunc(s.ranked(host), works) || slices.ContainsFunc(s.ranked(policy.Wildcard(host)), works)

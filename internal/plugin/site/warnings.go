@@ -21,13 +21,13 @@ func UncoveredWarning(host string) string {
 // warnings names the hosts that a pair leaves uncovered, and the first name for
 // which another certificate is served.
 func (x *index) warnings(own *mount.Served) (warnings []string) {
-	names, o := []string(own.Coverage), own.Mount.Group().Options()
-	if !o.Glob && len(o.Hosts) > 0 {
+	names, g := []string(own.Coverage), own.Mount.Group()
+	if o := g.Options(); !o.Glob && len(o.Hosts) > 0 {
 		names = nil
 		for _, host := range o.Hosts {
 			if own.Coverage.Covers(host) {
 				names = append(names, host)
-			} else if !x.covered(host, own.Mount) && !x.hasGlob(host) && !policy.IsOnlySPIFFE(own.Pair.Leaf()) {
+			} else if !x.covered(host, g, own.Mount) && !x.besideGlob(host, g) && !policy.IsOnlySPIFFE(own.Pair.Leaf()) {
 				warnings = append(warnings, UncoveredWarning(host))
 			}
 		}
@@ -40,9 +40,10 @@ func (x *index) warnings(own *mount.Served) (warnings []string) {
 	return warnings
 }
 
-func (x *index) hasGlob(host string) bool {
+// besideGlob reports whether a group shares a host's site with a glob, which answers for the host.
+func (x *index) besideGlob(host string, g *mount.Group) bool {
 	for _, server := range x.servers {
-		if s := server.closest(host); s != nil && s.hasGlob {
+		if s := server.closest(host); s != nil && s.hasGlob && s.has(g) {
 			return true
 		}
 	}
