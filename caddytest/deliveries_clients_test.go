@@ -43,6 +43,20 @@ func (d *delivery) worksFor(h *drawnHost, roots *x509.CertPool) bool {
 
 func (d *delivery) covers(h *drawnHost) bool { return d != nil && d.leaf.VerifyHostname(h.name) == nil }
 
+func (d *delivery) isFrom(root *pki.Cert) bool {
+	top := d.leaf
+	for top.Parent != nil {
+		top = top.Parent
+	}
+	return top == root
+}
+
+// verifies reports whether the chain leads to a root that Caddy knows, whatever its names.
+func (d *delivery) verifies() bool {
+	_, err := d.leaf.Verify(x509.VerifyOptions{Roots: d.knownRoots(), Intermediates: pki.Pool(d.cas...)})
+	return err == nil
+}
+
 // reach counts the leaf's intermediates that are delivered, up to the first gap.
 // Above the leaf's issuer, one that is out of date is a gap.
 func (d *delivery) reach() (n int) {

@@ -31,7 +31,6 @@ func (s *scenario) judge(statuses map[string]Status, counts map[string]int) (fau
 		if m.status, m.served = statuses[m.dir], nil; m.status.Served != nil {
 			m.served = s.deliveries[m.status.Served.Serial]
 		}
-		m.hasServed = m.hasServed || m.status.Serving
 		if m.served != before || m.status.State != was.State || m.status.Error != was.Error || !slices.Equal(m.status.Warnings, was.Warnings) {
 			s.note("      %s is %s with %v, serving %t: %s %s %q", m.dir, m.status.State, m.served, m.status.Serving, m.status.Reason, m.status.Error, m.status.Warnings)
 		}
@@ -41,8 +40,11 @@ func (s *scenario) judge(statuses map[string]Status, counts map[string]int) (fau
 				faults = append(faults, fmt.Sprintf("%v works, and its mount is %s (%s)", m.onDisk, m.status.State, m.status.Reason))
 			}
 		}
-		if m.served != m.lastGood && m.served != nil && (m.served != m.onDisk || !s.mayHoldBack(m)) && s.works(m.served, m.served.clientRoots()) {
-			m.lastGood, m.verified = m.served, m.verified || s.works(m.served, m.served.knownRoots())
+		if m.status.Serving {
+			m.lastGood, m.verified = m.served, m.verified || m.served.verifies()
+		}
+		if m.served != before {
+			m.history = append(m.history, m.served)
 		}
 	}
 	for _, h := range s.hosts {
@@ -112,14 +114,17 @@ func (s *scenario) works(d *delivery, roots *x509.CertPool) bool {
 func (s *scenario) mayHoldBack(m *slot) bool {
 	measure := m.lastGood
 	dropsHost := slices.ContainsFunc(s.hosts, func(h *drawnHost) bool {
-		owns := h.site == m.site && !h.site.glob || h.site.managed()
-		return owns && !m.onDisk.covers(h) && measure.covers(h)
+		// Caddy leaves a host unmanaged because of any pair, whether or not that works.
+		adopted := h.site.managed() && slices.ContainsFunc(m.history, func(d *delivery) bool { return d.covers(h) })
+		return !m.onDisk.covers(h) && (adopted || h.site == m.site && !h.site.glob && measure.covers(h))
 	})
 	switch key, _ := m.onDisk.leaf.PublicKey.(*ecdsa.PublicKey); m.status.Reason {
 	case "lost_name":
 		return dropsHost
 	case "lost_intermediate":
 		return measure != nil && measure.leaf.Parent == m.onDisk.leaf.Parent && measure.reach() > m.onDisk.reach()
+	case "expired", "not_yet_valid", "wrong_usage": // all of a public chain counts
+		return m.onDisk.isFrom(Root) && !s.works(m.onDisk, m.onDisk.knownRoots())
 	case "untrusted":
 		return m.onDisk.falseLink && !s.works(m.onDisk, m.onDisk.knownRoots())
 	case "wrong_key_type": // a managed site may live on it

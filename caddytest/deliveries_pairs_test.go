@@ -161,7 +161,7 @@ func (s *scenario) deliverTo(to *slot, turn time.Time) {
 		options, edits = append(options, pki.Key(sharedRSAKey())), append(edits, "RSA")
 	}
 	// Files that no server can use would fail the config, at a start with a listed mount that has never worked.
-	unusable := (to.site.glob || to.hasServed) && s.oneIn(12)
+	unusable := (to.site.glob || to.lastGood != nil) && s.oneIn(12)
 	if unusable && s.oneIn(2) {
 		options, edits, unusable = append(options, onCurve(elliptic.P224())), append(edits, "P-224"), false
 	}

@@ -61,7 +61,12 @@ func (s *scenario) judgeRestart(statuses, checked map[string]Status, counts map[
 		return d == nil || d == d.slot.served && (d == d.slot.onDisk || d.slot.site.persist && d.slot.status.Serving)
 	}
 	for _, h := range s.hosts {
-		if h.connected = h.connected && survives(h.seen); h.connected && h.site.glob && h.seen != nil && h.seen.slot.site.glob && h.seen.slot.status.Serving {
+		// Caddy does not manage a host that a listed mount names at its start, or last did.
+		if h.site.managed() && slices.ContainsFunc(s.slots, func(m *slot) bool { return !m.site.glob && (m.onDisk.covers(h) || m.lastGood.covers(h)) }) && h.seen == nil {
+			h.connected, lostPair = false, true
+		}
+		h.connected = h.connected && survives(h.seen)
+		if h.connected && h.site.glob && h.seen != nil && h.seen.slot.site.glob && h.seen.slot.status.Serving {
 			holders[h] = h.seen
 		}
 	}

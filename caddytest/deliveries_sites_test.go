@@ -45,11 +45,11 @@ type slot struct {
 	site  *drawnSite
 	dir   string
 	names []string // those of a sound delivery
-	// status and served are as Caddy last told them, and hasServed says that a
-	// status was serving. lastGood is the last served delivery that worked.
+	// status and served are as Caddy last told them. history has all that was served,
+	// and lastGood is the last of that whose status was serving.
 	status                   Status
-	hasServed                bool
 	onDisk, served, lastGood *delivery
+	history                  []*delivery
 	// verified says that a good one worked with the trust or the system's CAs.
 	verified bool
 }

@@ -42,8 +42,8 @@ type Use struct {
 	Stapling func(leaf *x509.Certificate) bool
 	Warnings func(*Served) []string
 
-	// final is false while the group's config is loading.
-	final bool
+	// known is false while the group's config is loading, and final until its mounts have decided by it.
+	known, final bool
 }
 
 // newGroup inherits from old, which may be nil.
@@ -58,7 +58,7 @@ func newGroup(env Env, options PairOptions, glob *Glob, workers int, old *Group)
 		g.wasReady.Store(old.wasReady.Load())
 	}
 	// The last config's adopted hosts stay protected until this one runs.
-	use.Sites, use.Covered, use.Warnings, use.final = nil, nil, nil, false
+	use.Sites, use.Covered, use.Warnings, use.known, use.final = nil, nil, nil, false, false
 	g.use.Store(&use)
 	return g
 }
@@ -68,13 +68,16 @@ func (g *Group) Options() *PairOptions { return &g.options }
 
 // setUse has the mounts that a use may concern decide again.
 func (g *Group) setUse(use Use, mounts ...*Pair) {
+	use.known = true
 	g.use.Store(&use)
 	for _, m := range mounts {
 		m.mu.Lock()
 		if served := m.Current(); g.glob == nil || use.KeyFits != nil || m.state.faulty() ||
 			served != nil && (len(served.Retained) > 0 || policy.MustStaple(served.Pair.Leaf())) {
+			m.revert()
 			m.decide()
 		}
+		m.beforeUse = nil
 		m.mu.Unlock()
 	}
 	final := use

@@ -6,6 +6,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
@@ -35,13 +36,36 @@ func (m *Pair) Recall(stored Memory, complete bool) {
 	defer m.mu.Unlock()
 	m.recalled = complete
 	if stored.LastGood.Leaf != nil {
-		m.lastGood = stored.LastGood
+		m.lastGood, m.beforeUse = stored.LastGood, nil
+		if !m.state.started && m.group.options.Role == status.RoleServer {
+			m.presumedHosts = policy.CoverageOf(m.lastGood.Leaf)
+		}
 		m.decide()
 	}
 	if stored.Pair != nil && !m.works {
 		m.offers.served, m.offers.bootstrap = policy.NewOffer(stored.Pair, m.group.currentRoots()), nil
 		m.setCandidate(leafChoice{m.candidate, m.offers.candidate})
 		m.decide()
+	}
+}
+
+// A checkpoint is what a mount had when its config began to load. A pair that seems
+// to work until the sites are known must not displace that.
+type checkpoint struct {
+	served   *policy.Offer
+	retained []*policy.Offer
+	lastGood policy.LastGood
+}
+
+// revert goes back to the checkpoint, if any. It is called with the lock held.
+func (m *Pair) revert() {
+	c, o := m.beforeUse, &m.offers
+	if c == nil {
+		return
+	}
+	m.lastGood = c.lastGood
+	if c.served != nil && c.served.Pair != o.served.Pair {
+		o.served, o.retained = c.served.Under(m.group.currentRoots()), c.retained
 	}
 }
 

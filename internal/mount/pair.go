@@ -34,6 +34,10 @@ type Pair struct {
 	leaves    []leafChoice // nil unless the key has several
 	offers    offers
 	lastGood  policy.LastGood
+	// beforeUse is nil unless the mount has decided without knowing its sites.
+	beforeUse *checkpoint
+	// presumedHosts stand in at a start for the other sites that may live on it.
+	presumedHosts []string
 	// recalled is set once storage has answered.
 	recalled bool
 	// notAfter, works and ready are from the verdict on what is served.

@@ -113,6 +113,9 @@ func (m *Pair) decideAndStore(now time.Time) (d policy.Decision, changed bool) {
 		table.claims.Lock()
 		defer table.claims.Unlock()
 	}
+	if m.beforeUse == nil && !m.group.use.Load().known {
+		m.beforeUse = &checkpoint{served: o.served, retained: o.retained, lastGood: m.lastGood}
+	}
 	d = m.decision(now)
 	retained, until := m.retain(d, now)
 	d.Next = certfile.Soonest(now, d.Next, until)
@@ -172,6 +175,9 @@ func (m *Pair) demands() policy.Demands {
 	}
 	if served := m.Current(); served != nil && (!use.KeepsTenants || served.Verified) {
 		d.Adopted = use.Adopted
+	}
+	if !use.known && m.presumedHosts != nil {
+		d.Adopted = m.presumedHosts
 	}
 	return d
 }

@@ -77,6 +77,11 @@ func (in *Inputs) improves(candidate, served Verdict) bool {
 	case !served.InDate, certfile.IsTemporary(in.Served.Pair.Leaf()):
 		return true
 	}
+	// A pair that works for no name is no use to the other sites that live on it.
+	if len(in.Hosts) > 0 && candidate.WorksBut(fault.LostName) && !served.WorksBut(fault.LostName) &&
+		!slices.ContainsFunc(in.Hosts, func(host string) bool { return in.Served.Coverage.Serves(host) && !in.Candidate.Coverage.Serves(host) }) {
+		return true
+	}
 	var reasons []fault.Reason
 	for _, f := range served.Faults {
 		reasons = append(reasons, f.Reason)

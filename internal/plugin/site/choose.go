@@ -181,6 +181,23 @@ func (x *index) cached(name string) []private.Entry {
 	return append(x.cache.Entries(name), x.cache.Entries(policy.Wildcard(name))...)
 }
 
+// passOverBroken returns a better certificate from the cache, if Caddy's lookup found
+// a pair that does not work. That takes an exact name before any wildcard.
+func (x *index) passOverBroken(cert *tls.Certificate, name string, supports supportsFunc) *tls.Certificate {
+	isBroken := func(leaf *x509.Certificate, name string) bool {
+		return slices.ContainsFunc(scope.Table().Lookup(name), func(s *mount.Served) bool { return s.Standing == mount.Broken && s.Pair.Leaf() == leaf })
+	}
+	if !isBroken(cert.Leaf, name) {
+		return cert
+	}
+	for _, e := range x.cached(name) {
+		if !isBroken(e.Leaf, name) && !isBroken(e.Leaf, policy.Wildcard(name)) && certfile.InDate(e.Leaf, time.Now()) && supports(&e.Certificate) {
+			return &e.Certificate
+		}
+	}
+	return cert
+}
+
 // isVerified reports whether a certificate is valid under the system's CAs. It
 // verifies each chain once.
 func (x *index) isVerified(cert *tls.Certificate) bool {

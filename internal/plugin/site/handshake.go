@@ -48,6 +48,9 @@ func (s *serverSites) certificate(p *caddytls.ConnectionPolicy, hello *tls.Clien
 
 	cert, err := askCaddy(hello)
 	found := err == nil && len(cert.Certificate) > 0
+	if found && len(sites) > 0 && p.CertSelection == nil {
+		cert = sites[0].index.passOverBroken(cert, name, supports)
+	}
 	switch {
 	case errors.Is(err, caddy.ErrEventAborted), found && served == nil, found && givesWay && sites[0].prefers(cert, name, served):
 		return cert, err
