@@ -45,25 +45,31 @@ func (b *batch) awaitStored() {
 	for range 2 {
 		cert := Issuer.Leaf(pki.Names("marker.test"))
 		b.deliverMarker(cert)
-		Eventually(b.T, "the marker's chain is stored", func() bool {
-			return slices.ContainsFunc(pki.Must(filepath.Glob(b.Data+"/caddy/certmount/v1/chain/*.pem")), func(path string) bool {
-				text, _ := os.ReadFile(path) // the next try reads it again
-				return bytes.Contains(text, pki.Bundle(cert))
-			})
-		})
+		awaitStoredChain(b.Caddy, cert)
 	}
+}
+
+func awaitStoredChain(c *Caddy, leaf *pki.Cert) {
+	Eventually(c.T, "the chain of serial "+serialOf(leaf)+" is stored", func() bool {
+		return slices.ContainsFunc(pki.Must(filepath.Glob(c.Data+"/caddy/certmount/v1/chain/*.pem")), func(path string) bool {
+			text, _ := os.ReadFile(path) // the next try reads it again
+			return bytes.Contains(text, pki.Bundle(leaf))
+		})
+	})
 }
 
 // judgeRestart is judge, and also compares the verdicts with those before a restart.
 func (s *scenario) judgeRestart(statuses, checked map[string]Status, counts map[string]int) (faults []string) {
-	before, holders, lostPair := make(map[*slot]slot), make(map[*drawnHost]*delivery), false
+	before, holders, coverChanges := make(map[*slot]slot), make(map[*drawnHost]*delivery), false
 	survives := func(d *delivery) bool {
 		return d == nil || d == d.slot.served && (d == d.slot.onDisk || d.slot.site.persist && d.slot.status.Serving)
 	}
 	for _, h := range s.hosts {
-		// Caddy does not manage a host that a listed mount names at its start, or last did.
-		if h.site.managed() && slices.ContainsFunc(s.slots, func(m *slot) bool { return !m.site.glob && (m.onDisk.covers(h) || m.lastGood.covers(h)) }) && h.seen == nil {
-			h.connected, lostPair = false, true
+		// At each start, Caddy decides anew which hosts it manages. It leaves out those that a
+		// listed mount names, or last did, and takes up one that had no certificate.
+		named := func(m *slot) bool { return !m.site.glob && (m.onDisk.covers(h) || m.lastGood.covers(h)) }
+		if h.site.managed() && (!h.connected || h.seen == nil && slices.ContainsFunc(s.slots, named)) {
+			h.connected, coverChanges = false, true
 		}
 		h.connected = h.connected && survives(h.seen)
 		if h.connected && h.site.glob && h.seen != nil && h.seen.slot.site.glob && h.seen.slot.status.Serving {
@@ -71,7 +77,7 @@ func (s *scenario) judgeRestart(statuses, checked map[string]Status, counts map[
 		}
 	}
 	for _, m := range s.slots {
-		before[m], lostPair = *m, lostPair || !survives(m.served)
+		before[m], coverChanges = *m, coverChanges || !survives(m.served)
 		if m.site.glob { // a tenant's last good chain is not stored
 			m.lastGood, m.verified = nil, false
 		}
@@ -83,8 +89,8 @@ func (s *scenario) judgeRestart(statuses, checked map[string]Status, counts map[
 		if m.onDisk == nil {
 			continue
 		}
-		// A pair that went with its key may have covered a host for another.
-		excused := lostPair && (was.status.Reason == "lost_name" || m.status.Reason == "lost_name")
+		// A certificate that comes or goes may cover a host for another.
+		excused := coverChanges && (was.status.Reason == "lost_name" || m.status.Reason == "lost_name")
 		if !m.site.glob && !excused {
 			counts["reasons across a restart"]++
 			if m.status.Reason != was.status.Reason {

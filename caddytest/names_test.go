@@ -183,3 +183,56 @@ func TestNamesAreNormalised(t *testing.T) {
 		})
 	}
 }
+
+func TestGlobOnAnotherPortHidesNoUncoveredHost(t *testing.T) {
+	t.Parallel()
+	v, _ := issued(t, pki.Names("a.test"))
+	c := publicCaddy(t).Start(site("a.test:{$PORT}, b.test", mount(v.dir)) + "https://:" + FreePort() + " {\n" + mount(t.TempDir()+"/*") + "\n}")
+	wantText(t, strings.Join(decided(c, v.dir).Warnings, "\n"), "covers its host b.test")
+}
+
+func TestPairForItsOwnHostReplacesABrokenWildcard(t *testing.T) {
+	t.Parallel()
+	const own, neighbour = "a.shop.test", "b.shop.test"
+	v, _ := issued(t, pki.Names("*.shop.test"), pki.Usage(x509.ExtKeyUsageClientAuth))
+	c := publicCaddy(t).Start(site(own, mount(v.dir)) + site(neighbour))
+	next := v.rotate(pki.Names(own))
+	wantState(t, decided(c, v.dir), "current", "lost_name")
+	wantAccepted(t, c, own, next)
+}
+
+func TestHostThatAFailedMountReservesIsItsOwn(t *testing.T) {
+	t.Parallel()
+	const own, neighbour = "a.shop.test", "b.shop.test"
+	v, good := issued(t, pki.Names("*.shop.test"))
+	config := site(own, mount(v.dir)) + site(neighbour)
+	c := publicCaddy(t).Start(config)
+	awaitStoredChain(c, good)
+	c.Kill()
+	v.put(junk)
+	c.Start(config)
+	v.rotate(pki.Names(own))
+	wantState(t, decided(c, v.dir), "current", "lost_name")
+}
+
+func TestBrokenPairTakesNoManagedHost(t *testing.T) {
+	t.Parallel()
+	const host = "www.shop.test"
+	broken := func(name string) *pki.Cert {
+		return Issuer.Leaf(pki.Names(pki.Name, name), pki.Usage(x509.ExtKeyUsageClientAuth))
+	}
+	t.Run("by its exact name, at a start", func(t *testing.T) {
+		t.Parallel()
+		awaitConnects(t, publicCaddy(t).Start(app(published(t, broken(host).Secret()))+site("*.shop.test")), host)
+	})
+	t.Run("by a wildcard, at a reload", func(t *testing.T) {
+		t.Parallel()
+		dir := published(t, broken("other.test").Secret())
+		config := app(dir) + site(host, "tls internal")
+		c := publicCaddy(t).Start(config)
+		awaitConnects(t, c, host)
+		upload(c, dir, broken("*.shop.test"))
+		c.Load(config)
+		wantConnects(t, c, host, "after a reload")
+	})
+}

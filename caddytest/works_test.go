@@ -264,3 +264,53 @@ func TestPairOnAListOfItsTrustIsHeldBack(t *testing.T) {
 	wantState(t, decided(c, dir), "stale", "revoked")
 	c.WantServed(good)
 }
+
+func TestPrivateChainReachesAsFarAsItsValidCAs(t *testing.T) {
+	t.Parallel()
+	root := pki.NewCA("private root")
+	upper := root.Intermediate("upper")
+	lower := upper.Intermediate("lower")
+	oldUpper, oldLower := root.Intermediate("upper", pki.Key(upper.Key), pki.Expired), upper.Intermediate("lower", pki.Key(lower.Key), pki.Expired)
+	dir := published(t, chained(lower.Leaf(), lower, oldUpper))
+	c := publicCaddy(t).Start(app(dir))
+	wantWorking(t, c, dir, true)
+	for _, cas := range [][]*pki.Cert{{oldLower, lower, upper}, {lower, oldUpper, upper}, {lower, upper, oldUpper}} {
+		chained(append([]*pki.Cert{lower.Leaf()}, cas...)...).Publish(dir)
+		wantState(t, decided(c, dir), "current", "")
+		chained(lower.Leaf(), lower, oldUpper).Publish(dir)
+		wantState(t, decided(c, dir), "stale", "lost_intermediate")
+	}
+}
+
+func TestPairThatItsSiteCannotUseIsNoMeasure(t *testing.T) {
+	t.Parallel()
+	v, _ := issued(t, pki.Names("elsewhere.test"))
+	c := publicCaddy(t).Start(app(v.dir))
+	private := pki.NewCA("private root").Leaf()
+	v.put(private.Secret())
+	wantState(t, decided(c, v.dir), "current", "")
+	c.WantServed(private)
+}
+
+func TestPersistedPairOutlastsFilesThatItsSitesCannotUse(t *testing.T) {
+	t.Parallel()
+	const own, neighbour = "a.shop.test", "b.shop.test"
+	const onlyECDSA = "tls {\nprotocols tls1.2 tls1.2\nciphers TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256\n}"
+	for reason, next := range map[string]*pki.Cert{
+		"wrong_key_type": Issuer.Leaf(pki.Names("*.shop.test"), rsaKeyOf(2048)),
+		"lost_name":      leafOf(own),
+	} {
+		t.Run(reason, func(t *testing.T) {
+			t.Parallel()
+			v, good := issued(t, pki.Names("*.shop.test"))
+			config := site(own, mount(v.dir, "persist"), onlyECDSA) + site(neighbour)
+			c := publicCaddy(t).Start(config)
+			awaitStoredChain(c, good)
+			c.Kill()
+			v.put(next.Secret())
+			wantState(t, decided(c.Start(config), v.dir), "stale", reason)
+			wantAccepted(t, c, own, good)
+			wantAccepted(t, c, neighbour, good)
+		})
+	}
+}

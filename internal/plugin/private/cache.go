@@ -169,6 +169,26 @@ func (c *Cache) Entries(name string) (entries []Entry) {
 	return entries
 }
 
+// Manages reports whether there is a certificate with exactly this name that
+// CertMagic manages, and none that another module has loaded.
+func (c *Cache) Manages(name string) (manages bool) {
+	if !acquire(c.mu.TryRLock, readWait) {
+		return false
+	}
+	defer c.mu.RUnlock()
+	for _, key := range (*c.index)[name] {
+		if strings.HasPrefix(key, keyPrefix) {
+			continue
+		}
+		entry := (*c.entries)[key]
+		if managed, err := field[bool](&entry, "managed"); err != nil || !*managed {
+			return false
+		}
+		manages = true
+	}
+	return manages
+}
+
 // HasOthers reports whether the cache has any certificate that is not ours.
 func (c *Cache) HasOthers() bool {
 	if !acquire(c.mu.TryRLock, readWait) {

@@ -69,6 +69,15 @@ func LeaveUnmanaged(app *caddyhttp.App, host string) error {
 	return err
 }
 
+// KeepManaged has automatic HTTPS manage a host that it has passed over.
+func KeepManaged(app *caddyhttp.App, host string) error {
+	managed, err := field[map[string]struct{}](app, "allCertDomains")
+	if err == nil && *managed != nil {
+		(*managed)[host] = struct{}{}
+	}
+	return err
+}
+
 // RawApp returns the JSON of an app that has not been provisioned yet.
 func RawApp(ctx caddy.Context, name string) (json.RawMessage, error) {
 	config, err := field[*caddy.Config](&ctx, "cfg")

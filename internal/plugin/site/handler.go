@@ -13,7 +13,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
+	"github.com/caddyserver/certmagic"
 
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
@@ -120,7 +122,30 @@ func (Hook) Provision(ctx caddy.Context) error {
 		}
 		policy.TLSConfig.GetCertificate = sites.wrap(policy, policy.TLSConfig.GetCertificate)
 	}
-	return sites.leaveUnmanaged(ctx)
+	return errors.Join(sites.leaveUnmanaged(ctx), sites.keepManaged(ctx, server))
+}
+
+// keepManaged undoes automatic HTTPS where it gives up a certificate of the last
+// config for a pair that does not work.
+func (s *serverSites) keepManaged(ctx caddy.Context, server *caddyhttp.Server) error {
+	app, err := ctx.App("http")
+	auto := server.AutoHTTPS
+	for host, own := range s.byHost {
+		if err != nil || len(own.mounts) > 0 || auto == nil || auto.Disabled || auto.DisableCerts {
+			continue
+		}
+		x := own.index
+		shared := slices.Collect(x.shared(host))
+		if len(shared) == 0 || slices.ContainsFunc(shared, func(served *mount.Served) bool { return served.Standing != mount.Broken }) ||
+			slices.Contains(auto.Skip, host) || slices.Contains(auto.SkipCerts, host) || !x.cache.Manages(host) {
+			continue
+		}
+		// It is too late for the policy that Caddy makes for an internal name.
+		if p := automationPolicy(x.tls, host); certmagic.SubjectQualifiesForPublicCert(host) || p != nil && slices.Contains(p.Subjects(), host) {
+			err = private.KeepManaged(app.(*caddyhttp.App), host)
+		}
+	}
+	return err
 }
 
 // leaveUnmanaged keeps automatic HTTPS from the hosts that their own site's glob

@@ -1,6 +1,7 @@
 package site
 
 import (
+	"cmp"
 	"crypto/x509"
 	"iter"
 	"slices"
@@ -94,15 +95,27 @@ func (x *index) isOnDemand(host string) bool {
 // Caddy leaves unmanaged because of it.
 func (x *index) adoptedHosts() (mountless []string, adopted map[*mount.Group][]string) {
 	adopted = make(map[*mount.Group][]string)
+	reserved := make(map[string]*mount.Group)
+	for _, m := range x.all.mounts {
+		if pair, ok := m.Pairs.(*mount.Pair); ok {
+			for _, name := range pair.Reserved() {
+				reserved[name] = m.Group()
+			}
+		}
+	}
 	for _, server := range x.servers {
 		for host, s := range server.byHost {
 			if host == "" || len(s.mounts) > 0 {
 				continue
 			}
 			mountless = append(mountless, host)
+			g := cmp.Or(reserved[host], reserved[policy.Wildcard(host)])
 			for served := range x.shared(host) {
-				adopted[served.Mount.Group()] = append(adopted[served.Mount.Group()], host)
+				g = served.Mount.Group()
 				break
+			}
+			if g != nil {
+				adopted[g] = append(adopted[g], host)
 			}
 		}
 	}
