@@ -159,11 +159,12 @@ func (s *scenario) green(h *drawnHost) bool {
 	}
 }
 
-// owed reports whether a host that had a certificate must go on having one. A
-// site's must. A tenant's name must, unless its own tenant has given it up.
+// owed reports whether a host that had a certificate must go on having one. A site's
+// must, unless it has mounts and got another site's. A tenant's name must, unless its
+// own tenant has given it up.
 func (s *scenario) owed(h *drawnHost) bool {
 	if !h.site.glob {
-		return true
+		return h.site.managed() || h.seen == nil || h.seen.slot.site == h.site
 	}
 	return h.seen != nil && h.seen.slot.site == h.site && h.seen.slot.served.covers(h)
 }

@@ -236,3 +236,11 @@ func TestBrokenPairTakesNoManagedHost(t *testing.T) {
 		wantConnects(t, c, host, "after a reload")
 	})
 }
+
+func TestSitesCurvesRuleOutNoCertificate(t *testing.T) {
+	t.Parallel()
+	broken, _ := issued(t, pki.Expired, rsaKeyOf(2048))
+	v, good := issued(t)
+	c := publicCaddy(t).Start(site(pki.Name, mount(broken.dir), mount(v.dir), "tls {\nprotocols tls1.2 tls1.2\ncurves x25519\n}"))
+	wantAccepted(t, c, pki.Name, good)
+}

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"os"
+	"path/filepath"
 	"testing"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -246,4 +247,33 @@ func outwaitRemoval(t *testing.T, c *Caddy, dir string) {
 	must(t, os.RemoveAll(dir))
 	Eventually(t, dir+" is dropped", func() bool { return len(c.Statuses(dir)) == 0 })
 	c.Recheck()
+}
+
+func TestExactNameThatCameBeforeAWildcardOutlastsARestart(t *testing.T) {
+	t.Parallel()
+	const host = "www.shop.test"
+	dir, exact := t.TempDir(), leafOf(host)
+	exact.Secret().Publish(dir + "/b")
+	config := site("https://", mount(dir+"/*", "exclusive_names"))
+	c := publicCaddy(t).Start(config)
+	wildcard := upload(c, dir+"/a", leafOf("*.shop.test"))
+	Eventually(t, "the holder is stored", func() bool {
+		return len(pki.Must(filepath.Glob(c.Data+"/caddy/certmount/v1/holders/*.pem"))) > 0
+	})
+	c.Kill()
+	wantAccepted(t, c.Start(config), host, exact)
+	wantAccepted(t, c, "other.shop.test", wildcard)
+}
+
+func TestTenantMayNameAReservedHost(t *testing.T) {
+	t.Parallel()
+	v, good := issued(t, pki.Names(pki.Name, "shop.test"))
+	dir, own := t.TempDir(), fromOwnCA("shop.test")
+	own.Secret().Publish(dir + "/tenant")
+	config := app(v.dir) + site("https://", mount(dir+"/*"))
+	c := publicCaddy(t).Start(config)
+	awaitStoredChain(c, good)
+	c.Kill()
+	v.put(junk)
+	wantAccepted(t, c.Start(config), "shop.test", own)
 }

@@ -289,7 +289,7 @@ func TestPairThatItsSiteCannotUseIsNoMeasure(t *testing.T) {
 	private := pki.NewCA("private root").Leaf()
 	v.put(private.Secret())
 	wantState(t, decided(c, v.dir), "current", "")
-	c.WantServed(private)
+	wantAccepted(t, c, pki.Name, private)
 }
 
 func TestPersistedPairOutlastsFilesThatItsSitesCannotUse(t *testing.T) {

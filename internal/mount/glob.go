@@ -40,6 +40,8 @@ type Glob struct {
 	troubled sync.Map
 	// contests has, by mount, the names that it wants and another has.
 	contests sync.Map
+	// storedHolders is nil unless the glob is starting.
+	storedHolders atomic.Pointer[map[string]string]
 
 	mu              sync.Mutex // also guards the listings' entries
 	mounts          map[string]*Pair
@@ -82,6 +84,8 @@ func (g *Glob) Start(holders map[string]string) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.started = true
+	g.storedHolders.Store(&holders)
+	defer g.storedHolders.Store(nil)
 	for _, name := range slices.Sorted(maps.Keys(holders)) {
 		if m := g.mounts[holders[name]]; m != nil {
 			m.StartDegraded()

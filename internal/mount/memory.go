@@ -94,7 +94,9 @@ func (m *Pair) noteContest(f *fault.Fault) (changed bool) {
 	if f != nil && f.Reason == fault.NameConflict {
 		wanted = m.offers.candidate.Coverage
 	} else if served := m.Current(); served != nil {
-		wanted = slices.DeleteFunc(slices.Clone(served.Coverage), func(name string) bool { return cmp.Or(g.holder(name), m) == m })
+		wanted = slices.DeleteFunc(slices.Clone(served.Coverage), func(name string) bool {
+			return cmp.Or(g.holder(name), m) == m && !m.predatesWildcard(name)
+		})
 	}
 	if len(wanted) == 0 {
 		_, changed = g.contests.LoadAndDelete(m)
@@ -105,15 +107,25 @@ func (m *Pair) noteContest(f *fault.Fault) (changed bool) {
 	return !slices.Equal(before, wanted)
 }
 
+// predatesWildcard reports whether the mount has a name that exclusive_names would not
+// give it now, since another has come with a wildcard for it.
+func (m *Pair) predatesWildcard(name string) bool {
+	if !m.group.options.ExclusiveNames {
+		return false
+	}
+	m.group.env.Table.await(m, name)
+	return cmp.Or(m.group.glob.holder(policy.Wildcard(name)), m) != m
+}
+
 // Holders returns, for each name that several mounts want, the path of the one that has it.
 func (g *Glob) Holders() map[string]string {
 	holders := make(map[string]string)
-	for m, wanted := range g.contests.Range {
+	for _, wanted := range g.contests.Range {
 		for _, name := range wanted.([]string) {
 			if g.holder(name) == nil {
 				name = policy.Wildcard(name)
 			}
-			if holder := g.holder(name); holder != nil && holder != m {
+			if holder := g.holder(name); holder != nil {
 				holders[name] = holder.Path()
 			}
 		}

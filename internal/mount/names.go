@@ -41,8 +41,12 @@ func (m *Pair) conflict(verified bool) *fault.Fault {
 		return nil
 	}
 	candidate, own := m.offers.candidate, m.Current()
+	var stored *map[string]string
+	if g := m.group.glob; g != nil {
+		stored = g.storedHolders.Load()
+	}
 	for _, name := range candidate.Coverage {
-		if own != nil && own.Coverage.Has(name) {
+		if own != nil && own.Coverage.Has(name) || stored != nil && (*stored)[name] == m.Path() {
 			continue
 		}
 		// An exact name would take requests away from another mount's wildcard.

@@ -164,7 +164,10 @@ func (c *Cache) Entries(name string) (entries []Entry) {
 	defer c.mu.RUnlock()
 	keys := (*c.index)[name]
 	for _, key := range keys[:min(len(keys), 16)] {
-		entries = append(entries, Entry{(*c.entries)[key].Certificate, strings.HasPrefix(key, keyPrefix)})
+		// An entry that only reserves a name has no chain.
+		if cert := (*c.entries)[key].Certificate; len(cert.Certificate) > 0 {
+			entries = append(entries, Entry{cert, strings.HasPrefix(key, keyPrefix)})
+		}
 	}
 	return entries
 }

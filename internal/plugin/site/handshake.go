@@ -2,6 +2,7 @@ package site
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"slices"
 
@@ -29,7 +30,7 @@ func (s *serverSites) certificate(p *caddytls.ConnectionPolicy, hello *tls.Clien
 	supports := func(cert *tls.Certificate) bool {
 		anyName := *hello
 		anyName.ServerName = ""
-		return anyName.SupportsCertificate(cert) == nil
+		return anyName.SupportsCertificate(cert) == nil || supportsCurve(p, hello, cert)
 	}
 	var (
 		served   *mount.Served
@@ -61,6 +62,19 @@ func (s *serverSites) certificate(p *caddytls.ConnectionPolicy, hello *tls.Clien
 		return cert, err
 	}
 	return served.Certificate(), nil
+}
+
+// supportsCurve is for an ECDSA key whose curve the policy leaves out of the key
+// exchange. SupportsCertificate refuses that in TLS 1.2, and a handshake does not.
+func supportsCurve(p *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo, cert *tls.Certificate) bool {
+	if len(p.Curves) == 0 || cert.Leaf == nil || cert.Leaf.PublicKeyAlgorithm != x509.ECDSA || !keysOf(p, 0).ecdsa {
+		return false
+	}
+	client := tls.ClientHelloInfo{
+		CipherSuites: hello.CipherSuites, SupportedCurves: hello.SupportedCurves, SupportedPoints: hello.SupportedPoints,
+		SignatureSchemes: hello.SignatureSchemes, SupportedVersions: []uint16{tls.VersionTLS12},
+	}
+	return client.SupportsCertificate(cert) == nil
 }
 
 // lastResort is for a name that neither its site nor Caddy has a certificate for.
