@@ -125,10 +125,20 @@ func (g *Glob) Holders() map[string]string {
 			if g.holder(name) == nil {
 				name = policy.Wildcard(name)
 			}
-			if holder := g.holder(name); holder != nil {
+			if holder := cmp.Or(g.verifiedHolder(name), g.holder(name)); holder != nil {
 				holders[name] = holder.Path()
 			}
 		}
 	}
 	return holders
+}
+
+// verifiedHolder returns the mount to which unverified pairs give way for a name, or nil.
+func (g *Glob) verifiedHolder(name string) *Pair {
+	for _, served := range g.group.env.Table.Lookup(name) {
+		if served.Mount.group == g.group && served.Standing == Works && served.Verified && !slices.Contains(g.group.options.Allow, fault.Untrusted) {
+			return served.Mount
+		}
+	}
+	return nil
 }
