@@ -42,3 +42,25 @@ groups:
         annotations:
           summary: "A revocation list of {{ $labels.path }} is past its next update"
           action: Publish the current list.
+
+      # Replicas share a job and a namespace. Leave out a path where each has a certificate of its own.
+      - alert: CertmountReplicasDisagree
+        expr: |
+          count by (job, namespace, path, role, file) (
+            count by (job, namespace, path, role, file, sha256) (caddy_certmount_info)
+          ) > 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Replicas serve {{ $value }} different certificates from {{ $labels.path }}"
+          action: Compare `caddy_certmount_info` by instance, and run `caddy certmount status` on the one that is behind.
+
+      - alert: CertmountWarningLasts
+        expr: caddy_certmount_warnings > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.path }} has had a warning for an hour"
+          action: Run `caddy certmount status` to read it.

@@ -126,3 +126,55 @@ tests:
             exp_annotations:
               summary: A revocation list of /overdue is past its next update
               action: Publish the current list.
+
+  - name: a replica that is left behind, one that is a little late, and mounts that are not replicas
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_info{job="web",instance="a",path="/behind",role="server",serial="1",sha256="new"}
+        values: "1x30"
+      - series: caddy_certmount_info{job="web",instance="b",path="/behind",role="server",serial="1",sha256="new"}
+        values: "1x30"
+      - series: caddy_certmount_info{job="web",instance="c",path="/behind",role="server",serial="1",sha256="old"}
+        values: "1x30"
+      - series: caddy_certmount_info{job="web",instance="a",path="/late",role="server",sha256="new"}
+        values: "1x30"
+      - series: caddy_certmount_info{job="web",instance="b",path="/late",role="server",sha256="old"}
+        values: "1x10 stale"
+      - series: caddy_certmount_info{job="web",instance="b",path="/late",role="server",sha256="new"}
+        values: "_x11 1x19"
+      - series: caddy_certmount_info{job="web",instance="a",path="/late",role="server",file="rsa.crt",sha256="rsa"}
+        values: "1x30"
+      - series: caddy_certmount_info{job="web",instance="a",path="/late",role="client",sha256="client"}
+        values: "1x30"
+      - series: caddy_certmount_info{job="api",instance="d",path="/late",role="server",sha256="api"}
+        values: "1x30"
+      - series: caddy_certmount_info{job="web",namespace="staging",instance="e",path="/late",role="server",sha256="staging"}
+        values: "1x30"
+    alert_rule_test:
+      - {eval_time: 14m, alertname: CertmountReplicasDisagree, exp_alerts: []}
+      - eval_time: 16m
+        alertname: CertmountReplicasDisagree
+        exp_alerts:
+          - exp_labels: {job: web, path: /behind, role: server, severity: warning}
+            exp_annotations:
+              summary: Replicas serve 2 different certificates from /behind
+              action: Compare `caddy_certmount_info` by instance, and run `caddy certmount status` on the one that is behind.
+
+  - name: a warning that lasts while another comes, one that passes, and none
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_warnings{path="/lasts",role="server"}
+        values: "1x30 2x40"
+      - series: caddy_certmount_warnings{path="/passes",role="server"}
+        values: "1x50 0x20"
+      - series: caddy_certmount_warnings{path="/none",role="server"}
+        values: "0x70"
+    alert_rule_test:
+      - {eval_time: 59m, alertname: CertmountWarningLasts, exp_alerts: []}
+      - eval_time: 61m
+        alertname: CertmountWarningLasts
+        exp_alerts:
+          - exp_labels: {path: /lasts, role: server, severity: warning}
+            exp_annotations:
+              summary: /lasts has had a warning for an hour
+              action: Run `caddy certmount status` to read it.
