@@ -72,9 +72,9 @@ func (c *cluster) kubectl(input []byte, args ...string) string {
 	return out
 }
 
-// deploy applies the example with components of this folder, and with the one
-// that COMPONENT names. It returns when two new replicas run.
-func (c *cluster) deploy(components ...string) {
+// kustomization returns a folder that has the example with the components, and
+// with the one that COMPONENT names.
+func (c *cluster) kustomization(components ...string) string {
 	dir := pki.Must(filepath.EvalSymlinks(c.TempDir()))
 	relative := func(path string) string { return pki.Must(filepath.Rel(dir, pki.Must(filepath.Abs(path)))) }
 	if component := os.Getenv("COMPONENT"); component != "" {
@@ -87,8 +87,13 @@ func (c *cluster) deploy(components ...string) {
 	image := fmt.Sprintf("- {op: replace, path: /spec/template/spec/containers/0/image, value: %q}", os.Getenv("IMAGE"))
 	pki.Files{"kustomization.yaml": fmt.Appendf(nil, "resources: [%q]\ncomponents: [%s]\npatches: [{target: {kind: Deployment}, patch: %q}]\n",
 		relative("../../examples/kubernetes"), strings.Join(components, ","), image)}.Write(dir)
+	return dir
+}
+
+// deploy applies the example, and returns when two new replicas run.
+func (c *cluster) deploy(components ...string) {
 	c.kubectl(nil, "delete", "deployment/caddy", "--ignore-not-found", "--cascade=foreground")
-	c.kubectl(nil, "apply", "--kustomize", dir)
+	c.kubectl(nil, "apply", "--kustomize", c.kustomization(components...))
 
 	var names []string
 	c.await("two replicas run", func() bool {
@@ -137,7 +142,11 @@ func (c *cluster) setSecret(name string, files pki.Files) {
 	c.kubectl(fmt.Appendf(nil, `{"apiVersion":"v1","kind":"Secret","metadata":{"name":%q},"data":%s}`, name, pki.Must(json.Marshal(files))), "apply", "--filename=-")
 }
 
-// nudge has kubelet deliver Secrets now.
+func (c *cluster) setConfigMap(name, key string, text []byte) {
+	c.kubectl(fmt.Appendf(nil, `{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":%q},"data":{%q:%q}}`, name, key, text), "apply", "--filename=-")
+}
+
+// nudge has kubelet deliver Secrets and ConfigMaps now.
 func (c *cluster) nudge() {
 	c.kubectl(nil, "annotate", "pods", "--all", "--overwrite", "nudge="+rand.Text())
 }

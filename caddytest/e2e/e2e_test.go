@@ -12,7 +12,10 @@ import (
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
-const host = "app.example.com"
+const (
+	host       = "app.example.com"
+	components = "../../examples/kubernetes/components/"
+)
 
 func (c *cluster) issue(secret, name string) *pki.Cert {
 	cert := caddytest.Issuer.Leaf(pki.Names(name))
@@ -24,6 +27,16 @@ func (c *cluster) wantField(name, want string) {
 	c.Helper()
 	if got := c.field(name); got != want {
 		c.Fatalf("%s is %q, want %q", name, got, want)
+	}
+}
+
+func (c *cluster) wantRefused(who string, client *pki.Cert, alert string) {
+	c.Helper()
+	for _, p := range c.pods {
+		if _, err := p.request(caddytest.TLS(host, client)); err == nil || !strings.Contains(err.Error(), alert) {
+			c.Fatalf("%s: a client %s got %v, want %q", p.name, who, err, alert)
+		}
+		c.forward(p) // a refusal may reset the connection, which ends the tunnel
 	}
 }
 
@@ -89,11 +102,13 @@ func TestExample(t *testing.T) {
 func TestTenantsClientCAsAndSubPath(t *testing.T) {
 	c := newCluster(t)
 	old, next := pki.NewCA("old"), pki.NewCA("new")
-	trust := func(cas ...*pki.Cert) { c.setSecret("client-ca", pki.Files{"ca.crt": pki.Bundle(cas...)}) }
+	trust := func(cas ...*pki.Cert) { c.setConfigMap("client-ca", "ca.crt", pki.Bundle(cas...)) }
 	trust(old)
 	c.issue("app-tls", host)
-	a := c.issue("a", "a.example.com")
-	c.deploy("extras")
+	c.issue("frozen", "frozen.example.com")
+	a := c.issue("tenant-a-tls", "a.example.com")
+	c.deploy(components+"mtls", components+"tenants", "extras")
+	c.await("both are ready", func() bool { return c.field("ready") == "true true" })
 
 	c.awaitStatus("/etc/frozen", "warns", func(s caddytest.Status) bool {
 		return strings.Contains(fmt.Sprint(s.Warnings), "/etc/frozen/tls.crt is a subPath mount")
@@ -101,17 +116,17 @@ func TestTenantsClientCAsAndSubPath(t *testing.T) {
 
 	c.issue("app-tls", "other.example.com")
 	c.nudge()
-	c.awaitState("stale", "lost_name") // so the verifying clients below still connect
+	c.awaitState("stale", "missing_name") // so the verifying clients below still connect
 
 	c.awaitServed(a)
 	load := c.load("a.example.com", nil)
-	b := c.issue("b", "b.example.com")
-	a = c.issue("a", "a.example.com")
+	b := c.issue("tenant-b-tls", "b.example.com")
+	a = c.issue("tenant-a-tls", "a.example.com")
 	c.nudge()
 	c.awaitStatus("/etc/tenants/b", "is served", func(s caddytest.Status) bool { return s.State == "current" })
 	c.awaitServed(b)
 	c.awaitServed(a)
-	c.kubectl(nil, "delete", "secret", "b")
+	c.kubectl(nil, "delete", "secret", "tenant-b-tls")
 	c.nudge()
 	for _, p := range c.pods {
 		c.await("the tenant is dropped", func() bool { return strings.Contains(c.kubectl(nil, "logs", p.name), `"msg":"removed"`) })
@@ -120,6 +135,8 @@ func TestTenantsClientCAsAndSubPath(t *testing.T) {
 
 	oldLoad := c.load(host, old.Leaf())
 	oldLoad.Pause(10)
+	c.wantRefused("with no certificate", nil, "certificate required")
+	c.wantRefused("of a CA that is yet to come", next.Leaf(), "bad certificate")
 	trust(old, next)
 	c.nudge()
 	c.awaitStatus("/etc/client-ca", "has both CAs", func(s caddytest.Status) bool { return len(s.Served.CAs) == 2 })
@@ -131,11 +148,18 @@ func TestTenantsClientCAsAndSubPath(t *testing.T) {
 	c.awaitStatus("/etc/client-ca", "has one CA", func(s caddytest.Status) bool { return len(s.Served.CAs) == 1 })
 	nextLoad.Pause(10)
 	requests += nextLoad.Stop()
-	for _, p := range c.pods {
-		if _, err := p.request(caddytest.TLS(host, old.Leaf())); err == nil || !strings.Contains(err.Error(), "bad certificate") {
-			t.Fatalf("a client of the removed CA got %v", err)
-		}
-	}
+	c.wantRefused("of the removed CA", old.Leaf(), "bad certificate")
 	c.wantField("restartCount", "0 0")
 	t.Logf("the client CA rolled over beside %d requests, and the old one is refused", requests)
+}
+
+// The monitoring component needs an operator, so it is only built.
+func TestMonitoringBuilds(t *testing.T) {
+	c := &cluster{T: t, namespace: "default"}
+	built := c.kubectl(nil, "kustomize", c.kustomization(components+"mtls", components+"tenants", components+"monitoring"))
+	for _, kind := range []string{"PodMonitor", "PrometheusRule"} {
+		if !strings.Contains(built, "\nkind: "+kind+"\n") {
+			t.Errorf("there is no %s in:\n%s", kind, built)
+		}
+	}
 }

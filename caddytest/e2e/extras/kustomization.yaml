@@ -1,10 +1,10 @@
-# What the example does not show: tenants, client CAs and a subPath.
+# What no example shows: a subPath.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:
   - name: caddy
-    behavior: replace
-    files: [Caddyfile]
+    behavior: merge
+    files: [site-frozen.caddy]
 patches:
   - patch: |
       apiVersion: apps/v1
@@ -16,20 +16,8 @@ patches:
             containers:
               - name: caddy
                 volumeMounts:
-                  - {name: client-ca, mountPath: /etc/client-ca}
-                  - {name: tenants, mountPath: /etc/tenants}
-                  - {name: tls, mountPath: /etc/frozen/tls.crt, subPath: tls.crt}
-                  - {name: tls, mountPath: /etc/frozen/tls.key, subPath: tls.key}
+                  - {name: frozen, mountPath: /etc/frozen/tls.crt, subPath: tls.crt}
+                  - {name: frozen, mountPath: /etc/frozen/tls.key, subPath: tls.key}
             volumes:
-              - name: client-ca
-                secret: {secretName: client-ca}
-              - name: tenants
-                projected:
-                  sources:
-                    - secret:
-                        name: a
-                        items: [{key: tls.crt, path: a/tls.crt}, {key: tls.key, path: a/tls.key}]
-                    - secret:
-                        name: b
-                        optional: true
-                        items: [{key: tls.crt, path: b/tls.crt}, {key: tls.key, path: b/tls.key}]
+              - name: frozen
+                secret: {secretName: frozen}

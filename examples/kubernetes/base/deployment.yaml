@@ -39,7 +39,7 @@ spec:
               containerPort: 8443
             - name: health
               containerPort: 8080
-          # Ready with a real certificate that is valid, also when it is the last good one.
+          # Ready once the certificate works, and while the last good one does.
           readinessProbe:
             httpGet:
               path: /ready

@@ -1,0 +1,72 @@
+# The spec is examples/alerts.yml, indented. Kustomize cannot include a file there.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: certmount
+spec:
+  # These rules work unchanged for certificates that live a day or a year.
+  groups:
+    - name: certmount
+      rules:
+        # Nothing at all, a bootstrap pair, something expired, or a glob that cannot be listed.
+        - alert: CertmountNothingToServe
+          expr: caddy_certmount_serving == 0
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: "{{ $labels.path }} has nothing valid to serve"
+            action: Run `caddy certmount status` for the cause.
+
+        # The last tenth of its life, and at most two weeks: issuers renew before that.
+        - alert: CertmountExpiresSoon
+          expr: |
+            caddy_certmount_not_after_timestamp_seconds - time()
+              < clamp_max((caddy_certmount_not_after_timestamp_seconds - caddy_certmount_not_before_timestamp_seconds) / 10, 14 * 86400)
+            and caddy_certmount_serving == 1
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: "What {{ $labels.path }} serves expires in {{ $value | humanizeDuration }}"
+            action: See why it has not been renewed.
+
+        - alert: CertmountStale
+          expr: caddy_certmount_stale == 1
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.path }} serves its last good content, and not its files"
+            action: Run `caddy certmount status` for the cause.
+
+        - alert: CertmountRevocationListOverdue
+          expr: caddy_certmount_crl_next_update_timestamp_seconds < time()
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: "A revocation list of {{ $labels.path }} is past its next update"
+            action: Publish the current list.
+
+        # Replicas share a job and a namespace. Leave out a path where each has a certificate of its own.
+        - alert: CertmountReplicasDisagree
+          expr: |
+            count by (job, namespace, path, role, file) (
+              count by (job, namespace, path, role, file, sha256) (caddy_certmount_info)
+            ) > 1
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: "Replicas serve {{ $value }} different certificates from {{ $labels.path }}"
+            action: Compare `caddy_certmount_info` by instance, and run `caddy certmount status` on the one that is behind.
+
+        - alert: CertmountWarningLasts
+          expr: caddy_certmount_warnings > 0
+          for: 1h
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.path }} has had a warning for an hour"
+            action: Run `caddy certmount status` to read it.
