@@ -97,3 +97,5 @@ func hammer(c *caddytest.Caddy, roots *x509.CertPool, names ...string) *caddytes
 		return nil
 	})
 }
+
+func read(path string) string { return string(pki.Must(os.ReadFile(path))) }
