@@ -44,7 +44,7 @@ test:
 	MAKEFLAGS= CADDY_VERSION= $(MAKE) test
 endif
 
-interop: ## Drive certbot, lego, easy-rsa, keytool and Chromium against Caddy
+interop: ## Drive certbot, lego, easy-rsa, keytool, Chromium, Prometheus and caddy-l4 against Caddy
 	cd caddytest && go test -tags interop -count 1 -timeout 20m ./interop
 
 lint: ## Run go vet and golangci-lint
