@@ -1,7 +1,9 @@
 package caddytest
 
 import (
+	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -10,14 +12,17 @@ import (
 	"net/http/httptest"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/coder/websocket"
+	"github.com/quic-go/quic-go"
+	"github.com/quic-go/quic-go/http3"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
 // A backend answers with the serial of the client's certificate. At /slow it
-// waits before the head of its answer, at /stream after it; /ws echoes.
+// waits before the head of its answer, at /stream after it; /ws and /rpc echo.
 type backend struct {
 	*httptest.Server
 	config           atomic.Pointer[tls.Config]
@@ -56,6 +61,22 @@ func (b *backend) serve(cert *pki.Cert, clientCAs ...*pki.Cert) *backend {
 	return b
 }
 
+// moveToHTTP3 gives a backend that serves another URL.
+func (b *backend) moveToHTTP3(t testing.TB) {
+	socket := pki.Must(net.ListenPacket("udp", "127.0.0.1:0"))
+	server := &http3.Server{
+		Handler: b, TLSConfig: &tls.Config{GetConfigForClient: b.TLS.GetConfigForClient}, QUICConfig: &quic.Config{KeepAlivePeriod: time.Second},
+		ConnContext: func(ctx context.Context, conn *quic.Conn) context.Context {
+			b.open.Add(1)
+			context.AfterFunc(conn.Context(), func() { b.open.Add(-1) })
+			return ctx
+		},
+	}
+	go server.Serve(socket) //nolint:errcheck // it ends with the test
+	t.Cleanup(func() { _ = errors.Join(server.Close(), socket.Close()) })
+	b.URL = "https://" + socket.LocalAddr().String()
+}
+
 func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.URL.RawQuery == "close" {
 		w.Header().Set("Connection", "close")
@@ -68,6 +89,15 @@ func (b *backend) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			_ = conn.CloseNow()
 		}
 		return
+	case "/rpc":
+		_ = http.NewResponseController(w).EnableFullDuplex() // only HTTP/1 needs it
+		for buffer := make([]byte, 64); ; {
+			n, err := r.Body.Read(buffer)
+			if _, _ = w.Write(buffer[:n]); err != nil {
+				return
+			}
+			w.(http.Flusher).Flush()
+		}
 	case "/stream":
 		w.(http.Flusher).Flush()
 		fallthrough

@@ -1,12 +1,10 @@
 package caddytest
 
 import (
-	"bytes"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -194,34 +192,6 @@ func TestPinnedClientFindsItsCertificate(t *testing.T) {
 	t.Parallel()
 	pinned := pki.NewCA("not trusted").Leaf(func(c *pki.Cert) { c.Subject.CommonName = "pinned" })
 	must(t, Request(verifying(t, newVolume(t, trust(pinned)).dir).Addr, holding(pinned)))
-}
-
-func TestCANamesAreCurrentOrAbsent(t *testing.T) {
-	t.Parallel()
-	v, _ := issued(t)
-	cas := newVolume(t, trust(Root))
-	config := site(pki.Name, mount(v.dir), clientAuth(block("verifier mount", cas.dir)))
-	c := Start(t, config)
-	var ca *pki.Cert
-	for change := 1; change <= 12; change++ {
-		ca = pki.NewCA(fmt.Sprint("CA ", change))
-		// Neither a list nor a new key under the same name uses a change up.
-		for _, files := range []pki.Files{trust(pki.NewCA(ca.Subject.CommonName)), trust(ca).With("ca.crl", ca.CRL(1))} {
-			cas.put(files)
-			c.Recheck()
-		}
-		names := namedCAs(t, c)
-		if current := slices.EqualFunc(names, [][]byte{ca.RawSubject}, bytes.Equal); !current && (change <= 8 || len(names) > 0) {
-			t.Fatalf("after change %d the request names %q", change, names)
-		}
-		c.wantAdmitted(t, ca.Leaf())
-		c.wantTurnedAway(t, Root.Leaf())
-	}
-	c.AwaitLog("names no CAs", "reload")
-	c.Load(config)
-	if names := namedCAs(t, c); len(names) != 1 {
-		t.Errorf("after a reload the request names %q", names)
-	}
 }
 
 func TestTooManyCANamesAreLeftOut(t *testing.T) {

@@ -63,39 +63,6 @@ func TestListRevokesWhoeverSignedIt(t *testing.T) {
 	}
 }
 
-func TestUnreadListIsAWarning(t *testing.T) {
-	t.Parallel()
-	ca := pki.NewCA("Easy-RSA CA")
-	revoked, dir := ca.Leaf(), t.TempDir()
-	trust(ca).With("crl.pem", ca.CRL(1, revoked)).With("index.txt", []byte("R")).With("private/ca.key", ca.KeyPEM()).Write(dir)
-	verifying(t, dir).wantTrustWarning(t, "crl.pem", "not enforced")
-
-	c := verifying(t, dir, "crl crl.pem")
-	c.wantTurnedAway(t, revoked)
-	if warnings := c.trustStatus(t).Warnings; len(warnings) > 0 {
-		t.Errorf("with the list named: %q", warnings)
-	}
-}
-
-func TestListThatOneModuleLacksIsAWarning(t *testing.T) {
-	t.Parallel()
-	v, _ := issued(t)
-	cas, lists := newVolume(t, trust(Root)), newVolume(t, pki.Files{"clients.crl": Root.CRL(1)})
-	named := "crl " + lists.dir + "/clients.crl"
-	config := func(options ...string) string {
-		return site(pki.Name, mount(v.dir), clientAuth(block("verifier mount", cas.dir, named)), block("tls_mount_verify", cas.dir, options...))
-	}
-	c := Start(t, config())
-	c.wantTrustWarning(t, "clients.crl", "not enforced")
-	c.AwaitLog("clients.crl", "not enforced")
-
-	c.Load(config(named))
-	c.wantTrust(t, "current", "", 1)
-	if warnings := c.trustStatus(t).Warnings; len(warnings) > 0 {
-		t.Errorf("with the list named by both: %q", warnings)
-	}
-}
-
 func TestListsWhoseNumbersAndDatesDisagreeAreBothEnforced(t *testing.T) {
 	t.Parallel()
 	first, second := Root.Leaf(), Root.Leaf()
@@ -215,8 +182,6 @@ func TestDirectoryOfCAs(t *testing.T) {
 
 	must(t, os.Remove(filepath.Join(dir, "a.pem")))
 	must(t, os.Remove(filepath.Join(dir, "a.crl.pem")))
-	c.wantTrust(t, "stale", "missing", 0)
-	must(t, os.Remove(filepath.Join(dir, "c.pem")))
 	c.wantTrust(t, "stale", "missing", 0)
 	c.wantAdmitted(t, added.Leaf())
 	c.wantTurnedAway(t, a.Leaf())

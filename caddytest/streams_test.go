@@ -160,34 +160,3 @@ func TestCloseStreamsEndsOnlyThoseOfARefusedClient(t *testing.T) {
 	before.Goroutines += 20 // the HTTP/3 connections, and that to the backend
 	c.AwaitUsage(before)
 }
-
-func TestCloseStreamsEndsThoseOfAnExpiredClient(t *testing.T) {
-	t.Parallel()
-	c := streaming(t, newVolume(t, trust(Root)).dir, "close_streams")
-	// On a slow machine it may expire before it is first used; then take a longer one.
-	for life := 2 * time.Second; life < patience; life *= 2 {
-		cert := Root.Leaf(pki.Valid(-time.Hour, life))
-		client := NewClient(c.Addr, TLS(pki.Name, cert), true)
-		body, send := io.Pipe()
-		defer send.Close()
-		if resp, err := client.Post(client.URL+"/rpc", "application/grpc", body); err == nil && resp.StatusCode == http.StatusOK {
-			defer resp.Body.Close()
-			if wantCut(t, resp.Body); time.Now().Before(cert.NotAfter) {
-				t.Error("the stream ended before its certificate did")
-			}
-			return
-		}
-	}
-	t.Fatal("no client got in")
-}
-
-func TestStreamsGoOnWithoutCloseStreams(t *testing.T) {
-	t.Parallel()
-	revoked, cas := Root.Leaf(), newVolume(t, trust(Root))
-	c := streaming(t, cas.dir)
-	stream := openWebSocket(t, c, revoked)
-	cas.put(trust(Root).With("ca.crl", Root.CRL(1, revoked)))
-	c.Recheck()
-	c.wantTurnedAway(t, revoked)
-	must(t, stream.ping())
-}

@@ -99,11 +99,7 @@ func TestUpstreamTrustAppliesAtOnce(t *testing.T) {
 		cert := backendCert(ca)
 		b := newBackend(t).serve(cert)
 		if version == "3" {
-			socket := pki.Must(net.ListenPacket("udp", "127.0.0.1:0"))
-			server := &http3.Server{Handler: b, TLSConfig: &tls.Config{Certificates: []tls.Certificate{cert.TLS()}}}
-			go server.Serve(socket) //nolint:errcheck // it ends with the test
-			t.Cleanup(func() { _ = errors.Join(server.Close(), socket.Close()) })
-			b.URL = "https://" + socket.LocalAddr().String()
+			b.moveToHTTP3(t)
 		}
 		cas, c := newVolume(t, trust(Root)), New(t)
 		client := front(t, c, proxy(b.URL, block("trust", cas.dir), "versions "+version))
