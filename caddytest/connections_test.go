@@ -384,17 +384,29 @@ func TestRenewedClientGetsBackIn(t *testing.T) {
 			s := clientSide(t, trust(Root), func(dir string, _ ...string) string { return auth(dir) + "\n" + block("tls_mount_verify", dir) })
 			s.uses = idleUses
 			s.Start(s.config())
-			var pooled lines
+			var (
+				pooled lines
+				busy   wire
+				stream line
+			)
 			shortLived(t, Root, func(cert *pki.Cert) (err error) {
+				if busy, err = dialWire(t, s.Caddy, cert, "3"); err != nil {
+					return err
+				}
+				if stream, err = (use{"3", "stream"}).begin(t, busy); err != nil {
+					return err
+				}
 				pooled, err = s.tryOpenAll(0, cert)
 				return err
 			})
+			wantError(t, busy.Try(), "status 403")
 			for u, line := range pooled {
 				t.Run(u.String(), func(t *testing.T) {
 					wantError(t, line.ping())
 					Eventually(t, "the connection with the old certificate is closed", line.hasEnded)
 				})
 			}
+			t.Run("a stream beside a refused request", func(t *testing.T) { must(t, stream.ping()) })
 			s.openAll(t, 0, Root.Leaf())
 		})
 	}

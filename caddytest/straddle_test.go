@@ -80,15 +80,16 @@ func TestTrustFollowsAConnectionOnAReplacedConfig(t *testing.T) {
 				t.Run(name, func(t *testing.T) {
 					cas.put(trust(ca))
 					client := workingStraddler(c, ca.Leaf(), config(), func() { c.Load(next) })
+					cas.put(trust(ca, Root))
+					c.Recheck()
+					must(t, client.Try())
 					cas.put(trust(Root))
 					c.Recheck()
 					wantRefusal(t, client)
-					cas.put(trust(ca))
-					c.Recheck()
-					must(t, client.Try())
 				})
 			}
 			t.Run("nothing follows the mount", func(t *testing.T) {
+				cas.put(trust(ca))
 				client := workingStraddler(c, ca.Leaf(), config(), func() { c.Load(config()) })
 				c.Load(app(v.dir))
 				wantError(t, client.Try())
@@ -113,4 +114,14 @@ func TestVerifierOfAReplacedConfigFollowsItsMount(t *testing.T) {
 	wantError(t, straddle(c, removed.Leaf(), replaceCA).Try())
 	cas.put(trust(removed))
 	workingStraddler(c, added.Leaf(), config, replaceCA)
+}
+
+func TestVerifiedConnectionIsClosedOnceNothingFollowsItsMount(t *testing.T) {
+	t.Parallel()
+	v, _ := issued(t)
+	config := site(pki.Name, mount(v.dir), onlyVerifier(newVolume(t, trust(Root)).dir))
+	c := Start(t, config)
+	client := workingStraddler(c, Root.Leaf(), config, func() { c.Load(config) })
+	c.Load(app(v.dir))
+	Eventually(t, "the connection is closed", func() bool { return errors.Is(client.Try(), errConnectionClosed) })
 }

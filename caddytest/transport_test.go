@@ -46,8 +46,7 @@ func TestCARollOverOnBothSides(t *testing.T) {
 	upstream := func(path, version string) string {
 		return proxy(path+" "+b.URL, block("trust", v.dir), block("identity", v.dir), "versions "+version)
 	}
-	c := Start(t, site(pki.Name, mount(v.dir), clientAuth(block("verifier mount", v.dir)), block("tls_mount_verify", v.dir),
-		upstream("/1", "1.1"), upstream("/2", "2")))
+	c := Start(t, site(pki.Name, mount(v.dir), clientAuth(block("verifier mount", v.dir)), upstream("/1", "1.1"), upstream("/2", "2")))
 
 	var clientCert atomic.Pointer[pki.Cert]
 	clientCert.Store(old.Leaf())
@@ -70,8 +69,9 @@ func TestCARollOverOnBothSides(t *testing.T) {
 	for _, step := range []func(){
 		func() { v.put(secret(old, old, next)) },
 		func() { b.serve(backendCert(old), old, next) },
-		func() { v.put(secret(next, old, next)) },
 		func() { b.serve(backendCert(next), old, next); clientCert.Store(next.Leaf()) },
+		// A new identity also drains the connections on which the backend has its old certificate.
+		func() { v.put(secret(next, old, next)) },
 		func() { v.put(secret(next, next)) },
 		func() { b.serve(backendCert(next), next) },
 	} {

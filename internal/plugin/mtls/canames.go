@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
@@ -18,6 +19,10 @@ import (
 const (
 	// maxNameBytes keeps a certificate request within the 32 KiB that Java takes.
 	maxNameBytes = 30 << 10
+
+	// maxPickup is how long a handshake counts as about to read its policy's config. That
+	// takes a few instructions, but a client that is asked for a second hello can put off the proof.
+	maxPickup = time.Second
 
 	noNames = "the certificate request names no CAs, so a client with several certificates may send the wrong one: "
 )
@@ -43,7 +48,12 @@ type turn struct {
 	policy *caddytls.ConnectionPolicy
 	names  [sha256.Size]byte
 	// matched has the handshakes that may be reading the policy's config, by their context.
-	matched map[context.Context]func() bool
+	matched map[context.Context]pickup
+}
+
+type pickup struct {
+	since time.Time
+	stop  func() bool
 }
 
 // whileStale is the copy's first matcher, which spares other handshakes the rest.
@@ -54,8 +64,8 @@ func (w whileStale) Match(*tls.ClientHelloInfo) bool { return w.stale.Load() }
 func (c *Check) nameCAs() error {
 	n, standIn := &caNames{check: c}, *c.policy
 	standIn.TLSConfig, standIn.ALPN = new(tls.Config), nil // Caddy edits these as it starts
-	n.original = turn{caNames: n, policy: c.policy, matched: make(map[context.Context]func() bool)}
-	n.copy = turn{caNames: n, policy: &standIn, matched: make(map[context.Context]func() bool)}
+	n.original = turn{caNames: n, policy: c.policy, matched: make(map[context.Context]pickup)}
+	n.copy = turn{caNames: n, policy: &standIn, matched: make(map[context.Context]pickup)}
 	own, err := private.Matchers(c.policy)
 	if err != nil {
 		return err
@@ -97,8 +107,8 @@ func (t *turn) Match(hello *tls.ClientHelloInfo) bool {
 	if t == &t.copy && (t.original.names == issuers.ID || !t.update(issuers)) {
 		return false
 	}
-	if ctx := hello.Context(); ctx != nil && t.matched[ctx] == nil {
-		t.matched[ctx] = context.AfterFunc(ctx, func() { t.leave(ctx) })
+	if ctx := hello.Context(); ctx != nil && t.matched[ctx].stop == nil {
+		t.matched[ctx] = pickup{time.Now(), context.AfterFunc(ctx, func() { t.leave(ctx) })}
 	}
 	return true
 }
@@ -106,7 +116,7 @@ func (t *turn) Match(hello *tls.ClientHelloInfo) bool {
 func (t *turn) leave(ctx context.Context) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if stop := t.matched[ctx]; stop != nil {
+	if stop := t.matched[ctx].stop; stop != nil {
 		stop()
 		delete(t.matched, ctx)
 	}
@@ -117,8 +127,15 @@ func (t *turn) update(issuers trust.Issuers) bool {
 	if t.base == nil { // at the first handshake, all modules are done with it
 		t.base, t.original.names, t.copy.names = t.original.policy.TLSConfig, [sha256.Size]byte{1}, [sha256.Size]byte{1}
 	}
-	if t.names == issuers.ID || len(t.matched) > 0 {
-		return t.names == issuers.ID
+	if t.names == issuers.ID {
+		return true
+	}
+	for ctx, handshake := range t.matched {
+		if time.Since(handshake.since) < maxPickup {
+			return false
+		}
+		handshake.stop()
+		delete(t.matched, ctx)
 	}
 	config := t.base.Clone()
 	config.ClientCAs = x509.NewCertPool()

@@ -31,6 +31,9 @@ func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if err == nil && c.closeStreams {
 		defer connOf(state).hold(c, v, until, 1).release()
 	}
+	if err == nil && r.ProtoMajor == 3 { // counted, so that a later refusal lets it finish
+		return connOf(state).serve(w, r, next)
+	}
 	if err == nil {
 		return next.ServeHTTP(w, r)
 	}

@@ -29,7 +29,33 @@ type client struct {
 type servers struct {
 	// followed has them all, with whether their requests are counted.
 	followed map[*caddyhttp.Server]bool
+	// proxying has those whose requests tell their connection.
+	proxying map[*caddyhttp.Server]bool
 	checks   []*Check
+}
+
+type connKey struct{}
+
+// allowHangUp lets hangUp work in the server that is being provisioned, if there is one.
+func (s *servers) allowHangUp(ctx context.Context) {
+	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if !ok || s.proxying[server] {
+		return
+	}
+	if s.proxying == nil {
+		s.proxying = make(map[*caddyhttp.Server]bool)
+	}
+	s.proxying[server] = true
+	server.RegisterConnContext(func(ctx context.Context, conn net.Conn) context.Context {
+		return context.WithValue(ctx, connKey{}, conn)
+	})
+}
+
+// hangUp closes a client's TCP connection, for a transport, which cannot write a response header.
+func hangUp(r *http.Request) {
+	if conn, ok := r.Context().Value(connKey{}).(net.Conn); ok {
+		_ = conn.Close() // the client may have closed it
+	}
 }
 
 // followConnections has a server that is being provisioned tell us its sockets.

@@ -90,6 +90,9 @@ func (c *conn) openHolds(successors *successors) []*hold {
 		}
 		next := successors.of(h.check, c, socket)
 		if len(next) == 0 {
+			if _, err := h.check.trust(); err != nil && h.check.policy != nil {
+				c.lapse() // no revocation can reach it any more
+			}
 			continue
 		}
 		h.check = next[0]

@@ -45,6 +45,7 @@ func NewUpstream(ctx caddy.Context, template *reverseproxy.HTTPTransport) *Upstr
 func (u *Upstream) FollowTrust(ctx caddy.Context, o mount.TrustOptions, r Rules) (err error) {
 	if u.check, err = Open(ctx, Transport, o, r); err == nil {
 		u.check.subscribe(u.pools.SetTrust)
+		scope.Value[servers](u.check.config).allowHangUp(ctx)
 	}
 	return err
 }
@@ -62,6 +63,7 @@ func (u *Upstream) FollowIdentity(ctx caddy.Context, o mount.PairOptions) error 
 	if err != nil {
 		return err
 	}
+	scope.Value[servers](config).allowHangUp(ctx)
 	if u.identity, err = config.OpenPair(ctx, o, config.Keeper, config.Reporter(ctx)); err == nil {
 		u.unsubscribe = u.identity.Source.Subscribe(func(m *mount.Pair) { u.pools.SetIdentity(m.Current().Pair) })
 	}
@@ -168,6 +170,7 @@ func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 	select {
 	case <-u.replaced:
 		if err := u.refreshCredentials(); err != nil {
+			hangUp(req) // or it would get this error for as long as it stays
 			return nil, err
 		}
 	default:
