@@ -285,7 +285,7 @@ func TestRefusalEndsOnlyThatPeersConnections(t *testing.T) {
 					s.Load(s.config(options))
 				}
 				if row.files != nil {
-					ending.only(streamUses).wantAlive(t, "still accepted")
+					ending.only(slices.Concat(streamUses, idleUses)).wantAlive(t, "still accepted")
 					s.cas.put(row.files)
 				}
 				ending.wantEnded(t, "refused")
@@ -351,13 +351,11 @@ func TestExpiredUpstreamGetsNoNewRequest(t *testing.T) {
 	}
 }
 
-func closingStreams(dir string, options ...string) string {
-	return onlyVerifier(dir) + "\n" + block("tls_mount_verify", dir, append(options, "close_streams")...)
-}
-
 func TestCloseStreamsFollowsReloadsAndDates(t *testing.T) {
 	t.Parallel()
-	s := clientSide(t, trust(Root), closingStreams)
+	s := clientSide(t, trust(Root), func(dir string, options ...string) string { // only the handler has the first, peers
+		return onlyVerifier(dir, options[1:]...) + "\n" + block("tls_mount_verify", dir, append(options, "close_streams")...)
+	})
 	s.uses = streamUses
 	s.Start(s.config("peers *.test 127.0.0.1"))
 	ending, staying := s.openAll(t, 0, Root.Leaf(pki.Names("doomed.test"))), s.openAll(t, 1, backendCert(Root))

@@ -2,11 +2,9 @@ package caddytest
 
 import (
 	"bytes"
-	"io/fs"
 	"math/big"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -55,7 +53,7 @@ func TestWhomTheListsRefuse(t *testing.T) {
 		"inside the bundle": {history: []pki.Files{{"ca.crt": pki.Join(pki.Bundle(root), list)}}, admitted: certs{good}, refused: certs{revoked}},
 		"a cross-signed root leaves with its list": {
 			history:  []pki.Files{trust(root, newRoot).With("ca.crl", list), trust(newRoot)},
-			admitted: certs{viaCross(good)}, refused: certs{viaCross(revoked), good}, reason: "any",
+			admitted: certs{viaCross(good)}, refused: certs{viaCross(revoked), good},
 		},
 		"a flipped bit and no sound list": {
 			history:  []pki.Files{trust(root).With("ca.crl", flipped)},
@@ -100,7 +98,7 @@ func TestWhomTheListsRefuse(t *testing.T) {
 			}
 			c.wantTurnedAway(t, row.refused...)
 			c.wantAdmitted(t, row.admitted...)
-			if s := c.trustStatus(t); row.reason != "any" && s.Reason != row.reason {
+			if s := c.trustStatus(t); s.Reason != row.reason {
 				t.Errorf("the mount is %s %s, want the reason %q: %s", s.State, s.Reason, row.reason, s.Error)
 			}
 		})
@@ -127,17 +125,6 @@ func TestDanglingListIsAFault(t *testing.T) {
 	}
 }
 
-// hasStoredLists reports whether the storage has a whole record of lists.
-func (c *Caddy) hasStoredLists() (found bool) {
-	_ = filepath.WalkDir(c.Data, func(path string, _ fs.DirEntry, _ error) error { // files come and go
-		text, _ := os.ReadFile(path)
-		found = found || strings.Contains(filepath.ToSlash(path), "certmount/v1/crls/") && bytes.Contains(text, []byte("-----END")) &&
-			strings.Trim(filepath.Base(path), "0123456789") != "" // not a temporary file
-		return nil
-	})
-	return found
-}
-
 func TestRevocationOutlivesARestart(t *testing.T) {
 	t.Parallel()
 	revoked := Root.Leaf()
@@ -150,7 +137,9 @@ func TestRevocationOutlivesARestart(t *testing.T) {
 			cas := newVolume(t, trust(Root).With("ca.crl", Root.List(5, pki.Revoking(revoked))))
 			config := site(pki.Name, mount(v.dir), onlyVerifier(cas.dir))
 			c := Start(t, config)
-			Eventually(t, "the list is stored", c.hasStoredLists)
+			Eventually(t, "the list is stored", func() bool {
+				return len(pki.Must(filepath.Glob(filepath.Join(c.Data, "caddy/certmount/v1/crls/*.pem")))) > 0
+			})
 			c.Stop()
 			cas.put(files)
 			c.Start(config)
