@@ -119,8 +119,8 @@ func TestListKeepsLittleBesideItsDER(t *testing.T) {
 	}
 	before := heap()
 	list := parse(t, issuer.List(1, pki.Padded(entries)))
-	if each := (heap() - before) / list.Len(); each > 20 {
-		t.Errorf("each entry takes %d bytes", each)
+	if each := (heap() - before - len(list.der)) / list.Len(); each > 20 {
+		t.Errorf("each entry takes %d bytes beside its DER", each)
 	}
 	runtime.KeepAlive(list)
 }

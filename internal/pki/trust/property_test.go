@@ -18,6 +18,8 @@ type authority struct {
 	trusted bool
 	// bundled is set for an intermediate that is in the bundle too.
 	bundled bool
+	// left is set once it has left the bundle.
+	left bool
 
 	number  int64
 	history [][]byte
@@ -33,7 +35,7 @@ type authority struct {
 }
 
 // Whatever happens to the lists, the CAs and the config, no certificate gets
-// in that the newest good list names, and a retired CA leaves nothing behind.
+// in that the newest good list names, and no other is refused without cause.
 // A failure prints the seed that repeats it.
 func TestRevocationHasNoGap(t *testing.T) {
 	stable := pki.NewCA("stable")
@@ -110,14 +112,14 @@ func TestRevocationHasNoGap(t *testing.T) {
 				if a.ca.Parent != nil {
 					t.Skip()
 				}
-				a.trusted, a.onDisk = !a.trusted, nil
+				a.trusted, a.onDisk, a.left = !a.trusted, nil, true
 			},
 			"an intermediate joins or leaves": func(t *rapid.T) {
 				a := pick(t)
 				if a.ca.Parent == nil {
 					t.Skip()
 				}
-				a.bundled = !a.bundled
+				a.bundled, a.left = !a.bundled, a.left || a.bundled
 			},
 			"config reload": func(*rapid.T) {
 				// A load that fails leaves the running mount as it is.
@@ -141,10 +143,13 @@ func TestRevocationHasNoGap(t *testing.T) {
 func (a *authority) check(t *rapid.T, r *rig) {
 	leaf := a.leaf
 	got := r.verify(leaf.Chain())
-	listed := slices.ContainsFunc(a.family, func(key *authority) bool { return slices.Contains(key.revoked, leaf) })
+	listed := slices.ContainsFunc(a.family, func(key *authority) bool {
+		// Another key's list counts until that key leaves, and a root's only for want of the issuer's own.
+		return slices.Contains(key.revoked, leaf) && (key == a || !key.left && (key.ca.Parent != nil || a.newest == 0))
+	})
 	doubtful := slices.ContainsFunc(a.family, func(key *authority) bool {
 		// Only a leaf's own issuer can prove that an outside list was replaced.
-		return (!key.clean || key != a && key.ca.Parent != nil) && key.named[leaf]
+		return (!key.clean || key != a && (key.ca.Parent != nil || key.left)) && key.named[leaf]
 	})
 	switch {
 	case (listed || !a.trusted) && got == accepted:

@@ -127,7 +127,7 @@ func (r report) requireCRLFault() *fault.Fault {
 	}
 	for _, ca := range slices.Concat(r.CAs, r.taught) {
 		issues := certfile.InDate(ca, r.now) && (ca.IsCA || ca.Version < 3) && (ca.KeyUsage == 0 || ca.KeyUsage&x509.KeyUsageCertSign != 0)
-		w := &walk{Trust: r.Trust, sent: r.taught, now: r.now, checks: maxChecks}
+		w := r.newWalk(r.taught, r.now)
 		if issues && !slices.ContainsFunc(r.byIssuer[r.nameOf(ca.RawSubject)], func(l list) bool {
 			return l.base == nil && (l.signer == nil && signsLists(ca) || w.isValid(l) && w.speaksFor(l.signer, ca))
 		}) {

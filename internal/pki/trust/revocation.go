@@ -10,8 +10,15 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// maxChecks bounds the signatures that are checked above a peer's verified chains.
-const maxChecks = 64
+const (
+	// maxChecks bounds the signatures that are checked above a peer's verified chains.
+	maxChecks = 64
+	// maxSteps bounds how often their results are used, since paths multiply.
+	maxSteps = 4096
+)
+
+// listRules say whether a peer needs lists that cover it, and whether their dates are overlooked.
+type listRules struct{ required, anyDate bool }
 
 // CheckRevocation is for a chain of our own. Its paths have the CAs above the leaf.
 func (t *Trust) CheckRevocation(leaf *x509.Certificate, issuers []*x509.Certificate, paths [][]*x509.Certificate, now time.Time) error {
@@ -22,27 +29,28 @@ func (t *Trust) CheckRevocation(leaf *x509.Certificate, issuers []*x509.Certific
 	if !t.doubtsAll && !slices.ContainsFunc(sent, t.listed) {
 		return nil
 	}
-	return t.Learn(t.lessons(chains, sent, now), now).checkRevocation(chains, sent, false, now)
+	return t.Learn(t.lessons(chains, sent, now), now).checkRevocation(chains, sent, listRules{}, now)
 }
 
 // checkRevocation accepts a peer if one of its verified chains is clean, all the way up.
-func (t *Trust) checkRevocation(chains [][]*x509.Certificate, sent []*x509.Certificate, requireCRL bool, now time.Time) error {
-	if !requireCRL && !t.doubtsAll && !slices.ContainsFunc(sent, t.listed) {
+func (t *Trust) checkRevocation(chains [][]*x509.Certificate, sent []*x509.Certificate, rules listRules, now time.Time) error {
+	if !rules.required && !t.doubtsAll && !slices.ContainsFunc(sent, t.listed) {
 		return nil
 	}
-	w := &walk{Trust: t, sent: sent[:min(len(sent), certfile.MaxChain)], now: now, checks: maxChecks}
+	w := t.newWalk(sent[:min(len(sent), certfile.MaxChain)], now)
+	w.anyDate = rules.anyDate
 	var refusal error
 	for _, chain := range chains {
 		_, err := w.above(chain[len(chain)-1:])
 		for i := 0; i < len(chain)-1 && err == nil; i++ {
 			err = w.link(chain[i], chain[i+1])
 		}
-		for i := 0; i < len(chain)-1 && err == nil && requireCRL; i++ {
+		for i := 0; i < len(chain)-1 && err == nil && rules.required; i++ {
 			if !w.covered(chain[i], chain[i+1]) {
 				err = refuse(NoCRL, "no valid revocation list of %q covers the certificate with serial %x", chain[i].Issuer, chain[i].SerialNumber)
 			}
 		}
-		if w.checks < 0 {
+		if w.exhausted() {
 			return refuse(Untrusted, "the chain of %q has too many possible paths", sent[0].Subject)
 		}
 		if err == nil {
@@ -66,9 +74,31 @@ func (t *Trust) listed(cert *x509.Certificate) bool {
 // A walk is the check of one peer.
 type walk struct {
 	*Trust
-	sent   []*x509.Certificate
-	now    time.Time
-	checks int // left to spend
+	sent    []*x509.Certificate
+	now     time.Time
+	anyDate bool
+	// signed has the signatures that were checked, by CA and certificate.
+	signed map[[2]*x509.Certificate]bool
+	steps  int
+}
+
+func (t *Trust) newWalk(sent []*x509.Certificate, now time.Time) *walk {
+	return &walk{Trust: t, sent: sent, now: now, signed: make(map[[2]*x509.Certificate]bool)}
+}
+
+func (w *walk) exhausted() bool { return len(w.signed) > maxChecks || w.steps > maxSteps }
+
+// hasSigned is false for all once the walk is exhausted.
+func (w *walk) hasSigned(ca, cert *x509.Certificate) bool {
+	w.steps++
+	if w.exhausted() {
+		return false
+	}
+	pair := [2]*x509.Certificate{ca, cert}
+	if _, checked := w.signed[pair]; !checked {
+		w.signed[pair] = certfile.Signed(ca, cert)
+	}
+	return w.signed[pair]
 }
 
 // issuers yields the valid CAs, bundled or among others, that signed a certificate.
@@ -80,8 +110,7 @@ func (w *walk) issuers(cert *x509.Certificate, others []*x509.Certificate) iter.
 				!certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId) {
 				continue
 			}
-			w.checks--
-			if w.checks < 0 || certfile.Signed(ca, cert) && !yield(ca) {
+			if w.hasSigned(ca, cert) && !yield(ca) {
 				return
 			}
 		}
@@ -150,19 +179,29 @@ func (w *walk) applies(l list, cert, issuer *x509.Certificate) bool {
 	case issuer == nil, l.issuer != w.nameOf(cert.RawIssuer):
 		return true
 	}
-	ours, theirs := w.lineage(issuer), w.lineage(l.signer)
-	root, otherRoot := slices.IndexFunc(ours, certfile.SelfIssued), slices.IndexFunc(theirs, certfile.SelfIssued)
-	if shareAKey(ours, theirs) || root < 0 || otherRoot < 0 {
+	ours, theirs := w.lineage(issuer, w.sent), w.lineage(l.signer, w.sent)
+	roots, otherRoots := w.rootNames(ours), w.rootNames(theirs)
+	if shareAKey(ours, theirs) || len(roots) == 0 || len(otherRoots) == 0 {
 		return true
 	}
 	// Roots of one name may be two keys of one CA, which keeps one list.
-	return w.nameOf(ours[root].RawSubject) == w.nameOf(theirs[otherRoot].RawSubject) &&
+	return slices.ContainsFunc(roots, func(name certfile.Name) bool { return slices.Contains(otherRoots, name) }) &&
 		!slices.ContainsFunc(w.byIssuer[l.issuer], func(own list) bool { return own.base == nil && w.isValid(own) && sameKey(own.signer, issuer) })
 }
 
-// lineage returns a CA, the other certificates of its key, and all above them.
-func (w *walk) lineage(ca *x509.Certificate) []*x509.Certificate {
-	others, found := slices.Concat(w.sent, w.taught), []*x509.Certificate{ca}
+func (t *Trust) rootNames(cas []*x509.Certificate) (names []certfile.Name) {
+	for _, ca := range cas {
+		if certfile.SelfIssued(ca) {
+			names = append(names, t.nameOf(ca.RawSubject))
+		}
+	}
+	return names
+}
+
+// lineage returns a CA, the other certificates of its key, and all above them. Anyone
+// can make up unverified ones, so they may only serve to refuse a peer.
+func (w *walk) lineage(ca *x509.Certificate, unverified []*x509.Certificate) []*x509.Certificate {
+	others, found := slices.Concat(unverified, w.taught), []*x509.Certificate{ca}
 	add := func(cert *x509.Certificate) {
 		if !slices.ContainsFunc(found, cert.Equal) {
 			found = append(found, cert)
@@ -175,7 +214,7 @@ func (w *walk) lineage(ca *x509.Certificate) []*x509.Certificate {
 				add(cert)
 			}
 		}
-		if !certfile.SelfIssued(found[i]) || len(found[i].AuthorityKeyId) == 0 {
+		if !certfile.SelfIssued(found[i]) || len(found[i].AuthorityKeyId) == 0 && !w.hasSigned(found[i], found[i]) {
 			for issuer := range w.issuers(found[i], others) {
 				if !certfile.SelfIssued(issuer) || w.has(issuer) {
 					add(issuer)
@@ -194,7 +233,7 @@ func shareAKey(a, b []*x509.Certificate) bool {
 
 // isValid reports whether a list is proven, understood and within its dates.
 func (w *walk) isValid(l list) bool {
-	return l.proven() && !l.scope.unknown && !l.unknownEntry && !w.now.Before(l.ThisUpdate) && !l.overdue(w.now)
+	return l.proven() && !l.scope.unknown && !l.unknownEntry && (w.anyDate || !w.now.Before(l.ThisUpdate) && !l.overdue(w.now))
 }
 
 // covered reports whether complete lists that are valid would name a certificate,
@@ -220,7 +259,7 @@ func (w *walk) speaksFor(signer, issuer *x509.Certificate) bool {
 		return signsLists(issuer)
 	}
 	anchored, err := w.above([]*x509.Certificate{signer})
-	return anchored && err == nil && certfile.InDate(signer, w.now) && shareAKey(w.lineage(signer), w.lineage(issuer))
+	return anchored && err == nil && (w.anyDate || certfile.InDate(signer, w.now)) && shareAKey(w.lineage(signer, nil), w.lineage(issuer, nil))
 }
 
 func signsLists(cert *x509.Certificate) bool {

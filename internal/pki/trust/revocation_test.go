@@ -3,6 +3,9 @@ package trust
 import (
 	"crypto/x509"
 	"encoding/asn1"
+	"fmt"
+	"math/big"
+	"math/rand/v2"
 	"testing"
 	"time"
 
@@ -304,5 +307,66 @@ func TestPeerCannotMakeUpACleanPath(t *testing.T) {
 	r := newRig().deliver(secret(cas(root, upper, issuer), root.CRL(1, upper)))
 	if got := r.verify([][]byte{leaf.Raw, forger.Intermediate("upper", pki.Key(upper.Key)).Raw, forger.Raw}); got != Revoked {
 		t.Errorf("refused for %q, want %q", got, Revoked)
+	}
+}
+
+// Nor may that make a namesake pass for a key of the peer's own CA.
+func TestPeerCannotMakeUpADelegate(t *testing.T) {
+	own, namesake := root.Intermediate("ca"), pki.NewCA("other").Intermediate("ca")
+	forger := pki.NewCA("above").Intermediate("forger")
+	r := newRig()
+	r.options.RequireCRL = true
+	r.deliver(secret(cas(root, own, namesake.Parent, namesake), namesake.List(1)))
+	chain := [][]byte{own.Leaf().Raw, forger.Intermediate("ca", pki.Key(own.Key)).Raw, forger.Intermediate("ca", pki.Key(namesake.Key)).Raw, forger.Raw}
+	if got := r.verify(chain); got != NoCRL {
+		t.Errorf("refused for %q, want %q", got, NoCRL)
+	}
+}
+
+func TestCAWithTwoRootsGoesByBoth(t *testing.T) {
+	nextRoot, other := pki.NewCA("root"), pki.NewCA("other")
+	nextKey := nextRoot.Intermediate("upper")
+	for range 8 { // the bundle is sorted by its bytes
+		serial := func(c *pki.Cert) { c.SerialNumber = big.NewInt(rand.Int64()) }
+		own := root.Intermediate("upper", serial)
+		client, crossSigned := own.Leaf(), other.Intermediate("upper", pki.Key(own.Key), serial)
+		newRig().deliver(secret(cas(root, nextRoot, other, own, crossSigned, nextKey), nextKey.CRL(1, client))).wantPeer(t, client, Revoked)
+	}
+}
+
+func TestManyNamesakesDoNotExhaustTheChecks(t *testing.T) {
+	deep := root
+	bundle := cas(root)
+	for i := range 6 {
+		deep = deep.Intermediate(fmt.Sprint("level ", i))
+		bundle = append(bundle, deep)
+	}
+	client := deep.Leaf()
+	var lists [][]byte
+	for range 12 {
+		namesake := pki.NewCA(deep.Subject.CommonName)
+		bundle, lists = append(bundle, namesake), append(lists, namesake.CRL(1, client))
+	}
+	newRig().deliver(secret(bundle, lists...)).wantPeer(t, client, accepted)
+}
+
+func TestWhoIsOnlyLate(t *testing.T) {
+	client, namesake, overdue := root.Leaf(), pki.NewCA("root"), pki.Dated(-2*time.Hour, -time.Hour)
+	for name, c := range map[string]struct {
+		lists [][]byte
+		want  bool
+	}{
+		"its list is overdue":           {[][]byte{root.List(1, overdue)}, true},
+		"and a namesake has its serial": {[][]byte{root.List(1, overdue), namesake.CRL(1, client)}, true},
+		"and names it":                  {[][]byte{root.List(1, overdue, pki.Revoking(client))}, false},
+		"it has no list":                {nil, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig().deliver(secret(cas(root, namesake), c.lists...))
+			v := NewVerifier(r.Serve, Rules{RequireCRL: true})
+			if got := v.IsOnlyLate([]*x509.Certificate{client.Certificate}, r.now, r.now); got != c.want {
+				t.Errorf("got %t", got)
+			}
+		})
 	}
 }

@@ -55,7 +55,7 @@ func Decode(text []byte) (s Stored, err error) {
 		case block == nil:
 			err = errors.New("is cut short")
 		case block.Type == "CERTIFICATE" && len(s.lists) > 0:
-			s.lists[len(s.lists)-1].signer, err = x509.ParseCertificate(block.Bytes)
+			err = s.lists[len(s.lists)-1].restoreSigner(block.Bytes)
 		default:
 			if _, err = fmt.Sscanf(string(line), "list %q %q %t", &l.file, &l.origin, &l.adopted); err == nil {
 				l.CRL, err = parseCRL(block.Bytes)
@@ -68,4 +68,13 @@ func Decode(text []byte) (s Stored, err error) {
 		text = rest
 	}
 	return s, nil
+}
+
+// restoreSigner leaves a list unproven if storage has damaged it, so that it lifts nothing.
+func (e *list) restoreSigner(der []byte) error {
+	signer, err := x509.ParseCertificate(der)
+	if err == nil && e.signature.fits(signer) {
+		e.signer = signer
+	}
+	return err
 }

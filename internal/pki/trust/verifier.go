@@ -98,7 +98,7 @@ func (v *Verifier) AcceptedUntil(sent []*x509.Certificate, now time.Time) (time.
 
 // Verify is AcceptedUntil with no memory. It returns the verified chains.
 func (v *Verifier) Verify(sent []*x509.Certificate, now time.Time) ([][]*x509.Certificate, error) {
-	return v.verify(sent, v.rules.RequireCRL, now)
+	return v.verify(sent, false, now)
 }
 
 // IsOnlyLate reports whether a refused peer is merely past a date, its own or a
@@ -110,9 +110,9 @@ func (v *Verifier) IsOnlyLate(sent []*x509.Certificate, acceptedAt, now time.Tim
 			lastValid = cert.NotAfter
 		}
 	}
-	_, err := v.verify(sent, false, lastValid)
+	_, err := v.verify(sent, true, lastValid)
 	if ReasonOf(err) == Expired {
-		_, err = v.verify(sent, false, acceptedAt)
+		_, err = v.verify(sent, true, acceptedAt)
 	}
 	return err == nil
 }
@@ -129,7 +129,7 @@ func (v *Verifier) MayRefuse(sent []*x509.Certificate) bool {
 		})
 }
 
-func (v *Verifier) verify(sent []*x509.Certificate, requireCRL bool, now time.Time) ([][]*x509.Certificate, error) {
+func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.Time) ([][]*x509.Certificate, error) {
 	if len(sent) == 0 {
 		return nil, refuse(Untrusted, "no certificate")
 	}
@@ -155,7 +155,7 @@ func (v *Verifier) verify(sent []*x509.Certificate, requireCRL bool, now time.Ti
 			v.rules.Teach(v.trust, lessons)
 		}
 	}
-	if err := t.checkRevocation(chains, sent, requireCRL, now); err != nil {
+	if err := t.checkRevocation(chains, sent, listRules{required: v.rules.RequireCRL, anyDate: anyListDate}, now); err != nil {
 		return nil, err
 	}
 	if len(v.rules.Peers) > 0 && !v.rules.Peers.match(leaf) {
