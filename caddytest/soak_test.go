@@ -28,25 +28,37 @@ type soak struct {
 	fleet     string
 	backend   *backend
 	passes    *passes
+	// echo is the address of a backend for the clients' streams.
+	echo string
+	// guestBackend has a certificate of the guest CA, and is behind the site that has guestPair.
+	guestBackend *backend
+	guestPair    string
 
 	served  *pki.Cert
 	tenants map[int]*pki.Cert
 	guest   *pki.Cert // a CA that comes and goes
 	bad     []pki.Files
-	// revoked are the clients of the guest CA that its latest list names.
+	// revoked are the peers of the guest CA that its latest list names.
 	revoked []*pki.Cert
 	lists   int64
 	// straddlers counts the connections that did outlive their config.
 	straddlers int
+	// cut counts the streams that a revocation has ended.
+	cut int
 }
 
-const soakTenants = 20
+const (
+	soakTenants = 20
+	guestHost   = "guest.test"
+)
 
 func (s *soak) config() string {
 	settle := fmt.Sprintf("settle %dms", 50+s.random.IntN(3)) // so that mounts are both kept and replaced
 	return site(pki.Name, mount(s.pair.dir, settle, "persist", "names "+pki.Name),
-		clientAuth(block("verifier mount", s.cas.dir, settle)), block("tls_mount_verify", s.cas.dir),
+		clientAuth(block("verifier mount", s.cas.dir, settle)),
+		"reverse_proxy /rpc h2c://"+s.echo, "reverse_proxy /ws "+s.echo,
 		proxy(s.backend.URL, block("trust", s.cas.dir), block("identity", s.pair.dir, settle))) +
+		site(guestHost, mount(s.guestPair), proxy(s.guestBackend.URL, block("trust", s.cas.dir, settle))) +
 		s.passes.site() + site("managed.test", "tls internal") + site("", mount(s.fleet+"/*", settle, "remove_after 20ms", "exclusive_names"))
 }
 
@@ -68,16 +80,44 @@ func (s *soak) revokeAStraddler() {
 	if client.Try() == nil {
 		s.straddlers++
 	}
+	s.revoke(cert)
+	Eventually(s.t, "a replaced config stops serving a revoked client", func() bool { return client.Try() != nil })
+}
+
+func (s *soak) revoke(cert *pki.Cert) {
 	s.revoked = append(s.revoked, cert)
 	s.putTrust()
-	if s.Recheck(); client.Try() == nil {
-		s.t.Fatal("a revoked client is served by a replaced config")
+	s.Recheck()
+}
+
+func (s *soak) stream(host string, client *pki.Cert, webSocket bool) duplex {
+	stream, err := dialStream(s.t.Context(), NewClient(s.Addr, TLS(host, client), !webSocket), webSocket)
+	must(s.t, err)
+	return stream
+}
+
+// revokeDuring wants a revocation to end one stream, and to spare another client's.
+func (s *soak) revokeDuring(doomed duplex, cert *pki.Cert, reload bool) {
+	spared := s.stream(pki.Name, s.guest.Leaf(), false)
+	defer spared.Close()
+	defer doomed.Close()
+	if reload {
+		s.reload()
+	}
+	must(s.t, doomed.pingWithin(patience))
+	s.revoke(cert)
+	if !doomed.ends() {
+		s.t.Fatal("the stream of a revoked peer goes on")
+	}
+	s.cut++
+	if err := spared.pingWithin(patience); err != nil {
+		s.t.Fatalf("the stream of an accepted client ended: %v", err)
 	}
 }
 
 func (s *soak) step() {
 	i := 1 + s.random.IntN(soakTenants)
-	switch s.random.IntN(13) {
+	switch s.random.IntN(15) {
 	case 0, 1:
 		s.served = s.pair.rotate()
 		s.Recheck()
@@ -115,6 +155,14 @@ func (s *soak) step() {
 		})
 	case 12:
 		s.revokeAStraddler()
+	case 13:
+		cert, webSocket := s.guest.Leaf(), s.random.IntN(2) == 0
+		// Caddy itself closes a WebSocket at a reload.
+		s.revokeDuring(s.stream(pki.Name, cert, webSocket), cert, !webSocket && s.random.IntN(2) == 0)
+	case 14:
+		cert := backendCert(s.guest)
+		s.guestBackend.serve(cert)
+		s.revokeDuring(s.stream(guestHost, nil, true), cert, false)
 	}
 
 	if !s.admits(s.guest) {
@@ -141,6 +189,8 @@ func TestSoak(t *testing.T) {
 	s := &soak{t: t, random: rand.New(rand.NewPCG(*soakSeed, 0)), fleet: t.TempDir(), tenants: make(map[int]*pki.Cert), guest: pki.NewCA("guest")}
 	s.pair, s.served = issued(t)
 	s.cas, s.backend = newVolume(t, trust(Root, s.guest)), newBackend(t).serve(backendCert(Root), Root)
+	s.echo, s.guestBackend = echoBackend(t), newBackend(t).serve(backendCert(s.guest))
+	s.guestPair = published(t, leafOf(guestHost).Secret())
 	files := faultyFiles()
 	for _, reason := range []string{"empty", "malformed", "key_mismatch", "expired", "lost_intermediate", "temporary"} {
 		s.bad = append(s.bad, files[reason])
@@ -169,7 +219,8 @@ func TestSoak(t *testing.T) {
 		heaps = append(heaps, s.Heap()>>10)
 	}
 	s.AwaitUsage(before)
-	t.Logf("seed %d: %d steps, %d requests and %d connections on a replaced config; the heap, in KiB: %v", *soakSeed, steps, requests, s.straddlers, heaps)
+	t.Logf("seed %d: %d steps, %d requests, %d streams of revoked peers and %d connections on a replaced config; the heap, in KiB: %v",
+		*soakSeed, steps, requests, s.cut, s.straddlers, heaps)
 	if n := s.Cached(pki.Name); n != 1 || heaps[parts-1] > heaps[0]+8<<10 {
 		t.Fatalf("the heap grew, or the cache has %d entries", n)
 	}
