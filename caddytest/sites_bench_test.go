@@ -32,22 +32,28 @@ func BenchmarkSiteHandshake(b *testing.B) {
 		&contender{name: "noise: the exact site again", sample: handshakes(p.Port, "exact.test")})
 }
 
-// BenchmarkSiteRequest has a server for each kind in one process, and takes new
-// connections now and then: both differ by more than what is measured.
 func BenchmarkSiteRequest(b *testing.B) {
-	dir, c := b.TempDir(), New(b)
+	dir := b.TempDir()
 	Issuer.Leaf().Secret().Publish(dir)
 	stock := fmt.Sprintf("tls %[1]s/tls.crt %[1]s/tls.key", dir)
+	compareRequests(b, "CPU per request, µs", nil,
+		siteKind{"tls <cert> <key>", stock}, siteKind{"tls_mount", mount(dir)}, siteKind{"noise: tls <cert> <key> again", stock})
+}
+
+type siteKind struct{ name, directive string }
+
+// compareRequests has a server for each kind in one process, and takes new
+// connections now and then: both differ by more than what is measured.
+func compareRequests(b *testing.B, title string, cert *pki.Cert, kinds ...siteKind) {
+	c := New(b)
 	var (
 		config     string
 		contenders []*contender
 	)
-	for _, kind := range []struct{ name, directive string }{
-		{"tls <cert> <key>", stock}, {"tls_mount", mount(dir)}, {"noise: tls <cert> <key> again", stock},
-	} {
+	for _, kind := range kinds {
 		port := FreePort()
 		config += fmt.Sprintf("%s:%s {\n%s\nrespond Hello\n}\n", pki.Name, port, kind.directive)
-		client := NewClient("127.0.0.1:"+port, TLS(pki.Name, nil), true)
+		client := NewClient("127.0.0.1:"+port, TLS(pki.Name, cert), true)
 		requests := cpuOf(c, 32, func(int) error { return client.Try() })
 		contenders = append(contenders, &contender{name: kind.name, sample: func(round int) float64 {
 			if round%50 == 0 {
@@ -58,5 +64,5 @@ func BenchmarkSiteRequest(b *testing.B) {
 		}})
 	}
 	c.Start(config)
-	compare("CPU per request, µs", 3000, contenders...)
+	compare(title, 3000, contenders...)
 }
