@@ -23,7 +23,7 @@ func BenchmarkFlatFolder(b *testing.B) {
 			_, rename := stage(i)
 			rename()
 		}
-		c.Start(c.Config(`{"certificates":{"load_mounts":[{"path":"` + dir + pattern + `","settle":"1ns"}]}}`))
+		c.Start(c.Config(`{"certificates":{"load_mounts":[{"path":"` + dir + pattern + `"}]}}`))
 		return func(round int) float64 {
 			cert, rename := stage(round * 7919 % fleetSize)
 			quiet()

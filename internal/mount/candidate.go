@@ -18,6 +18,10 @@ type leafChoice struct {
 
 // parse does the costly part of a rotation, under no lock of the mount.
 func (m *Pair) parse(selection layout.PairSelection, snap *snapshot.Snapshot) ([]leafChoice, layout.PairPlan) {
+	if known := m.parsed; known != nil {
+		m.parsed = nil
+		return known.leaves, known.plan
+	}
 	m.parsing.Store(true) // before the lock, so that a long wait is not blamed on the disk
 	defer m.parsing.Store(false)
 	if m.group.glob != nil && snap.Size() > largeFiles {
@@ -35,6 +39,30 @@ func (m *Pair) parse(selection layout.PairSelection, snap *snapshot.Snapshot) ([
 		leaves = append(leaves, leafChoice{p, policy.NewOffer(p.Pair, m.group.currentRoots())})
 	}
 	return leaves, plan
+}
+
+func (m *Pair) isWhole(selection layout.PairSelection, snap *snapshot.Snapshot, renamed string) bool {
+	if !snap.File(renamed).HoldsKey() {
+		return false
+	}
+	leaves, plan := m.parse(selection, snap)
+	c := leaves[0]
+	if c.Pair == nil || c.Certificate != renamed || c.Key != renamed || len(c.Chain) > 0 {
+		return false
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !policy.Check(c.offer, new(m.demands()), time.Now()).Works() {
+		return false
+	}
+	m.parsed = &parsedFiles{leaves, plan}
+	return true
+}
+
+// parsedFiles spare update the work that isWhole has done.
+type parsedFiles struct {
+	leaves []leafChoice
+	plan   layout.PairPlan
 }
 
 // setCandidate keeps a pair that the mount has already, and with it its staple.

@@ -26,7 +26,7 @@ type listing struct {
 
 	// Events arrive under the watcher's lock, so they have a lock of their own.
 	dirtyMu sync.Mutex
-	dirty   map[string]bool // the names with events; "" asks for a full listing
+	dirty   map[string]bool // whether each name's last event was a rename; "" asks for a full listing
 }
 
 // An entry leads to a mount or, if the pattern has more wildcards, to a listing.
@@ -57,13 +57,16 @@ func (g *Glob) newListing(parent *listing, p pattern, old *listing) *listing {
 	return l
 }
 
-func (l *listing) markDirty(name string) {
+func (l *listing) markDirty(event watch.Event) {
+	if !event.Listed {
+		event.Name = ""
+	}
 	l.dirtyMu.Lock()
 	defer l.dirtyMu.Unlock()
 	if l.dirty == nil {
 		l.dirty = make(map[string]bool)
 	}
-	l.dirty[name] = true
+	l.dirty[event.Name] = event.Renamed
 }
 
 // Stalled implements watch.Job.
@@ -80,7 +83,8 @@ func (l *listing) Run(cause watch.Cause) bool {
 	l.dirty = nil
 	l.dirtyMu.Unlock()
 
-	full := cause != watch.Notified || dirty[""]
+	_, full := dirty[""]
+	full = full || cause != watch.Notified
 	var found snapshot.Listing
 	if full {
 		found = l.list()
@@ -93,9 +97,14 @@ func (l *listing) Run(cause watch.Cause) bool {
 	if full {
 		l.reconcile(found)
 	}
-	for name := range dirty {
-		if name != "" && l.entries[name] == nil && l.matches(name) {
-			l.add(name, entry{})
+	for name, renamed := range dirty {
+		if name == "" || l.entries[name] != nil || !l.matches(name) {
+			continue
+		}
+		l.add(name, entry{})
+		if e := l.entries[name]; renamed && e != nil && e.mount != nil {
+			e.mount.reader.task.SetRenamed(name)
+			e.mount.Wake()
 		}
 	}
 	return true

@@ -23,6 +23,7 @@ type Pair struct {
 	served       atomic.Pointer[Served]
 	awaitsStaple atomic.Pointer[policy.Offer]
 	parsing      atomic.Bool
+	parsed       *parsedFiles // only the reader uses it
 	// absentAt is the time of the last read, if the path led to no directory.
 	absentAt atomic.Pointer[time.Time]
 

@@ -15,6 +15,9 @@ type owner[S any] interface {
 	poll(now time.Time) bool
 	// selectFiles reads what the mount needs. It runs again if files change meanwhile.
 	selectFiles(*snapshot.Snapshot) S
+	// isWhole reports whether a file that has just been renamed into place is all
+	// that the mount needs, so that there is nothing to wait for.
+	isWhole(selection S, snap *snapshot.Snapshot, renamed string) bool
 	// update takes a snapshot that has settled, and returns whether the mount has a fault.
 	update(selection S, snap *snapshot.Snapshot, result readResult) (faulty bool)
 	// stalled says that a read is hanging.
@@ -52,9 +55,10 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	}
 
 	var selection S
+	renamed := r.task.Renamed()
 	snap := snapshot.Take(r.task, r.path, func(s *snapshot.Snapshot) { selection = r.owner.selectFiles(s) })
 	now, digest := time.Now(), snap.Digest()
-	if digest == r.digest {
+	if digest == r.digest || renamed != "" && !snap.Atomic() && r.owner.isWhole(selection, snap, renamed) {
 		r.settler = snapshot.Settler{}
 	} else if wait, gaveUp := r.settler.Wait(snap, r.timing.Settle, now, r.readAt.IsZero()); wait > 0 {
 		r.task.WakeAt(now.Add(wait))

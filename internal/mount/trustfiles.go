@@ -132,6 +132,9 @@ func (f *trustFiles) parse(selection layout.TrustSelection, snap *snapshot.Snaps
 	return c
 }
 
+// isWhole is false, since a bundle may be followed by its lists.
+func (*trustFiles) isWhole(trustSelection, *snapshot.Snapshot, string) bool { return false }
+
 func (f *trustFiles) stalled() {
 	m := f.mount
 	m.mu.Lock()

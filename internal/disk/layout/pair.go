@@ -62,8 +62,8 @@ type PairSelection struct {
 	search    *search
 	sideFiles []string
 	// hasLast is set if the plan's last files are others, and one is still there.
-	hasLast bool
-	noLeaf  bool
+	hasLast        bool
+	noLeaf, picked bool
 }
 
 // Read reads the files of a known name, or else those to search by content.
@@ -73,6 +73,10 @@ func (p PairPlan) Read(s *snapshot.Snapshot) PairSelection {
 	}
 	p.readOptional(s)
 	sel := PairSelection{Present: !s.IsAbsent() && !s.IsFile(), plan: p, files: p.knownLayout(s)}
+	if sel.files == (PairFiles{}) {
+		sel.files = p.namedAfterHost(s)
+		sel.picked = sel.files != PairFiles{}
+	}
 	if sel.files == (PairFiles{}) {
 		sel.search = p.search(s)
 		sel.sideFiles = sel.search.names
@@ -114,6 +118,28 @@ func (c *PairConfig) knownLayout(s *snapshot.Snapshot) PairFiles {
 	return PairFiles{}
 }
 
+// namedAfterHost finds a site's pair in a crowded directory without listing that, so
+// that a renewal there concerns one site. It returns none unless one host has a pair.
+func (c *PairConfig) namedAfterHost(s *snapshot.Snapshot) (found PairFiles) {
+	if len(c.Names) == 0 || len(c.Names) > maxCandidates || c.Named != (PairFiles{}) || !s.HasMoreThan(maxCandidates) {
+		return found
+	}
+	for _, host := range c.Names {
+		stem := strings.Replace(host, "*", "_", 1) // as lego writes a wildcard
+		for _, files := range []PairFiles{{stem + ".crt", stem + ".key"}, {stem + ".pem", stem + ".key"}, {stem + ".pem", stem + ".pem"}} {
+			if strings.Contains(stem, "/") || !s.Exists(files.Certificate) || !s.Exists(files.Key) {
+				continue
+			}
+			if found != (PairFiles{}) {
+				return PairFiles{}
+			}
+			found = files
+			break
+		}
+	}
+	return found
+}
+
 // Parse is called once the snapshot has settled. It also returns the plan for
 // the next read.
 func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan) {
@@ -121,6 +147,7 @@ func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan)
 	p := sel.plan
 	if sel.search == nil {
 		parsed = p.parse(s, sel.files)
+		parsed.Picked = sel.picked
 	} else {
 		parsed = sel.search.detect(s, p.PairConfig)
 	}

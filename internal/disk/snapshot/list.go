@@ -102,6 +102,13 @@ func (s *Snapshot) List(limit int) (names []string, complete bool, f *fault.Faul
 	return s.list(s.dir, s.dirErr, limit)
 }
 
+// HasMoreThan reports whether the mount has more entries than a limit. Unlike List,
+// it does not make the snapshot depend on them.
+func (s *Snapshot) HasMoreThan(limit int) bool {
+	names, _ := s.readNames(s.dir, limit+1) // List gives the error
+	return len(names) > limit
+}
+
 // ListDir is List for a directory that is named relative to the mount, or absolutely.
 func (s *Snapshot) ListDir(name string, limit int) (names []string, complete bool, f *fault.Fault) {
 	dir, _, err := s.find(name)

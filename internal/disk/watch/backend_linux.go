@@ -56,7 +56,8 @@ func (b *backend) read(e *events) {
 			if mask&unix.IN_Q_OVERFLOW != 0 {
 				e.overflowed()
 			} else {
-				e.dispatch(b, id, string(bytes.TrimRight(rest[unix.SizeofInotifyEvent:end], "\x00")), mask&unix.IN_IGNORED != 0)
+				name := string(bytes.TrimRight(rest[unix.SizeofInotifyEvent:end], "\x00"))
+				e.dispatch(b, id, Event{Name: name, Renamed: mask&unix.IN_MOVED_TO != 0}, mask&unix.IN_IGNORED != 0)
 			}
 			rest = rest[end:]
 		}

@@ -67,7 +67,7 @@ func (b *backend) read(e *events) {
 		b.mu.Lock()
 		self, parent := b.ids[path], b.ids[filepath.Dir(path)]
 		b.mu.Unlock()
-		e.dispatch(b, self, "", event.Has(fsnotify.Create|fsnotify.Remove|fsnotify.Rename))
-		e.dispatch(b, parent, filepath.Base(path), false)
+		e.dispatch(b, self, Event{}, event.Has(fsnotify.Create|fsnotify.Remove|fsnotify.Rename))
+		e.dispatch(b, parent, Event{Name: filepath.Base(path)}, false)
 	}
 }

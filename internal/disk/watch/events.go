@@ -155,22 +155,33 @@ func (e *events) forget(dir *directory) {
 	}
 }
 
-// dispatch takes an event of an entry, or with "" of the directory itself. If the
+// An Event is a change in a directory.
+type Event struct {
+	// Name is the entry, or "" for the directory itself.
+	Name string
+	// Renamed is set if a file was renamed to it.
+	Renamed bool
+	// Listed is set if the task follows the directory as a whole.
+	Listed bool
+}
+
+// dispatch tells the followers of an event. If the
 // watch is lost, its followers run and so watch whatever is there now.
-func (e *events) dispatch(from *backend, watch int, name string, lost bool) {
+func (e *events) dispatch(from *backend, watch int, event Event, lost bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch dir := e.byWatch[watch]; {
 	case dir == nil || from != e.backend:
-	case name == "":
+	case event.Name == "":
 		dir.notifyAll()
 		if lost {
 			e.forget(dir)
 		}
 	default:
-		dir.notify(name, "")
-		if !strings.HasPrefix(name, "..") {
-			dir.notify("", name)
+		dir.notify(event.Name, event)
+		if !strings.HasPrefix(event.Name, "..") {
+			event.Listed = true
+			dir.notify("", event)
 		}
 	}
 }

@@ -43,30 +43,35 @@ func (f *followers) leave(name string, t *Task) bool {
 
 func (f *followers) isEmpty() bool { return len(f.few)+len(f.many) == 0 }
 
-// notify runs those that follow a name, and tells them which entry it was.
-func (f *followers) notify(name, entry string) {
+// notify runs those that follow a name.
+func (f *followers) notify(name string, event Event) {
 	for _, follower := range f.few {
 		if follower.name == name {
-			follower.task.notify(entry)
+			follower.task.notify(event)
 		}
 	}
 	for t := range f.many[name] {
-		t.notify(entry)
+		t.notify(event)
 	}
 }
 
 func (f *followers) notifyAll() {
 	for _, follower := range f.few {
-		follower.task.notify("")
+		follower.task.notify(Event{})
 	}
 	for name := range f.many {
-		f.notify(name, "")
+		f.notify(name, Event{})
 	}
 }
 
-func (t *Task) notify(entry string) {
+func (t *Task) notify(event Event) {
 	if t.onEvent != nil {
-		t.onEvent(entry)
+		t.onEvent(event)
+	}
+	if event.Renamed {
+		t.SetRenamed(event.Name)
+	} else {
+		t.renamed.Store(nil)
 	}
 	t.pool.submit(t, Notified, true, nil)
 }

@@ -3,6 +3,7 @@
 package watch
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -58,7 +59,9 @@ type Task struct {
 	pool     *Pool
 	job      Job
 	interval time.Duration
-	onEvent  func(name string)
+	onEvent  func(Event)
+	// renamed is the entry of the last event, if that was a rename to it.
+	renamed atomic.Pointer[string]
 
 	gateWaitAt atomic.Pointer[time.Time]
 
@@ -68,9 +71,8 @@ type Task struct {
 }
 
 // NewTask polls a job at an interval. onEvent, which may be nil and must not
-// block, is called for each event before the job runs. It is given the name of
-// an entry in a directory that is followed as a whole, or "" for anything else.
-func (h *Hub) NewTask(pool *Pool, job Job, interval time.Duration, onEvent func(name string)) *Task {
+// block, is called for each event before the job runs.
+func (h *Hub) NewTask(pool *Pool, job Job, interval time.Duration, onEvent func(Event)) *Task {
 	t := &Task{hub: h, pool: pool, job: job, interval: interval, onEvent: onEvent}
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -97,6 +99,12 @@ func (h *Hub) tick(p *poll, interval time.Duration) {
 
 // Wake runs the job as soon as possible, ahead of any polls.
 func (t *Task) Wake() { t.pool.submit(t, Requested, true, nil) }
+
+// SetRenamed says that an entry was last changed by a rename to it.
+func (t *Task) SetRenamed(name string) { t.renamed.Store(&name) }
+
+// Renamed returns that entry, or "" if the last event since the last call was another.
+func (t *Task) Renamed() string { return *cmp.Or(t.renamed.Swap(nil), new(string)) }
 
 // Poll runs the job as if its interval had passed.
 func (t *Task) Poll() { t.pool.submit(t, Polled, false, nil) }

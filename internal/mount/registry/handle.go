@@ -125,14 +125,16 @@ func openWithTrust[S Source](ctx context.Context, s *Scope, o mount.PairOptions,
 // open calls start unless a source with these options is running. start is given
 // the active scope's source with the same key, or nil.
 func open[S Source](s *Scope, o options, report func(status.Change), start func(env mount.Env, old S) (S, error)) (*Handle[S], error) {
-	r, key := s.registry, o.MountKey()
+	pair, _ := o.(mount.PairOptions)
+	r, key, hosts := s.registry, o.MountKey(), pair.Hosts
 	r.mu.Lock()
-	old, _ := r.activeSource(key, o).(S)
-	i := slices.IndexFunc(r.entries[key], func(e *entry) bool { return reflect.DeepEqual(e.options, o) })
+	i := slices.IndexFunc(r.entries[key], func(e *entry) bool { return slices.Equal(e.hosts, hosts) && reflect.DeepEqual(e.options, o) })
 	isNew := i < 0
+	var old S
 	if isNew {
+		old, _ = r.activeSource(key, o).(S)
 		r.lastID++
-		i, r.entries[key] = len(r.entries[key]), append(r.entries[key], &entry{id: r.lastID, key: key, options: o, opened: make(chan struct{})})
+		i, r.entries[key] = len(r.entries[key]), append(r.entries[key], &entry{id: r.lastID, key: key, options: o, hosts: hosts, opened: make(chan struct{})})
 	}
 	e := r.entries[key][i]
 	ref := e.referenceOf(s)

@@ -54,6 +54,7 @@ type entry struct {
 	id      uint64
 	key     mount.Key
 	options options
+	hosts   []string // those of the options, which tell the sites of one folder apart quickly
 
 	opened chan struct{} // closed once source or err is set
 	source Source
@@ -137,7 +138,10 @@ func (r *Registry) Commit(s *Scope) {
 func (r *Registry) activeSource(key mount.Key, o options) (source Source) {
 	best := -1
 	for _, e := range r.entries[key] {
-		if shared := sharedNames(e.options, o); e.source != nil && shared > best && e.referenceOf(r.active) != nil {
+		if e.source == nil || e.referenceOf(r.active) == nil {
+			continue
+		}
+		if shared := sharedNames(e.options, o); shared > best {
 			source, best = e.source, shared
 		}
 	}

@@ -26,7 +26,7 @@ type Survey struct {
 func (f File) Survey() Survey {
 	doc, damage := decode(f)
 	keystore := doc.holds(kindKeystore)
-	s := Survey{HasKey: keystore || doc.holds(kindKey) || doc.holds(kindEncryptedKey), MayLackIssuer: keystore}
+	s := Survey{HasKey: doc.holdsKey(), MayLackIssuer: keystore}
 	s.Foreign = damage != nil && damage.Cause == errForeign.Error()
 	var certs, leaves []*x509.Certificate
 	unparsed := false
@@ -50,6 +50,16 @@ func (f File) Survey() Survey {
 		s.MayLackIssuer = true
 	}
 	return s
+}
+
+// HoldsKey is that part of the survey, and parses no certificate.
+func (f File) HoldsKey() bool {
+	doc, _ := decode(f)
+	return doc.holdsKey()
+}
+
+func (d *document) holdsKey() bool {
+	return d.holds(kindKeystore) || d.holds(kindKey) || d.holds(kindEncryptedKey)
 }
 
 // MayLackIssuer is that part of the survey. It is asked of every tenant, so the

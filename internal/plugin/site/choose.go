@@ -32,7 +32,8 @@ type site struct {
 	rankings atomic.Pointer[sync.Map]
 }
 
-type ranking struct{ of, ranked []*mount.Served }
+// A ranking is what a site makes of a list of the table: its own pairs, and of those the verified ones that work.
+type ranking struct{ of, ranked, verified []*mount.Served }
 
 // A supportsFunc reports whether a client can use a certificate's key.
 type supportsFunc func(*tls.Certificate) bool
@@ -53,21 +54,24 @@ func (s *site) has(g *mount.Group) bool {
 
 // ranked returns the site's pairs that have exactly this name: those that work
 // first, then in the order of the config, then as they came to serve it.
-func (s *site) ranked(name string) []*mount.Served {
-	list := scope.Table().Lookup(name)
-	if len(list) == 0 || len(list) == 1 && s.has(list[0].Mount.Group()) {
-		return list
+func (s *site) ranked(name string) []*mount.Served { return s.ranking(name).ranked }
+
+func (s *site) ranking(name string) (r ranking) {
+	r.of = scope.Table().Lookup(name)
+	if len(r.of) > rankEachTime {
+		s.rankings.CompareAndSwap(nil, new(sync.Map))
+		if last, ok := s.rankings.Load().Load(name); ok && &last.(ranking).of[0] == &r.of[0] {
+			return last.(ranking)
+		}
+		defer func() { s.rankings.Load().Store(name, r) }()
 	}
-	if len(list) <= rankEachTime {
-		return s.rank(list)
+	r.ranked = s.rank(r.of)
+	for _, served := range r.ranked {
+		if served.Verified && served.Standing != mount.Broken {
+			r.verified = append(r.verified, served)
+		}
 	}
-	s.rankings.CompareAndSwap(nil, new(sync.Map))
-	if last, ok := s.rankings.Load().Load(name); ok && &last.(ranking).of[0] == &list[0] {
-		return last.(ranking).ranked
-	}
-	ranked := s.rank(list)
-	s.rankings.Load().Store(name, ranking{list, ranked})
-	return ranked
+	return r
 }
 
 func (s *site) rank(list []*mount.Served) (ranked []*mount.Served) {
@@ -83,21 +87,26 @@ func (s *site) rank(list []*mount.Served) (ranked []*mount.Served) {
 	return ranked
 }
 
-// fixed ranks what the site serves outside its globs, whatever the names.
-func (s *site) fixed() (list []*mount.Served) {
+// fixed returns the best that the site serves outside its globs, whatever the names, or nil.
+func (s *site) fixed(supports supportsFunc) *mount.Served {
+	var list []*mount.Served
 	for _, m := range s.mounts {
-		if pair, ok := m.Pairs.(*mount.Pair); ok && pair.Current() != nil {
-			list = append(list, pair.Current())
+		if pair, ok := m.Pairs.(*mount.Pair); ok {
+			if served := pair.Current(); served != nil && served.Standing == mount.Works && supports(&served.Pair.TLS) {
+				return served
+			} else if served != nil {
+				list = append(list, served)
+			}
 		}
 	}
-	return s.rank(list)
+	return best(supports, s.rank(list))
 }
 
 // choose returns the site's best pair for a name, or nil. With givesWay, Caddy's
 // own lookup comes first.
 func (s *site) choose(name string, supports supportsFunc) (served *mount.Served, givesWay bool) {
-	exact, wildcard := s.ranked(name), s.ranked(policy.Wildcard(name))
-	served = best(supports, exact, wildcard)
+	exact, wildcard := s.ranking(name), s.ranking(policy.Wildcard(name))
+	served = best(supports, exact.ranked, wildcard.ranked)
 	switch {
 	case served == nil:
 		return nil, false
@@ -106,12 +115,8 @@ func (s *site) choose(name string, supports supportsFunc) (served *mount.Served,
 	case !isDoubtful(served):
 		return served, false
 	}
-	for _, list := range [][]*mount.Served{exact, wildcard} {
-		for _, other := range list {
-			if other.Verified && other.Standing != mount.Broken && supports(&other.Pair.TLS) {
-				return other, false
-			}
-		}
+	if other := best(supports, exact.verified, wildcard.verified); other != nil && supports(&other.Pair.TLS) {
+		return other, false
 	}
 	return served, slices.ContainsFunc(s.index.cached(name), func(e private.Entry) bool { return s.index.isVerified(&e.Certificate) })
 }

@@ -40,7 +40,7 @@ func (s *serverSites) certificate(p *caddytls.ConnectionPolicy, hello *tls.Clien
 		served, givesWay = sites[0].choose(name, supports)
 		// A policy with a selection belongs to a site that has `tls <cert> <key>` too.
 		if served == nil && !sites[0].hasGlob && p.CertSelection == nil {
-			served = best(supports, sites[0].fixed())
+			served = sites[0].fixed(supports)
 		}
 	}
 	if served != nil && !givesWay && !s.announce {
@@ -89,7 +89,7 @@ func (s *serverSites) lastResort(sites []*site, name string, p *caddytls.Connect
 		if served, _ := further.choose(name, supports); served != nil && !served.IsUnverifiedTenant() {
 			return served
 		}
-		if served := best(supports, further.fixed()); served != nil {
+		if served := further.fixed(supports); served != nil {
 			return served
 		}
 	}
