@@ -11,6 +11,7 @@ import (
 	"github.com/smallstep/pkcs7"
 
 	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -238,5 +239,20 @@ func TestOneFileWatchesOnlyItsOwn(t *testing.T) {
 	}
 	if addPair(dir, "c.test"); snap.Records().Changed(nil) {
 		t.Error("a poll would read it again for a change of another pair")
+	}
+}
+
+func TestSiteInACrowdedFolderWatchesOnlyItsOwnFiles(t *testing.T) {
+	dir := t.TempDir()
+	for i := range maxCandidates {
+		addPair(dir, fmt.Sprint("other", i, ".test"))
+	}
+	addPair(dir, "shop.test")
+	snap := snapshot.Take(nil, dir, func(s *snapshot.Snapshot) { planFor("shop.test").Read(s) })
+	if addPair(dir, "new.test"); snap.Records().Changed(nil) {
+		t.Error("a poll would read it again for another site's files")
+	}
+	if slices.ContainsFunc(snap.Targets(false), func(target watch.Target) bool { return target.Name == "" }) {
+		t.Error("it watches the whole folder")
 	}
 }

@@ -102,7 +102,7 @@ func TestEventGoesAheadOfABacklogThatHoldsNoGoroutines(t *testing.T) {
 				if n := runtime.NumGoroutine(); n > 100 {
 					t.Errorf("the backlog holds %d goroutines", n)
 				}
-				task.notify("")
+				task.notify(Event{})
 				step <- struct{}{}
 				synctest.Wait()
 				if last.runs.Load() != 1 {
