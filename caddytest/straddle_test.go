@@ -125,3 +125,12 @@ func TestVerifiedConnectionIsClosedOnceNothingFollowsItsMount(t *testing.T) {
 	c.Load(app(v.dir))
 	Eventually(t, "the connection is closed", func() bool { return errors.Is(client.Try(), errConnectionClosed) })
 }
+
+func TestTenantIsServedToAConnectionOnAReplacedConfig(t *testing.T) {
+	t.Parallel()
+	dir, c := t.TempDir(), New(t)
+	Issuer.Leaf().Secret().Publish(dir + "/a")
+	before, after := site("", mount(dir+"/*")), site("", mount(dir+"/*", "settle 50ms"))
+	c.Start(before)
+	workingStraddler(c, nil, before, func() { c.Load(after) })
+}

@@ -76,7 +76,11 @@ func (c *Check) nameCAs() error {
 	// Caddy is ranging over the old slice, and so does not provision the copy.
 	c.server.TLSConnPolicies = slices.Insert(slices.Clip(c.server.TLSConnPolicies), slices.Index(c.server.TLSConnPolicies, c.policy), &standIn)
 
-	c.subscribe(func(*trust.Trust) { n.stale.Store(true) })
+	c.subscribe(func(*trust.Trust) {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		n.stale.Store(len(n.original.matched) > 0) // if it is idle, its next handshake updates it
+	})
 	c.warn(func() string {
 		if !fitsRequest(c.handle.Source.Current().Issuers.Names) {
 			return noNames + "their names are too long; trust fewer CAs"
@@ -101,9 +105,6 @@ func (t *turn) Match(hello *tls.ClientHelloInfo) bool {
 	defer t.mu.Unlock()
 	issuers := t.check.currentOrLast().Trust().Issuers
 	t.stale.Store(!t.original.update(issuers))
-	if t.check.currentOrLast().Trust().Issuers.ID != issuers.ID { // they changed just now
-		t.stale.Store(true)
-	}
 	if t == &t.copy && (t.original.names == issuers.ID || !t.update(issuers)) {
 		return false
 	}

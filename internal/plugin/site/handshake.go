@@ -11,6 +11,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
 type getCertificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
@@ -58,10 +59,27 @@ func (s *serverSites) certificate(p *caddytls.ConnectionPolicy, hello *tls.Clien
 	case served == nil:
 		served = s.lastResort(sites, name, p, supports)
 	}
-	if served == nil {
-		return cert, err
+	if served != nil {
+		return served.Certificate(), nil
 	}
-	return served.Certificate(), nil
+	if next := s.successor(); next != nil {
+		return next.certificate(p, hello, askCaddy)
+	}
+	return cert, err
+}
+
+// successor returns the sites at the same address, once this config has been replaced.
+// A handshake that began under it may find that its globs have closed.
+func (s *serverSites) successor() *serverSites {
+	if s.index.config == nil || s.index.config.Running.Err() == nil {
+		return nil
+	}
+	for server, next := range scope.Value[index](s.index.config.Successor()).servers {
+		if slices.ContainsFunc(server.Listen, func(address string) bool { return slices.Contains(s.listen, address) }) {
+			return next
+		}
+	}
+	return nil
 }
 
 // supportsCurve is for an ECDSA key whose curve the policy leaves out of the key

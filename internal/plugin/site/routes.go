@@ -17,6 +17,8 @@ import (
 // serverSites finds a server's site by server name, as Caddy does by a request's
 // host. It does not change once the server runs.
 type serverSites struct {
+	index  *index
+	listen []string
 	byHost map[string]*site // "" is the site with no host
 	// patterns are the hosts with a wildcard that is not just the first label.
 	patterns []string
@@ -35,7 +37,7 @@ type routeMounts struct {
 }
 
 func (x *index) indexRoutes(server *caddyhttp.Server) *serverSites {
-	s := &serverSites{byHost: make(map[string]*site)}
+	s := &serverSites{index: x, listen: server.Listen, byHost: make(map[string]*site)}
 	for _, route := range server.Routes {
 		mounts, hosts := mountsOf(route), hostsOf(route)
 		if len(mounts) > 0 && !slices.Contains(hosts, "") {

@@ -52,12 +52,11 @@ func (s *Source) KeepsToItsSite(served *mount.Served) bool {
 // An index knows how one config uses its server mounts. It changes only until the
 // config is committed.
 type index struct {
+	config  *scope.Config
 	sources []*Source
 	tls     *caddytls.TLS
 	cache   *private.Cache
-	// inspected is set if the config is only checked, and will not run.
-	inspected bool
-	byTag     map[string][]*Source
+	byTag   map[string][]*Source
 	// all is the sources as one site, for the names that are found in Caddy's cache.
 	all     *site
 	servers map[*caddyhttp.Server]*serverSites
@@ -75,7 +74,7 @@ type membership struct {
 // Register makes the server mounts of a config known to its sites.
 func Register(ctx caddy.Context, config *scope.Config, sources []*Source, app *caddytls.TLS, cache *private.Cache) error {
 	x := scope.Value[index](config)
-	x.sources, x.tls, x.cache, x.inspected = sources, app, cache, config.Lenient
+	x.config, x.sources, x.tls, x.cache = config, sources, app, cache
 	x.byTag, x.servers, x.order = make(map[string][]*Source), make(map[*caddyhttp.Server]*serverSites), make(map[membership]int)
 	x.all = &site{index: x}
 	x.all.add(sources)

@@ -30,7 +30,7 @@ func (x *index) tellMounts(ctx caddy.Context) {
 	// These are the same for all mounts, of which there may be thousands.
 	use := mount.Use{Adopted: mountless, Warnings: x.warnings, Stapling: func(leaf *x509.Certificate) bool {
 		_, on := responder(x.tls, leaf)
-		return on && !x.inspected
+		return on && !x.config.Lenient
 	}}
 	for _, m := range x.all.mounts {
 		g := m.Group()
@@ -67,7 +67,7 @@ func (x *index) demandedHosts(m *Source, sites [][]string) (demanded [][]string)
 	for _, own := range sites {
 		own = slices.DeleteFunc(slices.Clone(own), func(host string) bool {
 			// A glob need not cover a wildcard, or what Caddy obtains at the first handshake.
-			return !hosts.Has(host) || m.isGlob() && (strings.Contains(host, "*") || x.isOnDemand(host) || x.inspected && x.isManaged(host))
+			return !hosts.Has(host) || m.isGlob() && (strings.Contains(host, "*") || x.isOnDemand(host) || x.config.Lenient && x.isManaged(host))
 		})
 		if len(own) > 0 {
 			demanded = append(demanded, own)
