@@ -2,10 +2,13 @@ package certmount
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
 )
 
 // UnmarshalCaddyfile sets up the verifier from Caddyfile tokens. Syntax:
@@ -35,6 +38,11 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 	h.Next()
 	var matcher caddy.ModuleMap
 	if h.CountRemainingArgs() > 1 { // a lone argument is the path
+		// Caddy takes any absolute path for a matcher, and no request would then be verified.
+		if h.NextArg(); strings.HasPrefix(h.Val(), "/") && layout.HoldsBundle(h.Val()) {
+			return nil, h.Errf("%[1]s is on disk, and stands where a matcher does; for several paths write tls_mount_verify * %[1]s ...", h.Val())
+		}
+		h.Prev()
 		var err error
 		if matcher, err = h.ExtractMatcherSet(); err != nil {
 			return nil, err

@@ -55,7 +55,6 @@ func serialShown(addr, name string) string {
 func wantOutput(t *testing.T, c *Caddy, ok bool, args []string, parts ...string) string {
 	t.Helper()
 	out := wantExit(t, c, ok, args...)
-	t.Log(out)
 	wantText(t, strings.Join(strings.Fields(out), " "), parts...)
 	return out
 }
@@ -91,7 +90,7 @@ func TestExplainName(t *testing.T) {
 		"a.shop.test":    {true, []string{"served " + dir + "/wild", "has a wildcard", "expires"}},
 		"two.test":       {true, []string{"served " + dir + "/first", "does not work (expired)", "later in the config"}},
 		"own.test":       {true, []string{"served " + dir + "/own", dir + "/neighbour", "no mount of the site"}},
-		"a.tenants.test": {true, []string{"served " + dir + "/tenants/a", dir + "/tenants/0", "not verified"}},
+		"a.tenants.test": {true, []string{"served " + dir + "/tenants/a", dir + "/tenants/0", "no trusted CA"}},
 		"127.0.0.1":      {true, []string{"served " + dir + "/ip"}},
 		"managed.test":   {true, []string{"served Caddy's own"}},
 		"static.test":    {true, []string{"served Caddy's own"}},

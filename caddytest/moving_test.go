@@ -99,7 +99,7 @@ func TestTrustMountTakesSeveralPaths(t *testing.T) {
 			c.Start(site(pki.Name, pair, fmt.Sprintf(directive, a.dir+"/ca.crt", b.dir)))
 			c.wantAdmitted(t, first.Leaf(), second.Leaf())
 
-			b.put(junk.With("ca.crt", []byte("junk")))
+			b.put(pki.Files{"ca.crt": []byte("junk")})
 			wantText(t, c.AwaitState(a.dir+"/ca.crt", "stale", "malformed").Error, b.dir)
 			c.wantAdmitted(t, first.Leaf(), second.Leaf())
 

@@ -11,9 +11,9 @@ import (
 )
 
 type refusalLine struct {
-	Module, Path, Reason, Subject, Serial, Issuer string
-	ServerName                                    string `json:"server_name"`
-	Count                                         int
+	Module, Path, Reason, Subject, Names, Serial, Issuer string
+	ServerName                                           string `json:"server_name"`
+	Count                                                int
 }
 
 func loggedAs[T any](c *Caddy, words ...string) (lines []T) {
@@ -42,8 +42,7 @@ func TestRefusedPeerIsLogged(t *testing.T) {
 			pair, _ := mounted(t, pki.Name)
 			c := Start(t, site(pki.Name, pair, test.directive))
 			wantError(t, Request(c.Addr, TLS(pki.Name, peer)))
-			want := []refusalLine{{module, cas, "untrusted", "CN=ann", serialOf(peer), "CN=strangers", test.serverName, 0}}
-			t.Log(c.Logged("refused a peer"))
+			want := []refusalLine{{module, cas, "untrusted", "CN=ann", "127.0.0.1, ann", serialOf(peer), "CN=strangers", test.serverName, 0}}
 			if got := loggedAs[refusalLine](c, "refused a peer"); !slices.Equal(got, want) {
 				t.Errorf("logged %+v, want %+v", got, want)
 			}

@@ -44,6 +44,12 @@ type TrustSelection struct {
 	Fault *fault.Fault
 }
 
+// HoldsBundle reports whether a path is a file, or a directory with a bundle of a known name.
+func HoldsBundle(path string) (holds bool) {
+	snapshot.Take(nil, path, func(s *snapshot.Snapshot) { holds = s.IsFile() || slices.ContainsFunc(bundleNames, s.Exists) })
+	return holds
+}
+
 // ReadBundles reads the files of CAs.
 func (p TrustPlan) ReadBundles(s *snapshot.Snapshot) TrustSelection {
 	sel := p.readOwnBundles(s)

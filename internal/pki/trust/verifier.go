@@ -159,8 +159,8 @@ func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.T
 		return nil, err
 	}
 	if len(v.rules.Peers) > 0 && !v.rules.Peers.match(leaf) {
-		return nil, refuse(WrongName, "the certificate of %q with serial %x has no name that peers allows; it has %s",
-			leaf.Subject, leaf.SerialNumber, strings.Join(certfile.Names(leaf), ", "))
+		return nil, refuse(WrongName, "the certificate with serial %x has no name that peers allows; it has %s",
+			leaf.SerialNumber, strings.Join(certfile.Names(leaf), ", "))
 	}
 	return chains, nil
 }

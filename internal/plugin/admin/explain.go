@@ -45,7 +45,7 @@ func explain(w http.ResponseWriter, r *http.Request) error {
 	given := r.URL.Query().Get("name")
 	name := policy.Normal(given)
 	if !hostName.MatchString(name) && net.ParseIP(name) == nil {
-		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: fmt.Errorf("%q is no host name or IP address that a client could ask for", fault.Brief(given))}
+		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: fmt.Errorf(`"%s" is no host name or IP address that a client could ask for`, fault.Brief(given))}
 	}
 	servers := append([]status.Explanation{}, site.Explain(r.Context(), name)...)
 	fails := func(e status.Explanation) bool { return !e.Works }

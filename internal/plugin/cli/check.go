@@ -68,7 +68,7 @@ With --config it checks every mount of a config, with its own options and hosts.
 }
 
 func (c *checker) run(cmd *cobra.Command, paths []string) (err error) {
-	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile+c.trustPath != "" || len(c.pair.Names)+len(c.allow)+len(c.pair.Hosts) > 0 || c.pair.SystemRoots
+	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile+c.trustPath != "" || len(c.pair.Names)+len(c.allow)+len(c.pair.Hosts) > 0 || c.pair.SystemRoots || c.pair.ExclusiveNames
 	trustFlags, isTrust := c.trust.Bundle+c.trust.CRL != "" || c.trust.RequireCRL, c.role == string(status.RoleTrust)
 	var list []status.Status
 	switch {

@@ -51,6 +51,7 @@ every replica at once, and must not take them all out of service. It leaves out
 the healthy directories of a glob.`
 	cmd.Flags().StringVar(&q.validFor, "valid-for", "", "Fail on what expires sooner than this, such as 30d")
 	cmd.Flags().BoolVar(&q.probe, "probe", false, "Fail only if the process should get no traffic")
+	cmd.MarkFlagsMutuallyExclusive("probe", "valid-for")
 	return cmd
 }
 
@@ -106,6 +107,10 @@ func ask[A admin.Answer](q *query, method, route string, body io.Reader) (answer
 		// Caddy flattens the error to text.
 		if cause, ok := strings.CutPrefix(err.Error(), "performing request: "); ok {
 			return answer, fmt.Errorf("no Caddy answers at %s; is it running? (%s)", address, cause)
+		}
+		var refusal struct{ Error string }
+		if _, body, _ := strings.Cut(err.Error(), ": {"); json.Unmarshal([]byte("{"+body), &refusal) == nil && refusal.Error != "" {
+			return answer, errors.New(refusal.Error)
 		}
 		return answer, err
 	}

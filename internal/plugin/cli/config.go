@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/caddyserver/caddy/v2"
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
@@ -17,13 +16,9 @@ import (
 // inspectConfig returns the status that each mount of a config would start with.
 func inspectConfig(file, adapter string) ([]status.Status, error) {
 	text, _, _, err := caddycmd.LoadConfig(file, adapter)
-	config := new(caddy.Config)
-	if err == nil {
-		err = caddy.StrictUnmarshalJSON(caddy.RemoveMetaFields(text), config)
-	}
 	var list []status.Status
 	if err == nil {
-		list, err = scope.Inspect(config)
+		list, err = scope.Inspect(text)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", file, err)

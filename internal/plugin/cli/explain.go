@@ -120,6 +120,9 @@ func describePeer(answer admin.PeerAnswer) string {
 			b.field("on", policy.Abridge(v.Where))
 		}
 		b.field("fault", v.Error)
+		if v.Accepted && v.Module == "transport" {
+			b.field("note", "without peers, it must also have the upstream's host name")
+		}
 	}
 	return b.String()
 }

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
@@ -62,7 +63,8 @@ func (c *Check) refused(err error, chain []*x509.Certificate, serverName string)
 	fields := []zap.Field{zap.String("path", c.row.Path), zap.String("module", string(c.kind)), zap.String("reason", string(reason))}
 	if len(chain) > 0 {
 		leaf := certfile.Summarize(chain[0])
-		fields = append(fields, zap.String("subject", leaf.Subject), zap.String("serial", leaf.Serial), zap.String("issuer", leaf.Issuer))
+		fields = append(fields, zap.String("subject", leaf.Subject), zap.String("names", policy.Abridge(leaf.Names)),
+			zap.String("serial", leaf.Serial), zap.String("issuer", leaf.Issuer))
 	}
 	scope.ActiveLogger().Warn("refused a peer", append(fields, zap.String("server_name", fault.Brief(serverName)), zap.String("error", fault.BriefError(err)))...)
 	return err
@@ -79,11 +81,14 @@ func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 	for _, c := range scope.Value[servers](scope.CommitActiveConfig()).checks {
 		i, known := at[alike{c.kind, c.options}]
 		if !known {
-			rules := c.currentRules()
+			t, rules := c.currentOrLast().Trust(), c.currentRules()
 			rules.Teach = nil
 			v := status.PeerVerdict{Module: string(c.kind), Path: c.row.Path, Where: []string{}, Accepted: true}
-			if _, err := trust.NewVerifier(c.currentOrLast().Trust(), rules).Verify(chain, time.Now()); err != nil {
+			if _, err := trust.NewVerifier(t, rules).Verify(chain, time.Now()); err != nil {
 				v.Accepted, v.Reason, v.Error = false, string(trust.ReasonOf(err)), fault.BriefError(err)
+			}
+			if v.Reason == string(trust.Untrusted) && len(t.CAs) > 0 {
+				v.Error += "; the mount trusts " + policy.Abridge(t.Beyond(nil))
 			}
 			i, at[alike{c.kind, c.options}], verdicts = len(verdicts), len(verdicts), append(verdicts, v)
 		}

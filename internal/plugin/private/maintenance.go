@@ -91,11 +91,18 @@ func GuardMaintenance() {
 	}
 }
 
+// ActiveCache returns the cache of the running config, or nil.
+func ActiveCache() (c *Cache) {
+	if app := activeTLSApp(); app != nil {
+		c, _ = cacheOf(app, nil) // an error is left to the loader, which a config may not have
+	}
+	return c
+}
+
 // GuardLoad is called at the start of a load. It learns the options of the running
 // config, and puts its callback back if the load fails.
 func GuardLoad(ctx context.Context) {
-	if app := activeTLSApp(); app != nil {
-		_, _ = cacheOf(app, nil) // an error is left to the loader, which a config may not have
+	if ActiveCache() != nil {
 		context.AfterFunc(ctx, GuardMaintenance)
 	}
 }

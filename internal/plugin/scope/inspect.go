@@ -1,6 +1,7 @@
 package scope
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -18,7 +19,18 @@ var inspected certmagic.Storage
 
 // Inspect provisions a config as caddy validate does, and returns the status of its
 // mounts. It runs nothing, and writes to no log and no storage. The process must run no config.
-func Inspect(config *caddy.Config) ([]status.Status, error) {
+func Inspect(text []byte) ([]status.Status, error) {
+	config := new(caddy.Config)
+	if err := caddy.StrictUnmarshalJSON(caddy.RemoveMetaFields(text), config); err != nil {
+		return nil, err
+	}
+	for name, app := range config.AppsRaw {
+		var tree any
+		decoder := json.NewDecoder(bytes.NewReader(app))
+		decoder.UseNumber()
+		_ = decoder.Decode(&tree)                                    // it has been parsed once
+		config.AppsRaw[name], _ = json.Marshal(withoutWriters(tree)) // and so it encodes
+	}
 	loader, cancel := caddy.NewContext(caddy.Context{Context: context.Background()})
 	defer cancel()
 	inspected = caddy.DefaultStorage
@@ -53,4 +65,26 @@ func Inspect(config *caddy.Config) ([]status.Status, error) {
 		f()
 	}
 	return registry.Statuses(c.Sources()...), nil
+}
+
+// withoutWriters takes out of an app's JSON what Caddy writes to as it is provisioned.
+func withoutWriters(tree any) any {
+	switch node := tree.(type) {
+	case []any:
+		for i := range node {
+			node[i] = withoutWriters(node[i])
+		}
+	case map[string]any:
+		if node["handler"] == "acme_server" { // it also locks the running Caddy's database
+			return map[string]any{"handler": "static_response"}
+		}
+		if storage, _ := node["storage"].(map[string]any); storage["module"] != nil {
+			delete(node, "storage")
+		}
+		delete(node, "insecure_secrets_log")
+		for key := range node {
+			node[key] = withoutWriters(node[key])
+		}
+	}
+	return tree
 }

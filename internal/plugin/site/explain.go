@@ -15,6 +15,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
+	"github.com/caddyserver/certmagic"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -29,7 +30,7 @@ import (
 const maxOthers = 20
 
 var (
-	errOnDemand = errors.New("there is none yet; Caddy would ask for one at the first handshake")
+	errOnDemand = errors.New("none is loaded; a real handshake would get one on demand, and explain does not")
 	errChosen   = errors.New("the certificate is chosen")
 )
 
@@ -40,7 +41,7 @@ func Explain(ctx context.Context, name string) (answers []status.Explanation) {
 		return nil
 	}
 	if x.all == nil { // the config has no server mount
-		x = &index{servers: make(map[*caddyhttp.Server]*serverSites)}
+		x = &index{cache: private.ActiveCache(), servers: make(map[*caddyhttp.Server]*serverSites)}
 		x.all = &site{index: x}
 		module, _ := active.AppIfConfigured("tls")
 		x.tls, _ = module.(*caddytls.TLS)
@@ -77,8 +78,8 @@ func (x *index) choice(ctx context.Context, server *caddyhttp.Server, name strin
 		}
 		config := p.TLSConfig.Clone()
 		get := config.GetCertificate
-		if x.isOnDemand(name) && len(x.cached(name)) == 0 { // a question must not obtain a certificate
-			get = x.servers[server].wrap(p, func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return nil, errOnDemand })
+		if x.isOnDemand(hello.ServerName) {
+			get = x.servers[server].wrap(p, x.onlyCached(cmp.Or(hello.ServerName, name)))
 		}
 		config.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 			cert, err = get(hello)
@@ -93,6 +94,21 @@ func (x *index) choice(ctx context.Context, server *caddyhttp.Server, name strin
 		return nil, errors.New("no certificate is available")
 	}
 	return cert, err
+}
+
+// onlyCached stands in for Caddy's lookup where that would obtain or renew a certificate.
+func (x *index) onlyCached(name string) getCertificate {
+	return func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+		var choices []certmagic.Certificate
+		for _, entry := range x.cached(name) {
+			choices = append(choices, certmagic.Certificate{Certificate: entry.Certificate})
+		}
+		if len(choices) == 0 {
+			return nil, errOnDemand
+		}
+		cert, err := certmagic.DefaultCertificateSelector(hello, choices)
+		return &cert.Certificate, err
+	}
 }
 
 func (x *index) explain(ctx context.Context, server *caddyhttp.Server, name string) status.Explanation {
@@ -185,7 +201,7 @@ func (c *candidate) whyServed(own *site, name string) string {
 	}
 	switch {
 	case c.served == nil:
-		return "it is Caddy's own, and " + how
+		return "Caddy manages or has loaded it, and it " + how
 	case c.served.Standing == mount.Retained:
 		return "it is its mount's earlier certificate, and " + how
 	case c.isOf(own):
@@ -204,7 +220,7 @@ func (c *candidate) whyNot(winner *candidate, own *site, name string) string {
 	case winner == nil:
 		return "the site's connection policy does not select it"
 	case c.served != nil && isDoubtful(c.served) && winner.Verified:
-		return "it is a glob's and is not verified"
+		return "it is from a glob, and no trusted CA vouches for it"
 	case c.served != nil && c.served.Standing == mount.Retained:
 		return "it is its mount's earlier certificate"
 	case c.served == nil && winner.served != nil:
