@@ -108,6 +108,7 @@ func (b *batch) run(steps []batchStep) map[string]int {
 			} else {
 				faults = s.judgeRestart(statuses, b.checked, counts)
 			}
+			faults = append(faults, s.judgeExplanations(b.Caddy, counts)...)
 			if !b.turned && !b.turn.IsZero() && !s.judged.Before(b.turn) {
 				// A slow machine: the status and the clients may have seen different dates.
 				counts["cases cut short by the turn"]++
