@@ -96,6 +96,9 @@ func TestExplainPeerSendsAndShowsNoKey(t *testing.T) {
 			if sent := <-bodies; !bytes.Equal(sent, test.sent) {
 				t.Errorf("sent %s, want %s", sent, test.sent)
 			}
+			if test.sent == nil {
+				wantText(t, out, "Error: peer: ")
+			}
 			if strings.Contains(out, string(key[95:115])) {
 				t.Errorf("the key is shown: %s", out)
 			}
