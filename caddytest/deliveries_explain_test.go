@@ -25,6 +25,8 @@ func (s *scenario) judgeExplanations(c *Caddy, counts map[string]int) (faults []
 			if _, err := Handshake(addr, TLS(h.name, nil)); (err == nil) != e.Works {
 				faults = append(faults, fmt.Sprintf("a client of %s gets %v, and explain says works %t: %s", h.name, err, e.Works, e.Error))
 			}
+		case d != d.slot.served: // the oracle's clients trust what suits the mount's present pair
+			counts["explained as a mount's earlier pair"]++
 		default:
 			counts["explained as a mount's"]++
 			if works := d.worksFor(h, d.clientRoots()); works != e.Works {

@@ -51,6 +51,15 @@ func (b *historyBatch) judgePeer(h *history, client *credential) error {
 	case admitted && want == mustRefuse:
 		return errors.New("got in")
 	}
+	chain := pki.Bundle(client.Cert)
+	for _, ca := range client.presents {
+		chain = append(chain, pki.Bundle(ca.Cert)...)
+	}
+	verdicts := explainedPeer(b.Caddy, chain)
+	if i := slices.IndexFunc(verdicts, func(v peerVerdict) bool { return v.Path == h.dir }); i < 0 || (verdicts[i].Reason == "") != admitted {
+		return fmt.Errorf("admitted is %t, and explain says of %s: %v", admitted, h.dir, verdicts)
+	}
+	b.counts["explain agrees"]++
 	if b.withOpenSSL && h.requireCRL && h.sound {
 		if err := b.askOpenSSL(h, client, admitted); err != nil {
 			return err
