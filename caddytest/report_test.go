@@ -316,7 +316,7 @@ func TestNoKeyBytesOrPasswordInAnyOutput(t *testing.T) {
 				t.Fatalf("%s in %s: %+v", name, file, s)
 			}
 			check, _ := c.Run("certmount", "check", "--password-file", "password", v.dir)
-			record(check, c.get("/certmount/status"), c.get("/metrics"), c.TryLoad(app(v.dir, "password_file password", "names "+pki.Name)).Error())
+			record(check, c.get("/certmount/status"), c.get("/metrics"), c.TryLoad(app(v.dir, "password_file password", "key tls.key")).Error())
 		}
 	}
 	c.Kill()

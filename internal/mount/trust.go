@@ -255,7 +255,7 @@ func (m *Trust) decide() {
 	if d.Fault != nil {
 		outcome.State, outcome.Fault = policy.StateOf(d.Fault, d.Serve != nil), d.Fault
 	}
-	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = append(d.Warnings, m.noted()...), d.ExpiredWarning, d.Next
+	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = slices.Concat(d.Warnings, m.noted()), d.ExpiredWarning, d.Next
 	a, b := m.files[bundles].lastRead, m.files[lists].lastRead
 	m.state.lastRead = readResult{
 		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),

@@ -3,6 +3,7 @@ package testrig
 
 import (
 	"fmt"
+	"os"
 	"slices"
 	"sync"
 	"testing"
@@ -27,6 +28,9 @@ type Rig struct {
 	mu      sync.Mutex
 	changes []status.Change
 }
+
+// The system's CAs are looked at on each poll, and a fake clock makes thousands of those.
+func init() { pki.Check(os.Setenv("SSL_CERT_DIR", os.DevNull)) }
 
 // Run runs a test on a fake clock.
 func Run(t *testing.T, test func(*Rig)) {

@@ -25,7 +25,7 @@ func inspectConfig(file, adapter string) ([]status.Status, error) {
 	}
 	for i, s := range list {
 		if closed := onlyForRoot(s); os.Geteuid() == 0 && closed != "" {
-			list[i].Warnings = append(s.Warnings, "only root can read "+fault.Printable(closed)+"; if Caddy runs as another user, let that one in")
+			list[i].Warnings = append(list[i].Warnings, "only root can read "+fault.Printable(closed)+"; if Caddy runs as another user, let that one in")
 		}
 	}
 	return list, nil
