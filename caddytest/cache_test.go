@@ -129,13 +129,13 @@ func TestBrokenMountBlocksNoReloadButATypoDoes(t *testing.T) {
 	c.Load(app(v.dir))
 	c.Load(site(pki.Name, mount(v.dir+"/", "poll_interval 1m", "tags new")))
 	for config, want := range map[string]string{
-		app(v.dir + "x"): "(missing)", app(v.dir, "key tls.crt"): "(malformed)", app(v.dir, "names "+pki.Name): "(malformed)",
+		app(v.dir + "x"): "(missing)", app(v.dir, "key tls.crt"): "(malformed)", app(v.dir, "names other.test"): "(malformed)",
 	} {
 		wantError(t, c.TryLoad(config), v.dir, want)
 	}
 	c.WantServed(cert)
 	c.Kill()
-	wantError(t, c.TryStart(app(v.dir)), v.dir+": tls.crt: holds no PEM", "(malformed)")
+	wantError(t, New(t).TryStart(app(v.dir)), v.dir+": tls.crt: holds no PEM", "(malformed)")
 }
 
 func TestAutomaticHTTPSLeavesMountedNamesAlone(t *testing.T) {

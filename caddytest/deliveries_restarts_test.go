@@ -105,7 +105,7 @@ func (s *scenario) judgeRestart(statuses, checked map[string]Status, counts map[
 			picked = s.deliveries[check.Served.Serial]
 		}
 		// check knows nothing of storage, or of the other tenants.
-		if picked != m.served && !(m.site.persist && m.served == m.lastGood) && m.status.Reason != "name_conflict" {
+		if picked != m.served && (!m.site.persist || m.served != m.lastGood) && m.status.Reason != "name_conflict" {
 			faults = append(faults, fmt.Sprintf("check picks %v in %s, and Caddy %v", picked, m.dir, m.served))
 		}
 	}

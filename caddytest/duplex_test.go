@@ -28,7 +28,7 @@ func dialStream(ctx context.Context, client *Client, webSocket bool) (duplex, er
 	body, send := io.Pipe()
 	request := pki.Must(http.NewRequestWithContext(ctx, http.MethodPost, client.URL+"/rpc", body))
 	request.Close = true
-	resp, err := client.Do(request)
+	resp, err := client.Do(request) //nolint:bodyclose // the duplex closes it
 	if err != nil {
 		return duplex{}, err
 	}

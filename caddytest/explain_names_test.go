@@ -52,11 +52,10 @@ func serialShown(addr, name string) string {
 }
 
 // wantOutput runs a command, and looks for parts in what it prints, however that is wrapped.
-func wantOutput(t *testing.T, c *Caddy, ok bool, args []string, parts ...string) string {
+func wantOutput(t *testing.T, c *Caddy, ok bool, args []string, parts ...string) {
 	t.Helper()
 	out := wantExit(t, c, ok, args...)
 	wantText(t, strings.Join(strings.Fields(out), " "), parts...)
-	return out
 }
 
 func TestExplainName(t *testing.T) {

@@ -119,7 +119,7 @@ func TestEachReasonAppearsAlikeEverywhere(t *testing.T) {
 				reload(config)
 				c.WantServed(good)
 				metrics, s := c.Metrics(), c.Statuses(v.dir)[0]
-				if s.Error != first.Error || !s.Since.Equal(first.Since) || len(metrics) != 6 || metrics[series("stale", v.dir, "server")] != stale ||
+				if s.Error != first.Error || !s.Since.Equal(first.Since) || len(metrics) != 8 || metrics[series("stale", v.dir, "server")] != stale ||
 					metrics[series("rejections_total", v.dir, "server", reason)] != 1 ||
 					metrics[series("not_after_timestamp_seconds", v.dir, "server")] != float64(good.NotAfter.Unix()) {
 					t.Fatalf("got %+v and %v", s, metrics)
@@ -242,7 +242,7 @@ func TestMountUsedManyTimesIsReportedOnceAndGoesWhole(t *testing.T) {
 	c.AwaitServed(v.rotate(pki.Names("a.test", "b.test")))
 	events.next("rotated", v.dir)
 	c.Load(site("a.test", mount(v.dir, "settle 1s")) + site("b.test", mount(v.dir, "settle 2s")))
-	if metrics := c.Metrics(); len(metrics) != 5 || metrics[series("rotations_total", v.dir, "server")] != 1 || len(c.Statuses("")) != 1 {
+	if metrics := c.Metrics(); len(metrics) != 7 || metrics[series("rotations_total", v.dir, "server")] != 1 || len(c.Statuses("")) != 1 {
 		t.Fatalf("got %v", metrics)
 	}
 	c.Load("")

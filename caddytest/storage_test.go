@@ -40,9 +40,9 @@ func awaitStored(c *Caddy, cert *pki.Cert) {
 	awaitValue(c, "persist", pki.Join(cert.ChainPEM(), cert.KeyPEM()))
 }
 
-func awaitRemembered(c *Caddy, cert *pki.Cert) (path string) {
+func awaitRemembered(c *Caddy, cert *pki.Cert) {
 	c.T.Helper()
-	return awaitValue(c, "chain", pki.Bundle(cert))
+	awaitValue(c, "chain", pki.Bundle(cert))
 }
 
 func shown(c *Caddy) *x509.Certificate {

@@ -27,7 +27,7 @@ import (
 )
 
 // loadDashboard fails on a field that Grafana's schemas lack, or require.
-func loadDashboard(t *testing.T) (board dashboard.Dashboard) {
+func loadDashboard(t *testing.T) (board dashboard.Dashboard) { //nolint:staticcheck // every Grafana imports this format
 	t.Helper()
 	runtime := cog.NewRuntime()
 	runtime.RegisterDataqueryVariant(prometheus.VariantConfig())
@@ -37,7 +37,7 @@ func loadDashboard(t *testing.T) (board dashboard.Dashboard) {
 	text := []byte(read("../../examples/dashboard.json"))
 	// With nothing to report, the strict reader returns an empty list of errors
 	// and an incomplete dashboard.
-	if err := new(dashboard.Dashboard).UnmarshalJSONStrict(text); err != nil && err.Error() != "" {
+	if err := new(dashboard.Dashboard).UnmarshalJSONStrict(text); err != nil && err.Error() != "" { //nolint:staticcheck // as above
 		t.Fatal(err)
 	}
 	pki.Check(json.Unmarshal(text, &board))

@@ -64,3 +64,6 @@ func (s *gatedStorage) Store(ctx context.Context, key string, value []byte) erro
 	}
 	return s.Storage.Store(ctx, key, value)
 }
+
+// Interface guard
+var _ caddy.StorageConverter = (*gatedStorage)(nil)
