@@ -1,20 +1,50 @@
 MODULE := github.com/certmount/caddy-certmount
-XCADDY := go run github.com/caddyserver/xcaddy/cmd/xcaddy@v0.4.5
+XCADDY := github.com/caddyserver/xcaddy/cmd/xcaddy@v0.4.5
+CRANE := go run github.com/google/go-containerregistry/cmd/crane@v0.22.1
 GOLANGCI_LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 
 FUZZ_TIME ?= 5m
 SOAK_TIME ?= 10m
 SEED ?= 1
 BENCH ?= .
+ARCHES ?= amd64 arm64
+CA_BUNDLE ?= /etc/ssl/certs/ca-certificates.crt
+
+# Every Caddy is built by these arguments, so all share one build cache.
+BUILD = build $(shell go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2) --with $(MODULE)@v0.0.0=.
+# A folder's time changes when a file in it is deleted.
+SOURCES := Makefile go.mod caddytest/go.mod $(wildcard *.go) $(shell find internal)
+BINARIES := $(ARCHES:%=dist/caddy-linux-%)
+VERSION := $(shell sed -n 's/^const release = "\(.*\)"/\1/p' internal/plugin/admin/routes.go)
 
 .DEFAULT_GOAL := build
-.PHONY: help build demo test-unit test interop lint alerts fuzz soak bench e2e
+.DELETE_ON_ERROR:
+.PHONY: help build binaries notes image push demo test-unit test interop lint alerts fuzz soak bench e2e
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build ./caddy with xcaddy
-	$(XCADDY) build $(shell go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2) --with $(MODULE)@v0.0.0=.
+	go run $(XCADDY) $(BUILD)
+
+# With -exec, the target is Caddy's alone, and xcaddy is built for this machine.
+dist/caddy-linux-%: $(SOURCES)
+	go run -exec 'env CGO_ENABLED=0 GOOS=linux GOARCH=$*' $(XCADDY) $(BUILD) --output $@
+	touch $@
+
+binaries: $(BINARIES) ## Build Linux binaries for ARCHES, with checksums, in dist/
+	cd dist && sha256sum $(^F) > SHA256SUMS
+
+image: $(BINARIES) ## Build an OCI image of those binaries in dist/image
+	rm -rf dist/image
+	go run ./caddytest/cmd/image -cas '$(CA_BUNDLE)' -version $(VERSION) -out dist/image $^
+
+push: image ## Push that image to the name in IMAGE
+	$(CRANE) push --image-refs dist/pushed dist/image '$(or $(IMAGE),$(error IMAGE must name the image in a registry))'
+
+notes: ## Print this release's part of the changelog; fails if TAG is not its version
+	@test '$(or $(TAG),$(VERSION))' = $(VERSION) || { echo 'the source is $(VERSION), not $(TAG)' >&2; exit 1; }
+	@awk '/^## / { on = $$2 == "$(VERSION:v%=%)"; found += on; next } on; END { exit !found }' CHANGELOG.md
 
 demo: build ## Rotate and break a certificate under live traffic
 	go run ./examples/demo ./caddy
@@ -70,5 +100,7 @@ soak: ## Run the soak test for SOAK_TIME, from SEED
 bench: ## Run the benchmarks that match BENCH
 	cd caddytest && go test -timeout 2h -run '^$$' -bench '$(BENCH)' -benchtime 1x .
 
-e2e: ## Run the example on the cluster in KUBECONFIG, from IMAGE
-	cd caddytest && IMAGE='$(IMAGE)' COMPONENT='$(abspath $(COMPONENT))' go test -tags e2e -count 1 -v -timeout 30m ./e2e
+# The pods name a pushed image by its digest, since a node may have an older one under the tag.
+e2e: $(if $(IMPORT),image,push) ## Run the image on the cluster in KUBECONFIG, through IMAGE or IMPORT
+	$(if $(IMPORT),tar -c -C dist/image . | $(IMPORT))
+	cd caddytest && IMAGE=$(if $(IMPORT),caddy-certmount,$$(cat ../dist/pushed)) COMPONENT='$(abspath $(COMPONENT))' go test -tags e2e -count 1 -v -timeout 30m ./e2e

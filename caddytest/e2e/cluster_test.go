@@ -36,7 +36,7 @@ type pod struct{ name, addr string }
 
 func newCluster(t *testing.T) *cluster {
 	if os.Getenv("IMAGE") == "" {
-		t.Fatal("IMAGE must name an image built from examples/kubernetes/Dockerfile")
+		t.Fatal("IMAGE must name the image; make e2e builds it and sets that")
 	}
 	c := &cluster{T: t, namespace: "certmount-e2e-" + strings.ToLower(rand.Text()[:8])}
 	c.kubectl(nil, "create", "namespace", c.namespace)
