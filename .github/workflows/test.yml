@@ -2,6 +2,9 @@ name: Test
 
 on:
   push:
+    branches: ["**"]
+  # A tag is tested by the release.
+  workflow_call:
   pull_request:
   # The plugin relies on private fields, which a release of Caddy may change.
   schedule:
