@@ -63,7 +63,7 @@ else
 # controller-runtime needs a newer cel-go than older releases compile with.
 test:
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
-	tar -c --exclude=./.git --exclude=./caddy --exclude=./caddytest/cmd/certwatcher . | tar -x -C "$$copy" && cd "$$copy" && \
+	tar -c --exclude=./.git --exclude=./caddy --exclude=./dist --exclude=./caddytest/cmd/certwatcher . | tar -x -C "$$copy" && cd "$$copy" && \
 	for dir in . caddytest; do ( \
 		export GOWORK=off && cd $$dir && \
 		sed '/\/\/ indirect/d; /caddyserver\//d; /quic-go/d; /controller-runtime/d' go.mod > go.mod.new && mv go.mod.new go.mod && \
