@@ -38,8 +38,7 @@ type Glob struct {
 	found atomic.Int64
 	// troubled has the mounts with a fault, which are all that a probe describes.
 	troubled sync.Map
-	// contests has, by mount, the names that it wants and another has.
-	contests sync.Map
+	contests contests
 	// storedHolders is nil unless the glob is starting.
 	storedHolders atomic.Pointer[map[string]string]
 

@@ -42,7 +42,7 @@ func (g *Glob) remove(m *Pair) {
 	}
 	last := m.describe()
 	g.found.Add(-1)
-	g.contests.Delete(m)
+	g.contests.set(m, nil)
 	g.troubled.Delete(m)
 	m.served.Store(nil)
 	m.awaitsStaple.Store(nil)

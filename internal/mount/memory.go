@@ -1,13 +1,9 @@
 package mount
 
 import (
-	"cmp"
-	"slices"
-
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // A Memory is what a restart needs to decide on a mount as before.
@@ -81,64 +77,4 @@ func (m *Pair) Reserved() []string {
 		served = m.Current().Coverage
 	}
 	return policy.CoverageOf(m.lastGood.Leaf).Without(served)
-}
-
-// noteContest reports whether the mount has begun or ceased to want a name that
-// another of its glob has. It is called with the lock held.
-func (m *Pair) noteContest(f *fault.Fault) (changed bool) {
-	g := m.group.glob
-	if g == nil {
-		return false
-	}
-	var wanted []string
-	if f != nil && f.Reason == fault.NameConflict {
-		wanted = m.offers.candidate.Coverage
-	} else if served := m.Current(); served != nil {
-		wanted = slices.DeleteFunc(slices.Clone(served.Coverage), func(name string) bool {
-			return cmp.Or(g.holder(name), m) == m && !m.predatesWildcard(name)
-		})
-	}
-	if len(wanted) == 0 {
-		_, changed = g.contests.LoadAndDelete(m)
-		return changed
-	}
-	last, _ := g.contests.Swap(m, wanted)
-	before, _ := last.([]string)
-	return !slices.Equal(before, wanted)
-}
-
-// predatesWildcard reports whether the mount has a name that exclusive_names would not
-// give it now, since another has come with a wildcard for it.
-func (m *Pair) predatesWildcard(name string) bool {
-	if !m.group.options.ExclusiveNames {
-		return false
-	}
-	m.group.env.Table.await(m, name)
-	return cmp.Or(m.group.glob.holder(policy.Wildcard(name)), m) != m
-}
-
-// Holders returns, for each name that several mounts want, the path of the one that has it.
-func (g *Glob) Holders() map[string]string {
-	holders := make(map[string]string)
-	for _, wanted := range g.contests.Range {
-		for _, name := range wanted.([]string) {
-			if g.holder(name) == nil {
-				name = policy.Wildcard(name)
-			}
-			if holder := cmp.Or(g.verifiedHolder(name), g.holder(name)); holder != nil {
-				holders[name] = holder.Path()
-			}
-		}
-	}
-	return holders
-}
-
-// verifiedHolder returns the mount to which unverified pairs give way for a name, or nil.
-func (g *Glob) verifiedHolder(name string) *Pair {
-	for _, served := range g.group.env.Table.Lookup(name) {
-		if served.Mount.group == g.group && served.Standing == Works && served.Verified && !slices.Contains(g.group.options.Allow, fault.Untrusted) {
-			return served.Mount
-		}
-	}
-	return nil
 }
