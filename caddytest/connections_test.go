@@ -295,6 +295,24 @@ func TestRefusalEndsOnlyThatPeersConnections(t *testing.T) {
 	}
 }
 
+func TestReloadToAnotherPathEndsWhomItDistrusts(t *testing.T) {
+	t.Parallel()
+	root, otherRoot := pki.NewCA("root"), pki.NewCA("other root")
+	doomed, good := root.Leaf(pki.Names("127.0.0.1")), otherRoot.Leaf(pki.Names("127.0.0.1"))
+	for role, newSide := range bothSides {
+		t.Run(role, func(t *testing.T) {
+			t.Parallel()
+			s := newSide(t, trust(root, otherRoot))
+			s.uses = streamUses
+			s.Start(s.config())
+			ending, staying := s.openAll(t, 0, doomed), s.openAll(t, 1, good)
+			s.Load(strings.ReplaceAll(s.config(), s.cas.dir, newVolume(t, trust(otherRoot)).dir))
+			ending.wantEnded(t, "distrusted")
+			staying.wantAlive(t, "another peer")
+		})
+	}
+}
+
 func TestDateClosesOnlyIdleConnections(t *testing.T) {
 	t.Parallel()
 	for role, newSide := range bothSides {

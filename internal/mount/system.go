@@ -31,7 +31,7 @@ var system struct {
 	load    sync.Once
 
 	mu       sync.Mutex
-	polledAt atomic.Int64 // Unix seconds
+	polledAt int64 // Unix seconds
 }
 
 // SystemRoots returns the system's CAs, which may be none.
@@ -49,8 +49,13 @@ func SystemRoots() *System {
 
 // pollSystemRoots looks at the files at most once a second, however many mounts ask.
 func pollSystemRoots(now time.Time) {
-	if last := system.polledAt.Load(); last != now.Unix() && system.polledAt.CompareAndSwap(last, now.Unix()) {
-		RereadSystemRoots()
+	if !system.mu.TryLock() { // if those files hang, they hold up one mount only
+		return
+	}
+	defer system.mu.Unlock()
+	if system.polledAt != now.Unix() {
+		system.polledAt = now.Unix()
+		rereadSystemRoots()
 	}
 }
 
@@ -59,6 +64,10 @@ func pollSystemRoots(now time.Time) {
 func RereadSystemRoots() {
 	system.mu.Lock()
 	defer system.mu.Unlock()
+	rereadSystemRoots()
+}
+
+func rereadSystemRoots() {
 	paths := systemFiles()
 	files := describeFiles(paths)
 	if files == SystemRoots().files {

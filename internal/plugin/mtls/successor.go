@@ -61,12 +61,20 @@ func (s *successors) ofVerifier(old *Check, hello *tls.ClientHelloInfo) (checks 
 // ofModule is for a handler or a transport, which knows nothing of its route. It goes
 // by its path, and by its place among those of its kind that have that path.
 func (s *successors) ofModule(old *Check, c *conn) []*Check {
-	alike := func(checks []*Check) []*Check {
+	alike := func(checks []*Check, anyPath bool) []*Check {
 		return slices.DeleteFunc(slices.Clone(checks), func(other *Check) bool {
-			return other.kind != old.kind || other.row.Path != old.row.Path || !sharesAddress(other.server, old.server)
+			return other.kind != old.kind || !anyPath && other.row.Path != old.row.Path || !sharesAddress(other.server, old.server)
 		})
 	}
-	before, now := alike(scope.Value[servers](old.config).checks), alike(s.active.checks)
+	last := scope.Value[servers](old.config).checks
+	before, now := alike(last, false), alike(s.active.checks, false)
+	if len(now) == 0 && len(alike(last, true)) == len(alike(s.active.checks, true)) {
+		// Its path has changed, if a new one stands in its place.
+		next := alike(s.active.checks, true)[slices.Index(alike(last, true), old)]
+		if !slices.ContainsFunc(last, func(other *Check) bool { return other.kind == old.kind && other.row == next.row }) {
+			return []*Check{next}
+		}
+	}
 	for i, next := range now {
 		// One that is unchanged may have moved.
 		if next.options == old.options && (len(now) != len(before) || before[i] == old || before[i].options != old.options) {
