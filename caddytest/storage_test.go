@@ -22,17 +22,15 @@ func stored(c *Caddy, purpose string) []string {
 	return pki.Must(filepath.Glob(c.Data + "/caddy/certmount/v1/" + purpose + "/*.pem"))
 }
 
-// awaitValue returns the file of a value that holds the text.
-func awaitValue(c *Caddy, purpose string, text []byte) (path string) {
+// awaitValue waits for a value that holds the text.
+func awaitValue(c *Caddy, purpose string, text []byte) {
 	c.T.Helper()
 	Eventually(c.T, "the value is stored under "+purpose, func() bool {
 		return slices.ContainsFunc(stored(c, purpose), func(file string) bool {
 			value, _ := os.ReadFile(file)
-			path = file
 			return bytes.Contains(value, text)
 		})
 	})
-	return path
 }
 
 func awaitStored(c *Caddy, cert *pki.Cert) {
