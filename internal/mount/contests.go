@@ -74,8 +74,9 @@ func (m *Pair) predatesWildcard(name string) bool {
 	if !m.group.options.ExclusiveNames {
 		return false
 	}
-	m.group.env.Table.await(m, name)
-	return cmp.Or(m.group.glob.holder(policy.Wildcard(name)), m) != m
+	wildcard := policy.Wildcard(name)
+	m.group.env.Table.await(m, wildcard)
+	return cmp.Or(m.group.glob.holder(wildcard), m) != m
 }
 
 // Holders returns, for each name that several mounts want, the path of the one that has it.

@@ -9,9 +9,9 @@ import (
 	"crypto/x509"
 )
 
-// A signature can be checked once its signer turns up. CheckSignature needs the
-// whole of what was signed, which would triple the memory of a CRL. So for the
-// usual algorithms only the digest is kept.
+// A signature can be checked once its signer turns up. CheckSignature would hash
+// the whole list for each CA that is tried, so for the usual algorithms the digest
+// is kept.
 type signature struct {
 	algorithm     x509.SignatureAlgorithm
 	signed, value []byte
@@ -35,7 +35,7 @@ var schemes = map[x509.SignatureAlgorithm]scheme{
 func newSignature(algorithm x509.SignatureAlgorithm, signed, value []byte) signature {
 	scheme, ok := schemes[algorithm]
 	if !ok {
-		return signature{algorithm, bytes.Clone(signed), value}
+		return signature{algorithm, signed, value}
 	}
 	digest := scheme.hash.New()
 	digest.Write(signed)
