@@ -68,8 +68,8 @@ func TestHungTenantsDelayNoOther(t *testing.T) {
 	}
 }
 
+// It is not parallel, since a volume that caches nothing keeps the cores busy.
 func TestHundredsOfHungTenantsTakeFewThreads(t *testing.T) {
-	t.Parallel()
 	const hung = 400
 	f := startMixedFleet(t, hung, true)
 	threads := func() int { return number(`Threads:\s+(\d+)`, f.proc("status")[0]) }

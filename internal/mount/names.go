@@ -41,6 +41,7 @@ func (m *Pair) conflict(verified bool) *fault.Fault {
 		return nil
 	}
 	candidate, own := m.offers.candidate, m.Current()
+	isCopy := certfile.CopyOf(candidate.Pair.Leaf())
 	var stored *map[string]string
 	if g := m.group.glob; g != nil {
 		stored = g.storedHolders.Load()
@@ -53,7 +54,7 @@ func (m *Pair) conflict(verified bool) *fault.Fault {
 		for _, held := range []string{name, policy.Wildcard(name)} {
 			for other := range m.neighbours(held) {
 				// The same leaf is a directory that was renamed.
-				if (other.Verified || !verified) && !other.Pair.Leaf().Equal(candidate.Pair.Leaf()) {
+				if (other.Verified || !verified) && !isCopy(other.Pair.Leaf()) {
 					m.group.env.Table.await(m, name)
 					return fault.New(fault.NameConflict, m.candidate.Certificate, "the certificate adds the name %s, which %s serves", name, other.Mount.Path()).
 						Fix("remove the name from one of them")

@@ -32,8 +32,9 @@ func (x *index) warnings(own *mount.Served) (warnings []string) {
 			}
 		}
 	}
+	isOwn := certfile.CopyOf(own.Pair.Leaf())
 	for _, name := range names {
-		if other := x.shadowing(own, name); other != nil {
+		if other := x.shadowing(own, name, isOwn); other != nil {
 			return append(warnings, fmt.Sprintf("another certificate, with serial %x, is served for %s; remove one of the two, or put this one first", other.SerialNumber, name))
 		}
 	}
@@ -52,7 +53,7 @@ func (x *index) besideGlob(host string, g *mount.Group) bool {
 
 // shadowing returns the certificate that is served for a name in place of a mount's
 // own, to the clients that support its type of key. It returns nil if none is.
-func (x *index) shadowing(own *mount.Served, name string) (shadowing *x509.Certificate) {
+func (x *index) shadowing(own *mount.Served, name string, isOwn func(*x509.Certificate) bool) (shadowing *x509.Certificate) {
 	leaf, source := own.Pair.Leaf(), x.sourceOf(own)
 	sameType := func(cert *tls.Certificate) bool { return cert.Leaf.PublicKeyAlgorithm == leaf.PublicKeyAlgorithm }
 	fromCache := func() *x509.Certificate {
@@ -75,11 +76,11 @@ func (x *index) shadowing(own *mount.Served, name string) (shadowing *x509.Certi
 		} else {
 			shadowing = served.Pair.Leaf()
 		}
-		if shadowing.Equal(leaf) {
+		if isOwn(shadowing) {
 			break
 		}
 	}
-	if shadowing.Equal(leaf) {
+	if isOwn(shadowing) {
 		return nil
 	}
 	return shadowing
