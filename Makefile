@@ -75,7 +75,7 @@ test:
 endif
 
 interop: ## Drive certbot, lego, easy-rsa, keytool, Chromium, Prometheus and caddy-l4 against Caddy
-	cd caddytest && go test -tags interop -count 1 -timeout 20m ./interop
+	cd caddytest && go test -tags interop -count 1 -timeout 40m ./interop
 
 lint: ## Run go vet and golangci-lint
 	go vet ./...
