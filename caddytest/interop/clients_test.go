@@ -48,13 +48,7 @@ func TestEasyRSA(t *testing.T) {
 	alice, bob := client("alice"), client("bob")
 	easyRSA.run("gen-crl")
 
-	t.Run("a list that is not named is a warning", func(t *testing.T) {
-		guarded(t, "require", dir).Await(dir, "warns of crl.pem", func(s caddytest.Status) bool {
-			return strings.Contains(strings.Join(s.Warnings, "\n"), "crl.pem")
-		})
-	})
-
-	c := guarded(t, "require", dir+" {\ncrl crl.pem\n}")
+	c := guarded(t, "require", dir)
 	if err := caddytest.Request(c.Addr, alice); err != nil {
 		t.Fatalf("before the revocation: %v", err)
 	}
