@@ -41,32 +41,28 @@ func (p *Pair) value(purpose string) value {
 	return p.keeper.value(purpose, o.Path, append(fields, slices.Sorted(slices.Values(names))...)...)
 }
 
-// load returns what it could read, also with an error.
-func (p *Pair) load(ctx context.Context) (stored mount.Memory, err error) {
-	text, err := p.value("chain").loadPublic(ctx)
-	text, public := bytes.CutPrefix(text, []byte(publicLine))
-	if chain, f := certfile.ParseChain(certfile.File{Data: text}); f == nil {
-		stored.LastGood = policy.LastGood{Leaf: chain[0], Issuers: chain[1:], Public: public}
-	}
+// load returns what it could read, also with an error. It leaves the chain as text,
+// since that is mostly just compared.
+func (p *Pair) load(ctx context.Context) (chain []byte, pair *certfile.Pair, err error) {
+	chain, err = p.value("chain").loadPublic(ctx)
 	if !p.options.Persist {
-		return stored, err
+		return chain, nil, err
 	}
 	pair, pairErr := p.value("persist").loadPair(ctx, p.options.Names)
-	stored.Pair = pair
-	return stored, errors.Join(err, pairErr)
+	return chain, pair, errors.Join(err, pairErr)
 }
 
 // HasWorked reports whether this is a server mount that storage knows.
 func (p *Pair) HasWorked(ctx context.Context) bool {
-	stored, _ := p.load(ctx) // it has warned
-	return p.options.Role == status.RoleServer && (stored.LastGood.Leaf != nil || stored.Pair != nil)
+	chain, pair, _ := p.load(ctx) // it has warned
+	return p.options.Role == status.RoleServer && (decode(chain).Leaf != nil || pair != nil)
 }
 
 // Start starts a mount, with what storage can offer it. It stores nothing.
 func (p *Pair) Start(ctx context.Context, m *mount.Pair) error {
 	if _, recalled := m.Memory(); !recalled && m.Current() == nil {
-		stored, err := p.load(ctx)
-		m.Recall(stored, err == nil)
+		chain, pair, err := p.load(ctx)
+		m.Recall(mount.Memory{LastGood: decode(chain), Pair: pair}, err == nil)
 	}
 	err := m.Start()
 	failed, ok := errors.AsType[*mount.StartError](err)
@@ -109,21 +105,21 @@ func (p *Pair) follow(ctx context.Context, changed func()) (cancel func()) {
 
 // sync writes over no value that it could not read, and which may be the only good one.
 func (p *Pair) sync(ctx context.Context) error {
-	stored, err := p.load(ctx)
+	chain, pair, err := p.load(ctx)
 	if err != nil {
 		return err
 	}
 	if _, recalled := p.mount.Memory(); !recalled {
-		p.mount.Recall(stored, true)
+		p.mount.Recall(mount.Memory{LastGood: decode(chain), Pair: pair}, true)
 	}
 	now, _ := p.mount.Memory()
 	if now.Pair == nil {
 		return nil
 	}
-	if p.options.Persist && !now.Pair.Equal(stored.Pair) && certfile.InDate(now.Pair.Leaf(), time.Now()) {
+	if p.options.Persist && !now.Pair.Equal(pair) && certfile.InDate(now.Pair.Leaf(), time.Now()) {
 		err = p.value("persist").storePair(ctx, now.Pair)
 	}
-	if text := encode(now.LastGood); !bytes.Equal(text, encode(stored.LastGood)) {
+	if text := encode(now.LastGood); !bytes.Equal(text, chain) {
 		err = errors.Join(err, p.value("chain").storePublic(ctx, text))
 	}
 	return err
@@ -137,4 +133,14 @@ func encode(good policy.LastGood) (text []byte) {
 		text = []byte(publicLine)
 	}
 	return append(text, certfile.EncodeChain(good.Leaf, good.Issuers)...)
+}
+
+// decode returns the zero value for text that is no chain.
+func decode(text []byte) policy.LastGood {
+	text, public := bytes.CutPrefix(text, []byte(publicLine))
+	chain, f := certfile.ParseChain(certfile.File{Data: text})
+	if f != nil {
+		return policy.LastGood{}
+	}
+	return policy.LastGood{Leaf: chain[0], Issuers: chain[1:], Public: public}
 }
