@@ -157,21 +157,36 @@ func (c *conn) change(f func()) {
 	}
 }
 
-// serve counts a client's request, which it passes on unless the connection has been ended.
-func (c *conn) serve(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+// A counter counts the requests of clients, and passes on those whose connection has
+// not been ended. It is one small frame, since each HTTP/2 request starts on a new
+// stack, and growing that costs more than all else here.
+type counter struct{ next caddyhttp.Handler }
+
+func (h *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) error {
+	c := connOf(r.TLS)
+	if c != nil {
+		defer c.finishRequest()
+		if err := c.beginRequest(w, r); err != nil {
+			return err
+		}
+	}
+	return h.next.ServeHTTP(w, r)
+}
+
+func (c *conn) beginRequest(w http.ResponseWriter, r *http.Request) error {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.requests++
-	refusal, lapsed := c.refusal, c.lapsed
-	c.mu.Unlock()
-	defer c.change(func() { c.requests-- })
-	if refusal != nil || lapsed {
+	if c.refusal != nil || c.lapsed {
 		closeAfter(w, r)
 	}
-	if refusal != nil {
-		return caddyhttp.Error(http.StatusForbidden, refusal)
+	if c.refusal != nil {
+		return caddyhttp.Error(http.StatusForbidden, c.refusal)
 	}
-	return next.ServeHTTP(w, r)
+	return nil
 }
+
+func (c *conn) finishRequest() { c.change(func() { c.requests-- }) }
 
 // closeAfter has HTTP/1 close the connection after a response, and HTTP/2 take no more requests.
 func closeAfter(w http.ResponseWriter, r *http.Request) {

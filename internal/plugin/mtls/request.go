@@ -32,7 +32,7 @@ func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 		defer connOf(state).hold(c, v, until, 1).release()
 	}
 	if err == nil && r.ProtoMajor == 3 { // counted, so that a later refusal lets it finish
-		return connOf(state).serve(w, r, next)
+		return (&counter{next}).ServeHTTP(w, r)
 	}
 	if err == nil {
 		return next.ServeHTTP(w, r)

@@ -77,12 +77,7 @@ func (s *servers) followRequests(server *caddyhttp.Server) error {
 		return err
 	}
 	s.followed[server] = true
-	return private.WrapRoutes(server, func(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-		if c := connOf(r.TLS); c != nil {
-			return c.serve(w, r, next)
-		}
-		return next.ServeHTTP(w, r)
-	})
+	return private.WrapRoutes(server, func(next caddyhttp.Handler) caddyhttp.Handler { return &counter{next} })
 }
 
 func noteState(netConn net.Conn, state http.ConnState) {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/tls"
 	"net"
-	"net/http"
 	"reflect"
 	"slices"
 	"time"
@@ -18,13 +17,12 @@ import (
 )
 
 // WrapRoutes puts a middleware ahead of a server's routes, which must be compiled.
-func WrapRoutes(server *caddyhttp.Server, wrap func(http.ResponseWriter, *http.Request, caddyhttp.Handler) error) error {
+func WrapRoutes(server *caddyhttp.Server, wrap caddyhttp.Middleware) error {
 	chain, err := field[caddyhttp.Handler](server, "primaryHandlerChain")
 	if err != nil || *chain == nil {
 		return cmp.Or(err, errUnsupported("it compiles a server's routes later"))
 	}
-	next := *chain
-	*chain = caddyhttp.HandlerFunc(func(w http.ResponseWriter, r *http.Request) error { return wrap(w, r, next) })
+	*chain = wrap(*chain)
 	return nil
 }
 
