@@ -174,3 +174,17 @@ func TestExplainNamesWhatItCannotUse(t *testing.T) {
 		})
 	}
 }
+
+func TestExplainJudgesAKeyByTheSiteOfTheName(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	Issuer.Leaf(pki.Names("own.test", "other.test", "*.wild.test")).Secret().Publish(dir)
+	onlyRSA := "tls {\nprotocols tls1.2 tls1.2\nciphers TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256\n}"
+	c := Start(t, site("own.test", mount(dir))+site("", mount(t.TempDir()+"/*"), onlyRSA))
+	for name, want := range map[string]bool{"own.test": true, "other.test": false, "a.wild.test": false} {
+		_, err := Handshake(c.Addr, TLS(name, nil))
+		if e := explained(c, name, c.Port); (err == nil) != want || e.Works != want {
+			t.Errorf("%s: a client gets %v, and explain says %+v; want works %t", name, err, e, want)
+		}
+	}
+}

@@ -135,12 +135,14 @@ func (m *Pair) SetCacheLocked(locked bool) {
 	m.decide()
 }
 
-// Check says whether the pair works for one name.
-func (s *Served) Check(name string, now time.Time) policy.Verdict {
+// Check says whether the pair works for one name on a server, where the name may
+// be another site's.
+func (s *Served) Check(name string, keyFits func(string, *x509.Certificate) bool, now time.Time) policy.Verdict {
 	m := s.Mount
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	d := m.demands()
+	d.KeyFits = keyFits
 	d.Allow = slices.DeleteFunc(slices.Clone(d.Allow), func(r fault.Reason) bool { return r == fault.LostName })
 	if s.Standing == Retained {
 		d.LastGood = policy.LastGood{}

@@ -71,7 +71,10 @@ type Demands struct {
 
 // ForName returns the demands of a handshake for one name.
 func (d Demands) ForName(name string) *Demands {
-	d.Hosts, d.Adopted, d.Sites, d.Covered = nil, nil, [][]string{{name}}, func(string) bool { return false }
+	d.Hosts, d.Adopted, d.Sites, d.Covered = []string{name}, nil, [][]string{{name}}, func(string) bool { return false }
+	if fits := d.KeyFits; fits != nil {
+		d.KeyFits = func(other string, leaf *x509.Certificate) bool { return other != name || fits(name, leaf) }
+	}
 	return &d
 }
 

@@ -131,7 +131,7 @@ func (x *index) explain(ctx context.Context, server *caddyhttp.Server, name stri
 	var others []*candidate
 	for _, served := range slices.Concat(x.all.ranked(name), x.all.ranked(policy.Wildcard(name))) {
 		if len(others) <= maxOthers {
-			others = append(others, &candidate{served.Offer, served.Check(name, time.Now()), served})
+			others = append(others, &candidate{served.Offer, served.Check(name, sites.keyFits, time.Now()), served})
 		}
 	}
 	for _, entry := range x.cached(name) {
@@ -164,7 +164,7 @@ func (x *index) candidateOf(cert *tls.Certificate, own *site, sites *serverSites
 		for _, known := range names {
 			if i := slices.IndexFunc(s.ranked(known), func(served *mount.Served) bool { return served.Pair.Leaf() == cert.Leaf }); i >= 0 {
 				served := s.ranked(known)[i]
-				return &candidate{served.Offer, served.Check(name, time.Now()), served}, nil
+				return &candidate{served.Offer, served.Check(name, sites.keyFits, time.Now()), served}, nil
 			}
 		}
 	}
