@@ -1,6 +1,8 @@
 package caddytest
 
 import (
+	"crypto/rand"
+	"crypto/rsa"
 	"crypto/x509"
 	"fmt"
 	"os"
@@ -276,4 +278,17 @@ func TestTenantMayNameAReservedHost(t *testing.T) {
 	c.Kill()
 	v.put(junk)
 	wantAccepted(t, c.Start(config), "shop.test", own)
+}
+
+func TestTenantGivesWayOnlyToAKeyThatItsSiteCanUse(t *testing.T) {
+	t.Parallel()
+	dir, tenants, private := t.TempDir(), t.TempDir(), pki.NewCA("private")
+	Issuer.Leaf(pki.Names("own.test", "shop.test")).Secret().Publish(dir)
+	cert := private.Leaf(pki.Names("shop.test"), pki.Key(pki.Must(rsa.GenerateKey(rand.Reader, 2048))))
+	cert.Secret().Publish(tenants + "/shop")
+	onlyRSA := "tls {\nprotocols tls1.2 tls1.2\nciphers TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256\n}"
+	c := publicCaddy(t).Start(site("own.test", mount(dir)) + site("", mount(tenants+"/*"), onlyRSA))
+	if got, want := serialShown(c.Addr, "shop.test"), cert.SerialNumber.Text(16); got != want {
+		t.Errorf("a client gets serial %s, want the tenant's %s", got, want)
+	}
 }

@@ -53,8 +53,9 @@ func (s *serverSites) certificate(p *caddytls.ConnectionPolicy, hello *tls.Clien
 	if found && len(sites) > 0 && p.CertSelection == nil {
 		cert = sites[0].index.passOverBroken(cert, name, supports)
 	}
+	isBetter := found && givesWay && sites[0].prefers(cert, name, served) && (supports(cert) || !supports(&served.Pair.TLS))
 	switch {
-	case errors.Is(err, caddy.ErrEventAborted), found && served == nil, found && givesWay && sites[0].prefers(cert, name, served):
+	case errors.Is(err, caddy.ErrEventAborted), found && served == nil, isBetter:
 		return cert, err
 	case served == nil:
 		served = s.lastResort(sites, name, p, supports)
