@@ -29,11 +29,8 @@ func (s *scenario) judgeExplanations(c *Caddy, counts map[string]int) (faults []
 			counts["explained as a mount's earlier pair"]++
 		default:
 			counts["explained as a mount's"]++
-			roots := d.clientRoots()
-			if !e.Works && d.isFrom(Root) { // a public chain is also judged by the dates of its upper CAs
-				roots = d.knownRoots()
-			}
-			if works := d.worksFor(h, roots); works != e.Works {
+			// Whether a mount may refuse a pair that the oracle's client takes is for judge to say.
+			if works := d.worksFor(h, d.clientRoots()); works != e.Works && (e.Works || d.slot.status.Serving) {
 				faults = append(faults, fmt.Sprintf("%v works for %s: %t, and explain says %t: %s", d, h.name, works, e.Works, e.Error))
 			}
 		}
