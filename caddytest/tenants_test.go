@@ -292,3 +292,15 @@ func TestTenantGivesWayOnlyToAKeyThatItsSiteCanUse(t *testing.T) {
 		t.Errorf("a client gets serial %s, want the tenant's %s", got, want)
 	}
 }
+
+func TestTenantGivesWayToNoPairThatDoesNotWork(t *testing.T) {
+	t.Parallel()
+	dir, tenants := t.TempDir(), t.TempDir()
+	Issuer.Leaf(pki.Names("own.test", "shop.test")).Secret().With("ca.crt", pki.Bundle(pki.NewCA("other"))).Publish(dir)
+	cert := pki.NewCA("private").Leaf(pki.Names("shop.test"))
+	cert.Secret().Publish(tenants + "/shop")
+	c := publicCaddy(t).Start(site("own.test", mount(dir, "trust "+dir)) + site("", mount(tenants+"/*")))
+	if got, want := serialShown(c.Addr, "shop.test"), cert.SerialNumber.Text(16); got != want {
+		t.Errorf("a client gets serial %s, want the tenant's %s", got, want)
+	}
+}

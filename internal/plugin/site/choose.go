@@ -126,7 +126,8 @@ func (s *site) prefers(cert *tls.Certificate, name string, served *mount.Served)
 	if cert.Leaf == nil { // a get_certificate module need not parse it
 		return true
 	}
-	return policy.CoverageOf(cert.Leaf).Covers(name) && (served.Standing == mount.Broken || s.index.isVerified(cert))
+	works := !isBroken(cert.Leaf, name) && !isBroken(cert.Leaf, policy.Wildcard(name))
+	return policy.CoverageOf(cert.Leaf).Covers(name) && (served.Standing == mount.Broken || works && s.index.isVerified(cert))
 }
 
 // isDoubtful reports whether a pair gives way to any verified certificate.
@@ -186,12 +187,14 @@ func (x *index) cached(name string) []private.Entry {
 	return append(x.cache.Entries(name), x.cache.Entries(policy.Wildcard(name))...)
 }
 
+// isBroken reports whether a leaf is that of a pair which has exactly this name, and does not work.
+func isBroken(leaf *x509.Certificate, name string) bool {
+	return slices.ContainsFunc(scope.Table().Lookup(name), func(s *mount.Served) bool { return s.Standing == mount.Broken && s.Pair.Leaf() == leaf })
+}
+
 // passOverBroken returns a better certificate from the cache, if Caddy's lookup found
 // a pair that does not work. That takes an exact name before any wildcard.
 func (x *index) passOverBroken(cert *tls.Certificate, name string, supports supportsFunc) *tls.Certificate {
-	isBroken := func(leaf *x509.Certificate, name string) bool {
-		return slices.ContainsFunc(scope.Table().Lookup(name), func(s *mount.Served) bool { return s.Standing == mount.Broken && s.Pair.Leaf() == leaf })
-	}
 	if !isBroken(cert.Leaf, name) {
 		return cert
 	}
