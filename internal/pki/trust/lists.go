@@ -72,7 +72,7 @@ func (t *Trust) prove(l *list, all []list) {
 	} else if i := slices.IndexFunc(known, named); i >= 0 {
 		l.signer, l.origin, l.damaged = known[i].signer, known[i].origin, true
 	}
-	if l.origin == bundled && !slices.ContainsFunc(t.bySubject[l.issuer], func(ca *x509.Certificate) bool { return sameKey(ca, l.signer) }) {
+	if l.signer != nil && l.origin == bundled && !slices.ContainsFunc(t.bySubject[l.issuer], func(ca *x509.Certificate) bool { return sameKey(ca, l.signer) }) {
 		l.origin = departed
 	}
 }

@@ -68,3 +68,13 @@ func FuzzDecode(f *testing.F) {
 		next.restart(t, secret(cas(root, issuer)), next.Serve.Encode(Stored{}, r.now)).wantPeer(t, revoked, Revoked)
 	})
 }
+
+func TestStoredListThatLostItsSignerStillRevokes(t *testing.T) {
+	for _, origin := range []origin{bundled, presented, departed} {
+		namesake := pki.NewCA(issuer.Subject.CommonName)
+		text := append([]byte(`list "ca.crl" "`+origin+"\" false\n"), issuer.List(1, pki.Revoking(leaf))...)
+		r := newRig().restart(t, secret(cas(root, namesake)), text)
+		r.Serve = r.Serve.Learn([]*x509.Certificate{upper.Certificate, issuer.Certificate}, r.now)
+		r.wantPeer(t, leaf, Revoked)
+	}
+}

@@ -65,7 +65,7 @@ func (t *Trust) forget(taught []*x509.Certificate, held []list, now time.Time) [
 			continue
 		}
 		for i, l := range held {
-			if l.origin == presented && sameKey(l.signer, cert) {
+			if l.signer != nil && l.origin == presented && sameKey(l.signer, cert) {
 				held[i].origin = departed
 			}
 		}
