@@ -16,6 +16,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 const (
@@ -97,7 +98,7 @@ func reserve(config *scope.Config, sources []*site.Source, cache *private.Cache,
 		defer writer.Unlock()
 		writer.queue(cache, nil, cache.Swap(slot, private.Slot{}, entry))
 	})
-	context.AfterFunc(config.Running, release)
+	context.AfterFunc(config.Running, panics.Logged(release))
 	config.AfterCommit(func(context.Context) { release() })
 	return errors.Join(err, private.MarkLoaded(app, entry.Hash()))
 }
@@ -177,7 +178,7 @@ func (w *cacheWriter) queue(cache *private.Cache, m *mount.Pair, steps []func())
 	}
 	if !w.behind && !w.drain(inlineWait) {
 		w.behind = true
-		go w.catchUp()
+		panics.Go(w.catchUp)
 	}
 }
 

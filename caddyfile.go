@@ -10,7 +10,6 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
@@ -71,9 +70,7 @@ func (m *PairMount) parseFiles(d *caddyfile.Dispenser) error {
 	if len(args) == 1 {
 		return nil
 	}
-	if mount.IsGlob(args[0]) || mount.IsGlob(args[1]) {
-		return d.Err("a glob takes no key file; each key is found beside its certificate")
-	}
+	m.Literal = true
 	// This key starts at the working directory, and the option at the certificate's.
 	m.Key = args[1]
 	if !filepath.IsAbs(m.Key) && !strings.HasPrefix(m.Key, "{") {

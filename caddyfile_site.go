@@ -1,20 +1,15 @@
 package certmount
 
 import (
-	"encoding/json"
-	"fmt"
 	"slices"
 	"strconv"
-	"time"
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
-	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
-	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 )
 
@@ -22,15 +17,15 @@ const mountDirective = "tls_mount"
 
 // adapterState is what the sites of one Caddyfile share.
 type adapterState struct {
-	// loaders lets sites with the same mount share one entry, which the adapter reads last.
-	loaders     map[string]Loader
-	directories sharedDirectories
-	lastSite    *caddyfile.Token // its first tls_mount
+	// first has the first entry with each set of options, and entries counts them all.
+	first    map[string]Loader
+	entries  int
+	lastSite *caddyfile.Token // its first tls_mount
 }
 
 func stateOf(h httpcaddyfile.Helper) *adapterState {
 	if h.State[mountDirective] == nil {
-		h.State[mountDirective] = &adapterState{loaders: make(map[string]Loader), directories: make(sharedDirectories)}
+		h.State[mountDirective] = &adapterState{first: make(map[string]Loader)}
 	}
 	return h.State[mountDirective].(*adapterState)
 }
@@ -56,38 +51,50 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 	var (
 		values  []httpcaddyfile.ConfigValue
 		handler site.Handler
+		// markers are the same for sites with the same mounts, so that the adapter
+		// joins their connection policies as it does for tls.
+		markers []string
 	)
-	addresses, loaders := addressesOf(h, block), state.loaders
+	addresses := addressesOf(h, block)
 	for _, segment := range segments {
 		var m Mount
 		if err := m.parse(caddyfile.NewDispenser(segment)); err != nil {
 			return nil, err
 		}
-		options, _ := json.Marshal(m) // plain data always encodes
-		if loaders[string(options)] != nil && state.directories.picksByHost(m) {
-			options = fmt.Append(options, addresses.hosts)
+		options := m.optionsJSON()
+		if first := state.first[options]; first != nil && slices.Contains(markers, first[0].siteTag()) {
+			continue // the site repeats a mount
 		}
-		loader := loaders[string(options)]
-		if loader == nil {
-			m.Tags = append(m.Tags, site.TagPrefix+strconv.Itoa(len(loaders)))
-			loader = Loader{m}
-			loaders[string(options)] = loader
-			values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
-		}
-		tag := loader[0].Tags[len(loader[0].Tags)-1]
-		if slices.Contains(handler.Tags, tag) {
-			continue
-		}
-		handler.Tags = append(handler.Tags, tag)
-		if len(m.Hosts) == 0 {
-			loader[0].Hosts = append(loader[0].Hosts, addresses.hosts...)
-		}
+		loader := state.addEntry(m, options, addresses.hosts)
+		values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
+		handler.Tags, markers = append(handler.Tags, loader[0].siteTag()), append(markers, state.first[options][0].siteTag())
 	}
-	if policy := sitePolicy(block, addresses, &handler); policy != nil {
+	if policy := sitePolicy(block, addresses, &handler, markers); policy != nil {
 		values = append(values, httpcaddyfile.ConfigValue{Class: "tls.connection_policy", Value: policy})
 	}
 	return append(values, h.NewRoute(nil, handler)...), nil
 }
+
+// addEntry returns the entry for a site's mount. Whether sites with the same options
+// can share one mount depends on the files, so their entries are merged at the load.
+func (s *adapterState) addEntry(m Mount, options string, siteHosts []string) Loader {
+	m.Tags = append(m.Tags, site.TagPrefix+strconv.Itoa(s.entries))
+	s.entries++
+	if len(m.Hosts) == 0 {
+		m.Hosts = siteHosts
+	}
+	loader := Loader{m}
+	if first := s.first[options]; first == nil {
+		s.first[options] = loader
+	} else {
+		// Caddy encodes the entries last, so the first can still be changed.
+		first[0].Merge, loader[0].Merge = first[0].siteTag(), first[0].siteTag()
+	}
+	return loader
+}
+
+// siteTag returns the tag that addEntry gave to the mount.
+func (m Mount) siteTag() string { return m.Tags[len(m.Tags)-1] }
 
 func segmentsOf(block *caddyfile.ServerBlock, directive string) []caddyfile.Segment {
 	return slices.DeleteFunc(slices.Clone(block.Segments), func(s caddyfile.Segment) bool { return s.Directive() != directive })
@@ -123,12 +130,12 @@ func addressesOf(h httpcaddyfile.Helper, block *caddyfile.ServerBlock) (a siteAd
 // The adapter drops a policy with no settings, so this one has the tags as a
 // marker, which the handler removes. A site whose own policy has settings gets
 // none: the first policy that matches decides, and the adapter may not merge two.
-func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, handler *site.Handler) *caddytls.ConnectionPolicy {
+func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, handler *site.Handler, markers []string) *caddytls.ConnectionPolicy {
 	switch own := segmentsOf(block, "tls"); {
 	case slices.ContainsFunc(own, hasPolicySettings):
 		return nil
 	case !a.plaintext:
-		return &caddytls.ConnectionPolicy{CertSelection: &caddytls.CustomCertSelectionPolicy{AnyTag: handler.Tags}}
+		return &caddytls.ConnectionPolicy{CertSelection: &caddytls.CustomCertSelectionPolicy{AnyTag: markers}}
 	case a.hostless && len(own) == 0:
 		// Caddy refuses a marker on an HTTP address. This still makes the others HTTPS.
 		return new(caddytls.ConnectionPolicy)
@@ -157,26 +164,4 @@ func hasPolicySettings(tls caddyfile.Segment) bool {
 		d.NextSegment()
 	}
 	return false
-}
-
-// sharedDirectories remembers, of the paths that several sites of a Caddyfile
-// mount, whether they hold several pairs.
-type sharedDirectories map[string]bool
-
-// picksByHost reports whether each site's hosts pick its own pair from the
-// mount's directory, as from lego's. Such sites cannot share one mount.
-func (d sharedDirectories) picksByHost(m Mount) bool {
-	if len(m.Names)+len(m.Hosts) > 0 || m.Certificate+m.Key != "" || resolve.Path(&m.Path) != nil {
-		return false
-	}
-	if _, known := d[m.Path]; !known {
-		answer := make(chan bool, 1)
-		go func() { answer <- layout.HasSeveralPairs(m.Path) }()
-		select {
-		case d[m.Path] = <-answer:
-		case <-time.After(time.Second): // a volume that hangs must not hang a reload
-			d[m.Path] = true // sharing only saves work
-		}
-	}
-	return d[m.Path]
 }

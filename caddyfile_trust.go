@@ -7,8 +7,6 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
-
-	"github.com/certmount/caddy-certmount/internal/disk/layout"
 )
 
 // UnmarshalCaddyfile sets up the verifier from Caddyfile tokens. Syntax:
@@ -36,20 +34,24 @@ func (v *Verifier) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 //	}
 func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 	h.Next()
+	handler := new(Handler)
 	var matcher caddy.ModuleMap
 	if h.CountRemainingArgs() > 1 { // a lone argument is the path
-		// Caddy takes any absolute path for a matcher, and no request would then be verified.
-		if h.NextArg(); strings.HasPrefix(h.Val(), "/") && layout.HoldsBundle(h.Val()) {
-			return nil, h.Errf("%[1]s is on disk, and stands where a matcher does; for several paths write tls_mount_verify * %[1]s ...", h.Val())
-		}
+		h.NextArg()
+		first := h.Val()
 		h.Prev()
-		var err error
-		if matcher, err = h.ExtractMatcherSet(); err != nil {
-			return nil, err
+		if first != "*" && first != "/*" {
+			handler.FirstArgument = first
 		}
-		h.Next() // that went back to the start
+		// Caddy would take any absolute path for a matcher, and leave other requests unchecked.
+		if strings.HasPrefix(first, "@") || strings.HasSuffix(first, "*") {
+			var err error
+			if matcher, err = h.ExtractMatcherSet(); err != nil {
+				return nil, err
+			}
+			h.Next() // that went back to the start
+		}
 	}
-	handler := new(Handler)
 	if err := handler.parse(h.Dispenser, handler.peerParsers(), parsers{"close_streams": flag(&handler.CloseStreams)}); err != nil {
 		return nil, err
 	}

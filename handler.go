@@ -1,12 +1,17 @@
 package certmount
 
 import (
+	"errors"
+	"fmt"
 	"net/http"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
+	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 // Handler checks each request's client certificate against the mounted trust
@@ -19,6 +24,10 @@ type Handler struct {
 	// When this handler would refuse a client, also for a date, end the connection
 	// that has its requests in flight, gRPC streams and WebSockets, within a second.
 	CloseStreams bool `json:"close_streams,omitempty"`
+
+	// The Caddyfile's first argument, of several. The config fails if it looks meant as
+	// a matcher and was taken for the path, or the other way round. JSON needs none.
+	FirstArgument string `json:"first_argument,omitempty"`
 
 	check *mtls.Check
 }
@@ -33,10 +42,53 @@ func (Handler) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (h *Handler) Provision(ctx caddy.Context) (err error) {
-	if h.check, err = openCheck(ctx, mtls.Handler, h.TrustMount, h.PeerRules); err != nil {
+	h.check, err = openCheck(ctx, mtls.Handler, h.TrustMount, h.PeerRules)
+	switch h.FirstArgument {
+	case "":
+	case h.Path:
+		err = h.checkFirstPath(err)
+	default:
+		err = errors.Join(err, h.checkMatcher())
+	}
+	if err != nil {
 		return err
 	}
 	return h.check.JoinRoute(h.CloseStreams)
+}
+
+// checkFirstPath fails if the first path has no bundle, since it may be meant as a matcher.
+// It is given the error of opening the mount.
+func (h *Handler) checkFirstPath(openErr error) error {
+	if openErr == nil && h.check.HasBundleInFirstPath() {
+		return nil
+	}
+	if found, _ := h.findBundle(h.Path); found != "" {
+		return openErr
+	}
+	return errors.Join(fmt.Errorf("%[1]s is taken for a trust path, and has no CA bundle; if it is a request path, use a named matcher: "+
+		"@name path %[1]s, and tls_mount_verify @name <paths...>", h.Path), openErr)
+}
+
+// checkMatcher fails if the matcher may be meant as a trust path, since the requests
+// that it does not match would get in unchecked.
+func (h *Handler) checkMatcher() error {
+	const remedy = "for trust paths write tls_mount_verify * <paths...>, and for a request path use a named matcher"
+	switch found, answered := h.findBundle(h.FirstArgument); {
+	case !answered:
+		return fmt.Errorf("the matcher %s also names files, which cannot be read in time; %s", h.FirstArgument, remedy)
+	case found != "":
+		return fmt.Errorf("the matcher %s also matches the CA bundle %s on disk; %s", h.FirstArgument, fault.Printable(found), remedy)
+	}
+	return nil
+}
+
+// findBundle returns a match of a glob that holds a CA bundle, or "".
+func (h *Handler) findBundle(glob string) (found string, answered bool) {
+	bundle := h.Bundle
+	if resolve.Path(&glob, &bundle) != nil {
+		return "", true // a matcher's placeholder is known only for a request
+	}
+	return inTime(func() string { return layout.FindBundle(glob, bundle) })
 }
 
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {

@@ -19,6 +19,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // Loader serves the certificates of mounted directories, and swaps them in
@@ -53,6 +54,11 @@ type Mount struct {
 	// that Caddy can serve it after a restart while the mount is broken. Needs
 	// `names` or `hosts`.
 	Persist bool `json:"persist,omitempty"`
+
+	// Entries that have the same value here, and differ only in `hosts` and `tags`,
+	// become one mount, unless their directory holds several pairs for the hosts to
+	// pick from. The Caddyfile sets this for sites that have the same `tls_mount`.
+	Merge string `json:"merge,omitempty"`
 
 	config *scope.Config
 	close  func()
@@ -109,12 +115,16 @@ func (l Loader) open(ctx caddy.Context, config *scope.Config) ([]*site.Source, e
 		group  errgroup.Group
 		failed atomic.Int32
 	)
-	sources, errs, report := make([]*site.Source, len(l)), make([]error, len(l)), config.Reporter(ctx)
+	mounts := l.merged()
+	sources, errs, report := make([]*site.Source, len(mounts)), make([]error, len(mounts)), config.Reporter(ctx)
 	group.SetLimit(4 * runtime.GOMAXPROCS(0))
-	for i := 0; i < len(l) && failed.Load() < maxErrors; i++ {
+	for i := 0; i < len(mounts) && failed.Load() < maxErrors; i++ {
 		group.Go(func() error {
-			l[i].config = config
-			sources[i], errs[i] = l[i].open(ctx, report)
+			mounts[i].config = config
+			errs[i] = panics.Try(func() (err error) {
+				sources[i], err = mounts[i].open(ctx, report)
+				return err
+			})
 			if errs[i] != nil {
 				failed.Add(1)
 			}

@@ -18,6 +18,10 @@ type PairMount struct {
 	// that is not set is an error.
 	Path string `json:"path,omitempty"`
 
+	// Take `*`, `?` and `[` in the path as part of its name, and not as a glob.
+	// The Caddyfile sets this for `tls_mount <cert> <key>`.
+	Literal bool `json:"literal,omitempty"`
+
 	// The file with the chain, relative to the directory or absolute.
 	// Default: detected.
 	Certificate string `json:"certificate,omitempty"`
@@ -80,6 +84,9 @@ type TrustMount struct {
 	CRL string `json:"crl,omitempty"`
 
 	Timing
+
+	// literal is set for paths from a stock option, which are never globs.
+	literal bool
 }
 
 // PeerRules are what a peer must meet, beyond a chain that leads to the bundle.
@@ -115,7 +122,7 @@ func (t Timing) options() mount.Timing {
 // options returns them as they were given, like its namesakes. Package resolve does the rest.
 func (m PairMount) options(role status.Role) mount.PairOptions {
 	o := mount.PairOptions{
-		Role: role, Path: m.Path, Certificate: m.Certificate, Key: m.Key, Chain: m.Chain, PasswordFile: m.PasswordFile,
+		Role: role, Path: m.Path, Literal: m.Literal, Certificate: m.Certificate, Key: m.Key, Chain: m.Chain, PasswordFile: m.PasswordFile,
 		Names: m.Names, Allow: fault.Reasons(m.Allow), Timing: m.Timing.options(),
 	}
 	if t := m.Trust; t != nil {
@@ -135,7 +142,7 @@ func (m PairMount) validate() error {
 }
 
 func (m TrustMount) options() mount.TrustOptions {
-	return mount.TrustOptions{Path: m.Path, MorePaths: m.MorePaths, Bundle: m.Bundle, CRL: m.CRL, Timing: m.Timing.options()}
+	return mount.TrustOptions{Path: m.Path, MorePaths: m.MorePaths, Literal: m.literal, Bundle: m.Bundle, CRL: m.CRL, Timing: m.Timing.options()}
 }
 
 func (t UpstreamTrust) options() mount.TrustOptions {

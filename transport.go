@@ -76,7 +76,7 @@ func (t *Transport) followStockFiles() (err error) {
 		return nil
 	}
 	if t.Identity == nil && c.ClientCertificateFile != "" && c.ClientCertificateKeyFile != "" {
-		t.Identity = &PairMount{Path: c.ClientCertificateFile}
+		t.Identity = &PairMount{Path: c.ClientCertificateFile, Literal: true}
 		t.Identity.Key, err = filepath.Abs(c.ClientCertificateKeyFile)
 		c.ClientCertificateFile, c.ClientCertificateKeyFile = "", ""
 	}
@@ -86,7 +86,7 @@ func (t *Transport) followStockFiles() (err error) {
 	}
 	_ = json.Unmarshal(c.CARaw, &pool) // Caddy reports the error
 	if t.Trust == nil && pool.Provider == "file" && len(pool.Files) > 0 && !c.InsecureSkipVerify {
-		t.Trust, c.CARaw = new(UpstreamTrust), nil
+		t.Trust, c.CARaw = &UpstreamTrust{TrustMount: TrustMount{literal: true}}, nil
 		t.Trust.addPaths(pool.Files)
 	}
 	return err

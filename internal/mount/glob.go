@@ -15,6 +15,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 const (
@@ -47,6 +48,7 @@ type Glob struct {
 	crowded         bool
 	failing         map[*listing]error // the listings that cannot be listed
 	since           time.Time          // when that last began or ended
+	running         bool               // its tasks run
 	started, closed bool
 }
 
@@ -55,9 +57,6 @@ type Glob struct {
 func NewGlob(env Env, options PairOptions, old *Glob) *Glob {
 	g := &Glob{limit: MaxDirectories, mounts: make(map[string]*Pair), failing: make(map[*listing]error), since: time.Now()}
 	g.group = newGroup(env, options, g, max(2, runtime.GOMAXPROCS(0)), old.Group())
-	g.group.followTrust(func() { go g.checkMounts(context.Background(), "", watch.Polled) })
-	g.mu.Lock()
-	defer g.mu.Unlock()
 	var inherited *listing
 	if old != nil {
 		old.mu.Lock()
@@ -71,6 +70,7 @@ func NewGlob(env Env, options PairOptions, old *Glob) *Glob {
 // Start returns when each directory has been read. It fails only if there are
 // too many. Contested names go to their holders, which are as Holders gave them.
 func (g *Glob) Start(holders map[string]string) error {
+	g.run()
 	g.relist(context.Background())
 	g.mu.Lock()
 	crowded := g.crowded
@@ -101,6 +101,15 @@ func (g *Glob) Start(holders map[string]string) error {
 	}
 	g.group.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: found})
 	return nil
+}
+
+// run starts the tasks of the listings and mounts that the glob has inherited.
+func (g *Glob) run() {
+	g.group.followTrust(func() { panics.Go(func() { g.checkMounts(context.Background(), "", watch.Polled) }) })
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.running = true
+	g.root.start()
 }
 
 // Check implements registry.Source.

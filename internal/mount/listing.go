@@ -45,8 +45,6 @@ func (g *Glob) newListing(parent *listing, p pattern, old *listing) *listing {
 	if parent == nil {
 		pool = watch.NewPool(1)
 	}
-	l.dirtyMu.Lock() // a poll may come before the task is assigned
-	defer l.dirtyMu.Unlock()
 	l.task = g.group.env.Hub.NewTask(pool, l, g.group.options.Period(), l.markDirty)
 	if old != nil {
 		l.volume = old.volume
@@ -70,10 +68,17 @@ func (l *listing) markDirty(event watch.Event) {
 }
 
 // Stalled implements watch.Job.
-func (l *listing) Stalled() {
+func (l *listing) Stalled() { l.fail(fmt.Errorf("%s: it takes more than %v", l.base, watch.Timeout)) }
+
+// Panicked implements watch.Job.
+func (l *listing) Panicked(err error) { l.fail(err) }
+
+func (l *listing) fail(err error) {
 	l.glob.mu.Lock()
 	defer l.glob.mu.Unlock()
-	l.glob.setError(l, fmt.Errorf("%s: it takes more than %v", l.base, watch.Timeout))
+	if l.entries != nil { // a closed listing must not stay among the failing ones
+		l.glob.setError(l, err)
+	}
 }
 
 // Run implements watch.Job. An event for one name costs work for that name alone.
@@ -205,6 +210,24 @@ func (l *listing) add(name string, old entry) {
 		}
 	}
 	l.entries[name] = e
+	if g.running {
+		e.start()
+	}
+}
+
+func (e *entry) start() {
+	if e.below != nil {
+		e.below.start()
+	} else {
+		e.mount.reader.task.Start()
+	}
+}
+
+func (l *listing) start() {
+	l.task.Start()
+	for _, e := range l.entries {
+		e.start()
+	}
 }
 
 func (l *listing) drop(name string, e *entry) {

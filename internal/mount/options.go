@@ -64,6 +64,8 @@ type PairOptions struct {
 	SystemRoots        bool
 	Bootstrap, Persist bool
 
+	// Literal is set if the path is no glob, whatever its characters.
+	Literal bool
 	// Glob is set if the path is one. The options below are for that case.
 	Glob           bool
 	RemoveAfter    time.Duration

@@ -89,18 +89,16 @@ func (g *Group) newPair(path string, old *Pair) *Pair {
 	o := &g.options
 	m := &Pair{group: g, plan: layout.PairPlan{PairConfig: g.files}, candidate: certfile.Parsed{Fault: errUnread}}
 	m.member.found = g.glob == nil
-	m.mu.Lock() // a poll may come before the task is assigned
-	defer m.mu.Unlock()
 	m.reader = reader[layout.PairSelection]{owner: m, path: path, timing: &o.Timing}
+	m.reader.task = g.env.Hub.NewTask(g.pool, &m.reader, o.Period(), nil)
 	if old != nil {
 		old.mu.Lock()
+		defer old.mu.Unlock()
 		if old.offers.bootstrap == nil || o.Bootstrap {
 			m.inherit(old)
 		}
-		old.mu.Unlock()
 	}
 	m.reader.digest = m.state.lastRead.digest
-	m.reader.task = g.env.Hub.NewTask(g.pool, &m.reader, o.Period(), nil)
 	return m
 }
 
@@ -141,14 +139,14 @@ func (m *Pair) Path() string { return m.reader.path }
 // Start reads the mount and begins to serve it. If there is nothing to serve it
 // returns a *StartError, and can then be closed, or started degraded.
 func (m *Pair) Start() error {
+	m.reader.task.Start()
 	watch.Check(context.Background(), watch.Requested, m.reader.task)
 	m.mu.Lock()
-	d := m.decision(time.Now())
-	m.mu.Unlock()
-	if d.Serve == nil {
+	defer m.mu.Unlock()
+	if d := m.decision(time.Now()); d.Serve == nil {
 		return &StartError{Path: m.Path(), Fault: d.Fault}
 	}
-	m.StartDegraded()
+	m.start()
 	return nil
 }
 
@@ -156,6 +154,10 @@ func (m *Pair) Start() error {
 func (m *Pair) StartDegraded() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.start()
+}
+
+func (m *Pair) start() {
 	m.state.started, m.member.arrived = true, !m.member.found
 	m.decide()
 	if m.state.faulty() || !m.member.found {

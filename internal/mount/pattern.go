@@ -8,12 +8,16 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // IsGlob reports whether a path is a pattern.
 func IsGlob(path string) bool { return hasWildcard(path) && !isAcmeShPath(path) }
 
 func hasWildcard(path string) bool { return strings.ContainsAny(path, "*?[") }
+
+// IsSurelyGlob is IsGlob without a look at the disk. It is false for a path that may be acme.sh's.
+func IsSurelyGlob(path string) bool { return hasWildcard(path) && acmeShProof(path) == "" }
 
 // acmeShPaths keeps a mount from turning into a glob while its volume is away.
 var acmeShPaths sync.Map
@@ -22,20 +26,15 @@ var acmeShPaths sync.Map
 // after a wildcard certificate, such as *.example.com_ecc. No other name is
 // taken literally, or a tenant called * would end its glob.
 func isAcmeShPath(path string) bool {
-	p := split(filepath.Clean(path))
-	domain, ok := strings.CutPrefix(p.wildcard, "*.")
-	if !ok || !strings.Contains(domain, ".") || hasWildcard(domain) || hasWildcard(strings.TrimPrefix(p.rest, "*."+strings.TrimSuffix(domain, "_ecc"))) {
+	proof := acmeShProof(path)
+	if proof == "" {
 		return false
-	}
-	proof := filepath.Join(p.base, p.wildcard)
-	if !strings.HasSuffix(domain, "_ecc") {
-		proof = filepath.Join(proof, p.wildcard+".conf")
 	}
 	if _, known := acmeShPaths.Load(proof); known {
 		return true
 	}
 	found := make(chan bool, 1)
-	go func() { found <- snapshot.Probe(nil, proof) == nil }()
+	panics.Go(func() { found <- snapshot.Probe(nil, proof) == nil })
 	select {
 	case ok := <-found:
 		if ok {
@@ -45,6 +44,19 @@ func isAcmeShPath(path string) bool {
 	case <-time.After(time.Second): // a volume that hangs must not hang a load
 		return false
 	}
+}
+
+// acmeShProof returns the file that exists if a path is acme.sh's, or "" if its name rules that out.
+func acmeShProof(path string) string {
+	p := split(filepath.Clean(path))
+	domain, ok := strings.CutPrefix(p.wildcard, "*.")
+	if !ok || !strings.Contains(domain, ".") || hasWildcard(domain) || hasWildcard(strings.TrimPrefix(p.rest, "*."+strings.TrimSuffix(domain, "_ecc"))) {
+		return ""
+	}
+	if strings.HasSuffix(domain, "_ecc") {
+		return filepath.Join(p.base, p.wildcard)
+	}
+	return filepath.Join(p.base, p.wildcard, p.wildcard+".conf")
 }
 
 // ValidateGlob checks the syntax of a path's wildcards, if it has any.

@@ -22,6 +22,8 @@ type owner[S any] interface {
 	update(selection S, snap *snapshot.Snapshot, result readResult) (faulty bool)
 	// stalled says that a read is hanging.
 	stalled()
+	// Panicked says that a read has panicked.
+	Panicked(error)
 	// watched gives the error that leaves some files to polling, or nil.
 	watched(error)
 }
@@ -77,6 +79,9 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 
 // Stalled implements watch.Job.
 func (r *reader[S]) Stalled() { r.owner.stalled() }
+
+// Panicked implements watch.Job.
+func (r *reader[S]) Panicked(err error) { r.owner.Panicked(err) }
 
 // rereadDue reports whether this is the last poll within rereadInterval.
 func (r *reader[S]) rereadDue(now time.Time) bool {

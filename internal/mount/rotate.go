@@ -71,6 +71,13 @@ func (m *Pair) stalled() {
 	m.decide()
 }
 
+// Panicked makes a fault of a panic in any work for the mount.
+func (m *Pair) Panicked(err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.group.env.reportAll(m.state.recordPanic(err, m.Current() != nil), m.describe)
+}
+
 func (m *Pair) watched(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

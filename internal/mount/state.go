@@ -66,6 +66,18 @@ func (s *state) due(now time.Time) bool {
 
 func (s *state) faulty() bool { return s.outcome.Fault != nil || s.hanging }
 
+// recordPanic gives the mount a fault until its next decision. It makes no decision
+// itself, since that may be what panics.
+func (s *state) recordPanic(err error, serving bool) []status.Change {
+	if !s.started || s.closed {
+		return nil
+	}
+	outcome := s.outcome
+	outcome.Fault = fault.New(fault.InternalError, "", "%v", err).Fix("report this bug with the stack from the log; the mount tries again at its next poll")
+	outcome.State = policy.StateOf(outcome.Fault, serving)
+	return s.record(outcome, transition{}, time.Now())
+}
+
 // A transition says how a decision has changed what is served.
 type transition struct {
 	// replaced is set if something new is served, and renewed if that took the

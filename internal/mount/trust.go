@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -26,6 +27,8 @@ const patience = 300 * time.Millisecond
 type TrustOptions struct {
 	Path, Bundle, CRL string
 	MorePaths         []string
+	// Literal is set if the paths are no globs, whatever their characters.
+	Literal bool
 	Timing
 	// Optional lets the mount serve no CAs until its first good bundle.
 	Optional bool
@@ -88,8 +91,6 @@ func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
 		}
 		old.mu.Unlock()
 	}
-	m.mu.Lock() // a poll may come before the tasks are assigned
-	defer m.mu.Unlock()
 	pool := watch.NewPool(int(parts))
 	for p := range parts {
 		f := &m.files[p]
@@ -103,6 +104,8 @@ func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
 // Start reads the mount and begins to serve it. If there is nothing to serve it
 // returns a *StartError, and can then be closed, or started degraded.
 func (m *Trust) Start() error {
+	m.files[bundles].reader.task.Start()
+	m.files[lists].reader.task.Start()
 	m.read(context.Background(), watch.Requested)
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -176,6 +179,13 @@ func (m *Trust) Close() {
 	for p := range parts {
 		m.files[p].reader.task.Close()
 	}
+}
+
+// Panicked makes a fault of a panic in any work for the mount.
+func (m *Trust) Panicked(err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.env.reportAll(m.state.recordPanic(err, m.Current() != nil), m.describe)
 }
 
 // awaitOther has the lists read again after a change of the bundles, or the
@@ -299,4 +309,12 @@ func (m *Trust) describe() status.Status {
 		}
 	}
 	return s
+}
+
+// HasBundleInFirstPath reports whether any trusted CA came from the first path.
+func (m *Trust) HasBundleInFirstPath() bool {
+	served := m.Current()
+	return served != nil && slices.ContainsFunc(served.BundleFiles(), func(name string) bool {
+		return !filepath.IsAbs(name) || name == m.options.Path || filepath.Dir(name) == filepath.Dir(m.options.Bundle)
+	})
 }

@@ -143,6 +143,13 @@ func (f *trustFiles) stalled() {
 	m.decideTogether()
 }
 
+func (f *trustFiles) Panicked(err error) {
+	f.mount.mu.Lock()
+	f.parsing = false // or the other part would wait for this one
+	f.mount.mu.Unlock()
+	f.mount.Panicked(err)
+}
+
 func (f *trustFiles) watched(err error) {
 	f.mount.mu.Lock()
 	defer f.mount.mu.Unlock()

@@ -44,10 +44,33 @@ type TrustSelection struct {
 	Fault *fault.Fault
 }
 
-// HoldsBundle reports whether a path is a file, or a directory with a bundle of a known name.
-func HoldsBundle(path string) (holds bool) {
-	snapshot.Take(nil, path, func(s *snapshot.Snapshot) { holds = s.IsFile() || slices.ContainsFunc(bundleNames, s.Exists) })
-	return holds
+// FindBundle returns the first match of a glob that is a file of CAs, or a directory
+// with one. It returns "" if there is none. bundle is the option of that name.
+func FindBundle(glob, bundle string) string {
+	paths, _ := filepath.Glob(glob) // a bad pattern matches nothing
+	for _, path := range paths {
+		var files []certfile.File
+		snapshot.Take(nil, path, func(s *snapshot.Snapshot) {
+			plan := TrustPlan{Bundle: bundle}
+			if s.IsFile() {
+				// The glob may be a request path such as /proc/*, whose files must not be read.
+				if _, size, _ := s.Stat(path); size == 0 {
+					return
+				}
+				plan.Bundle = path
+			}
+			files = plan.ReadBundles(s).Files(s)
+		})
+		if slices.ContainsFunc(files, holdsCA) {
+			return path
+		}
+	}
+	return ""
+}
+
+func holdsCA(file certfile.File) bool {
+	bundle, _ := certfile.ParseBundle(file)
+	return bundle != nil
 }
 
 // ReadBundles reads the files of CAs.

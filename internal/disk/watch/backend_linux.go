@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // A backend is an inotify instance. It does not go through fsnotify, which holds
@@ -23,7 +25,7 @@ func newBackend(e *events) (*backend, error) {
 		return nil, err
 	}
 	b := &backend{fd, os.NewFile(uintptr(fd), "inotify")}
-	go b.read(e)
+	panics.Go(func() { b.read(e) })
 	return b, nil
 }
 

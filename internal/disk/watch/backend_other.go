@@ -8,6 +8,8 @@ import (
 	"sync"
 
 	"github.com/fsnotify/fsnotify"
+
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // A backend numbers the directories of an fsnotify watcher.
@@ -26,7 +28,7 @@ func newBackend(e *events) (*backend, error) {
 		return nil, err
 	}
 	b := &backend{watcher: watcher, ids: make(map[string]int), paths: make(map[int]string)}
-	go b.read(e)
+	panics.Go(func() { b.read(e) })
 	go func() {
 		for err := range watcher.Errors {
 			if errors.Is(err, fsnotify.ErrEventOverflow) {

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // A Target is a directory entry whose change matters.
@@ -84,7 +86,7 @@ func (e *events) follow(t *Task, targets []Target) (added bool, err error) {
 
 	if err != nil && !e.warned {
 		e.warned = true
-		go e.warn(err)
+		panics.Go(func() { e.warn(err) })
 	}
 	return added, err
 }

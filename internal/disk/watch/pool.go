@@ -3,6 +3,8 @@ package watch
 import (
 	"sync"
 	"time"
+
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 const (
@@ -35,8 +37,9 @@ func NewPool(size int) *Pool { return &Pool{size: size} }
 
 // schedule is a task's state in its pool.
 type schedule struct {
-	cause                            Cause // of the next run; zero if none is due
-	urgent, running, stalled, closed bool
+	cause Cause // of the next run; zero if none is due
+
+	started, urgent, running, stalled, closed bool
 	// The next run answers waiting, and the present one answering.
 	waiting, answering []*waiter
 	alarm              *time.Timer
@@ -59,9 +62,18 @@ func (p *Pool) submit(t *Task, cause Cause, urgent bool, w *waiter) {
 	}
 	queued := t.running || t.urgent || t.cause != 0 && !urgent
 	t.cause, t.urgent = t.cause|cause, t.urgent || urgent
-	if !queued {
+	if t.started && !queued {
 		p.enqueue(t)
 	}
+}
+
+func (p *Pool) start(t *Task) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !t.started && !t.closed && t.cause != 0 {
+		p.enqueue(t)
+	}
+	t.started = true
 }
 
 func (s *schedule) releaseAll() {
@@ -158,8 +170,8 @@ func (p *Pool) run(t *Task) {
 		began, done := time.Now(), true
 		if closed {
 			_ = t.Follow(nil) // following nothing cannot fail
-		} else {
-			done = t.job.Run(cause)
+		} else if err := panics.Catch(func() { done = t.job.Run(cause) }); err != nil {
+			_ = panics.Catch(func() { t.job.Panicked(err) })
 		}
 		if !slow.Stop() {
 			result <- done
@@ -219,7 +231,7 @@ func (p *Pool) awaitResult(t *Task, result <-chan bool) (done bool) {
 		case <-time.After(left):
 		}
 	}
-	t.job.Stalled()
+	_ = panics.Catch(t.job.Stalled)
 	p.mu.Lock()
 	t.stalled = true
 	t.cause |= Polled // Stalled may have come after the run's own result

@@ -18,6 +18,8 @@ type Job interface {
 	Run(Cause) (done bool)
 	// Stalled says that a Run has taken longer than [Timeout].
 	Stalled()
+	// Panicked says that a Run has panicked. The job runs again as usual.
+	Panicked(error)
 }
 
 // A Cause is the set of reasons for which a job runs.
@@ -70,8 +72,9 @@ type Task struct {
 	schedule            // guarded by the pool's lock
 }
 
-// NewTask polls a job at an interval. onEvent, which may be nil and must not
-// block, is called for each event before the job runs.
+// NewTask returns a task that runs nothing until Start, so that its owner can finish
+// building itself. onEvent, which may be nil and must not block, is called for each
+// event before the job runs.
 func (h *Hub) NewTask(pool *Pool, job Job, interval time.Duration, onEvent func(Event)) *Task {
 	t := &Task{hub: h, pool: pool, job: job, interval: interval, onEvent: onEvent}
 	h.mu.Lock()
@@ -96,6 +99,9 @@ func (h *Hub) tick(p *poll, interval time.Duration) {
 		p.timer.Reset(interval)
 	}
 }
+
+// Start lets the job run, at once if that has been asked for, and then at each poll.
+func (t *Task) Start() { t.pool.start(t) }
 
 // Wake runs the job as soon as possible, ahead of any polls.
 func (t *Task) Wake() { t.pool.submit(t, Requested, true, nil) }

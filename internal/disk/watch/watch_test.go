@@ -23,6 +23,8 @@ type job struct {
 
 func (j *job) Stalled() { j.stalls.Add(1) }
 
+func (*job) Panicked(err error) { panic(err) }
+
 func (j *job) Run(Cause) bool {
 	j.runs.Add(1)
 	if j.run != nil {
@@ -40,6 +42,7 @@ func TestHangingJobsHoldUpNoOther(t *testing.T) {
 		var tasks []*Task
 		for _, j := range append(slices.Repeat([]*job{hanging}, count), healthy) {
 			task := hub.NewTask(pool, j, time.Hour, nil)
+			task.Start()
 			defer task.Close()
 			task.Wake()
 			tasks = append(tasks, task)
@@ -64,6 +67,7 @@ func TestBurstIsMergedAndBounded(t *testing.T) {
 		shared := &job{run: func() { <-release }}
 		for range 1000 {
 			task := hub.NewTask(pool, shared, time.Hour, nil)
+			task.Start()
 			defer task.Close()
 			task.Wake()
 			synctest.Wait()
@@ -95,6 +99,7 @@ func TestEventGoesAheadOfABacklogThatHoldsNoGoroutines(t *testing.T) {
 				var task *Task
 				for _, j := range append(slices.Repeat([]*job{backlog}, 10_000), last) {
 					task = hub.NewTask(pool, j, time.Hour, nil)
+					task.Start()
 					defer task.Close()
 					submit(task)
 				}
@@ -118,6 +123,7 @@ func TestStallComesAtTheTimeoutAndIsFollowedByAPoll(t *testing.T) {
 		release := make(chan struct{})
 		hanging := &job{run: func() { <-release }}
 		task := NewHub(nil).NewTask(NewPool(1), hanging, time.Hour, nil)
+		task.Start()
 		defer task.Close()
 		start := time.Now()
 		Check(t.Context(), Requested, task)
@@ -136,6 +142,7 @@ func TestCheckWaitsForARunThatBeganAfterIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		slow := &job{run: func() { time.Sleep(time.Second) }}
 		task := NewHub(nil).NewTask(NewPool(1), slow, time.Hour, nil)
+		task.Start()
 		defer task.Close()
 		task.Wake()
 		synctest.Wait()
@@ -157,6 +164,7 @@ func TestOverflowWakesEveryFollower(t *testing.T) {
 		}
 		runs <- cause
 	}), time.Hour, nil)
+	task.Start()
 	defer task.Close()
 	await := func(want Cause) {
 		t.Helper()
@@ -194,6 +202,8 @@ func (f jobFunc) Run(cause Cause) bool {
 
 func (jobFunc) Stalled() {}
 
+func (jobFunc) Panicked(err error) { panic(err) }
+
 // caller is a job that makes one call through a gate.
 type caller struct {
 	job
@@ -204,6 +214,7 @@ func startCallers(t *testing.T, hub *Hub, pool *Pool, gate *Gate, count int, cal
 	for range count {
 		c := new(caller)
 		task := hub.NewTask(pool, c, time.Hour, nil)
+		task.Start()
 		c.run = func() {
 			c.err.Store(new(task.Call(gate, func() error {
 				call()
@@ -232,6 +243,7 @@ func TestHungFileSystemHoldsFewThreadsAndNoOtherTask(t *testing.T) {
 		}
 		healthy := new(job)
 		task := hub.NewTask(pool, healthy, time.Hour, nil)
+		task.Start()
 		defer task.Close()
 		task.Wake()
 		time.Sleep(slowAfter)
@@ -260,6 +272,24 @@ func TestWaitingBehindOthersIsNoStall(t *testing.T) {
 			if err := c.err.Load(); err == nil || *err != nil || c.stalls.Load() > 0 {
 				t.Fatalf("task %d of a slow file system got %v and %d stalls", i, err, c.stalls.Load())
 			}
+		}
+	})
+}
+
+func TestATaskRunsNothingBeforeItStarts(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := new(job)
+		task := NewHub(nil).NewTask(NewPool(1), j, time.Second, nil)
+		defer task.Close()
+		task.Wake()
+		time.Sleep(time.Minute + time.Second/2)
+		if runs := j.runs.Load(); runs != 0 {
+			t.Fatalf("it ran %d times before its start", runs)
+		}
+		task.Start()
+		synctest.Wait()
+		if runs := j.runs.Load(); runs != 1 {
+			t.Fatalf("it ran %d times at its start, want once", runs)
 		}
 	})
 }

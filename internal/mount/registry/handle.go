@@ -13,6 +13,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // recheckTimeout is how long a load waits for running mounts to check their files.
@@ -147,14 +148,19 @@ func open[S Source](s *Scope, o options, report func(status.Change), start func(
 	r.mu.Unlock()
 
 	if isNew {
-		source, err := start(mount.Env{Hub: r.hub, Table: &r.Table, Report: func(c status.Change) { r.route(e, c) }}, old)
+		var source Source
+		err := panics.Try(func() (err error) {
+			source, err = start(mount.Env{Hub: r.hub, Table: &r.Table, Report: func(c status.Change) { r.route(e, c) }}, old)
+			return err
+		})
 		r.mu.Lock()
 		e.source, e.err = source, err
 		r.mu.Unlock()
 		close(e.opened)
 	}
 	<-e.opened
-	h := &Handle[S]{Source: e.source.(S), scope: s, entry: e}
+	h := &Handle[S]{scope: s, entry: e}
+	h.Source, _ = e.source.(S) // there is none after a panic
 	if e.err != nil {
 		h.Close()
 		return nil, e.err
@@ -229,7 +235,7 @@ func (h *Handle[S]) Close() {
 	replaced := s.IsCommitted() && r.active != s
 	r.mu.Unlock()
 
-	if last {
+	if last && e.source != nil {
 		h.Source.Close()
 		if replaced {
 			h.reportRemovals()

@@ -18,7 +18,6 @@ import (
 	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
 
-	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 )
 
@@ -36,7 +35,7 @@ func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, responder str
 	// Storage is only a cache, so its errors are dropped. It is trusted as it is
 	// with private keys, so no signature is checked.
 	key := storageKey(cert)
-	value, _ := store.Call(ctx, func(ctx context.Context) ([]byte, error) { return f.storage.Load(ctx, key) })
+	value, _ := f.storage.Load(ctx, key)
 	if resp, err := ocsp.ParseResponseForCert(value, cert.Leaf, nil); err == nil && !known.Revoked {
 		if stored, err := resultOf(resp, cert.Leaf); err == nil && stored.ThisUpdate.After(known.ThisUpdate) {
 			known = stored
@@ -51,11 +50,11 @@ func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, responder str
 	case err != nil:
 		return known, err
 	case result.Revoked:
-		_, _ = store.Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, f.storage.Delete(ctx, key) })
+		_ = f.storage.Delete(ctx, key)
 	case !result.ThisUpdate.After(known.ThisUpdate):
 		return known, errors.New("the responder has no newer response")
 	default:
-		_, _ = store.Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, f.storage.Store(ctx, key, result.Staple) })
+		_ = f.storage.Store(ctx, key, result.Staple)
 	}
 	return result, nil
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/caddyserver/certmagic"
 	"golang.org/x/crypto/ocsp"
 
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
@@ -133,14 +134,18 @@ type observer struct {
 
 func (r *rig) follow(cert *pki.Cert, last policy.OCSP) *observer {
 	o := new(observer)
-	o.stop = r.Fetcher.follow(cert.TLS(), cert.OCSPServer[0], last, func(result policy.OCSP) {
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		o.updates = append(o.updates, result)
-	})
+	o.stop = r.Fetcher.follow(o, &certfile.Pair{TLS: cert.TLS()}, cert.OCSPServer[0], last)
 	synctest.Wait()
 	return o
 }
+
+func (o *observer) SetOCSP(_ *certfile.Pair, result policy.OCSP) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.updates = append(o.updates, result)
+}
+
+func (*observer) Panicked(err error) { panic(err) }
 
 func (o *observer) all() []policy.OCSP {
 	o.mu.Lock()

@@ -19,8 +19,10 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // pauses lie between failed tries. The last one repeats.
@@ -30,7 +32,8 @@ const (
 	// quietFailures are not warned of: a responder may not know a new certificate yet.
 	quietFailures = 3
 	// maxRequests bounds those in flight to one responder.
-	maxRequests = 8
+	maxRequests     = 8
+	pauseAfterPanic = time.Minute
 )
 
 var errExpired = errors.New("the staple expired before the responder gave a newer one")
@@ -39,7 +42,7 @@ var errExpired = errors.New("the staple expired before the responder gave a newe
 type Fetcher struct {
 	ctx     context.Context
 	client  *http.Client
-	storage certmagic.Storage
+	storage store.Client
 	warn    func(*x509.Certificate, error)
 	trying  *semaphore.Weighted // each try holds one unit
 
@@ -56,7 +59,7 @@ type stops map[*certfile.Pair]func()
 // storage. It calls warn once for a run of failures, and when a staple expires.
 func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *x509.Certificate, err error)) *Fetcher {
 	return &Fetcher{
-		ctx: ctx, storage: storage, warn: warn, trying: semaphore.NewWeighted(math.MaxInt64),
+		ctx: ctx, storage: store.NewClient(storage), warn: warn, trying: semaphore.NewWeighted(math.MaxInt64),
 		followed: make(map[*mount.Pair]stops), slots: make(map[string]*semaphore.Weighted),
 		client: &http.Client{
 			Timeout: requestTimeout,
@@ -75,13 +78,12 @@ func (f *Fetcher) Subscriber(responder func(leaf *x509.Certificate) string) func
 		defer f.mu.Unlock()
 		last, next := f.followed[m], make(stops)
 		for _, offer := range m.ToStaple() {
-			update := func(result policy.OCSP) { m.SetOCSP(offer.Pair, result) }
 			if stop := last[offer.Pair]; stop != nil {
 				next[offer.Pair] = stop
 			} else if address := responder(offer.Pair.Leaf()); address != "" {
-				next[offer.Pair] = f.follow(offer.Pair.TLS, address, offer.OCSP, update)
+				next[offer.Pair] = f.follow(m, offer.Pair, address, offer.OCSP)
 			} else if !offer.OCSP.Expires.IsZero() { // from an earlier config
-				go update(policy.OCSP{})
+				panics.Go(func() { m.SetOCSP(offer.Pair, policy.OCSP{}) })
 			}
 		}
 		for pair, stop := range last {
@@ -114,9 +116,15 @@ type job struct {
 	due      time.Time // of the next try
 }
 
+// A holder is the mount that a certificate belongs to.
+type holder interface {
+	SetOCSP(*certfile.Pair, policy.OCSP)
+	Panicked(error)
+}
+
 // follow refreshes a staple at half its life, starting from the last result. It
-// calls update after every try, and when the staple expires.
-func (f *Fetcher) follow(cert tls.Certificate, responder string, last policy.OCSP, update func(policy.OCSP)) (stop func()) {
+// tells the mount after every try, and when the staple expires.
+func (f *Fetcher) follow(m holder, pair *certfile.Pair, responder string, last policy.OCSP) (stop func()) {
 	var host string
 	if u, err := url.Parse(responder); err == nil {
 		host = u.Host
@@ -124,14 +132,23 @@ func (f *Fetcher) follow(cert tls.Certificate, responder string, last policy.OCS
 	if f.slots[host] == nil {
 		f.slots[host] = semaphore.NewWeighted(maxRequests)
 	}
-	j := &job{fetcher: f, cert: cert, responder: responder, slots: f.slots[host], result: last, due: time.Now().Add(untilRefresh(last))}
+	j := &job{fetcher: f, cert: pair.TLS, responder: responder, slots: f.slots[host], result: last, due: time.Now().Add(untilRefresh(last))}
 	ctx, cancel := context.WithCancel(f.ctx)
 	var timer *time.Timer
-	timer = time.AfterFunc(math.MaxInt64, func() {
-		j.run(ctx)
+	timer = panics.AfterFunc(math.MaxInt64, func() {
+		pause := pauseAfterPanic
+		err := panics.Catch(func() {
+			j.run(ctx)
+			if ctx.Err() == nil {
+				m.SetOCSP(pair, j.result)
+			}
+			pause = j.pause()
+		})
 		if ctx.Err() == nil {
-			update(j.result)
-			timer.Reset(j.pause())
+			timer.Reset(pause)
+		}
+		if err != nil {
+			m.Panicked(err)
 		}
 	})
 	timer.Reset(j.pause())

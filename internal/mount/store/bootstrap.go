@@ -85,16 +85,16 @@ func (p *Pair) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, e
 	if stored, err := p.loadBootstrap(ctx); err != nil || fresh(stored) {
 		return stored, err
 	}
-	unlock, err := p.value("bootstrap").lock(ctx)
-	if err != nil {
-		return nil, p.value("bootstrap").trouble(ctx, "locking", err)
-	}
-	defer unlock()
-	if stored, err := p.loadBootstrap(ctx); err != nil || fresh(stored) {
-		return stored, err
-	}
-	pair := p.renew(own)
-	return pair, p.value("bootstrap").storePair(ctx, pair)
+	var pair *certfile.Pair
+	err := p.value("bootstrap").update(ctx, func() (err error) {
+		pair, err = p.loadBootstrap(ctx)
+		if err != nil || fresh(pair) {
+			return err
+		}
+		pair = p.renew(own)
+		return p.value("bootstrap").storePair(ctx, pair)
+	})
+	return pair, err
 }
 
 // renew replaces a pair that is in its last hour.

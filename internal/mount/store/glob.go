@@ -47,6 +47,9 @@ func (g *Glob) follow(_ context.Context, changed func()) (cancel func()) {
 	return g.glob.OnChange(func(*mount.Pair) { changed() })
 }
 
+// panicked leaves it to the log, since the holders are no one mount's.
+func (*Glob) panicked(error) {}
+
 // sync leaves the entries of contests that this process does not have, or not yet.
 func (g *Glob) sync(ctx context.Context) error {
 	holders := g.glob.Holders()

@@ -2,37 +2,39 @@ package store
 
 import (
 	"context"
-	"math"
+	"errors"
 	"sync"
 	"time"
+
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 const (
-	// startBudget is how long storage may keep a config from starting.
-	startBudget = 4 * time.Second
-	// maxFailures in a row have the keeper pause.
-	maxFailures = 3
+	// retryInterval is the pause after storage has failed for a record.
+	retryInterval = 10 * time.Second
+	// exitBudget is how long a process that exits goes on storing.
+	exitBudget = time.Second
+
+	// syncSlots records are synced at a time. A sync that takes over slowSync gives up
+	// its slot, so that a value that hangs delays no other.
+	syncSlots = 4
+	slowSync  = 25 * time.Millisecond
+	// maxSyncs bounds them all, the slow ones included.
+	maxSyncs = maxHanging
 )
 
-// A Keeper loads and stores the values of one config. A swap only marks its value
-// as changed, so slow storage delays none.
+// A Keeper loads and stores the values of one config. A swap only marks its record
+// as changed, so slow storage delays no swap.
 type Keeper struct {
-	storage Storage
-	warn    func(path string, err error)
-	warned  sync.Map
-	wake    chan struct{}
+	client Client
+	warn   func(path string, err error)
+	warned sync.Map
+	budget budget
+	wake   chan struct{}
 
-	mu sync.Mutex
-	// running is set once the config is. Until then, waited is the time that storage
-	// has cost, and waiting counts the calls that are under way since waitingSince.
-	running      bool
-	waited       time.Duration
-	waiting      int
-	waitingSince time.Time
-
-	records []record
-	queue   []record
-	queued  map[record]bool
+	mu    sync.Mutex
+	jobs  []*job
+	queue []*job
 }
 
 // A record is what is stored of one source.
@@ -41,109 +43,140 @@ type record interface {
 	follow(ctx context.Context, changed func()) (cancel func())
 	// sync brings storage up to date.
 	sync(ctx context.Context) error
+	// panicked says that sync has panicked, or storage under it.
+	panicked(error)
+}
+
+// A job is a record's place in the keeper, whose lock guards it.
+type job struct {
+	record
+	// due is set if the record needs a sync that has not begun. busy is set while the
+	// job is in the queue or runs, and failed if its last sync did.
+	due, busy, failed bool
 }
 
 // NewKeeper returns a keeper that stores nothing until it runs.
 func NewKeeper(storage Storage, warn func(path string, err error)) *Keeper {
-	return &Keeper{storage: storage, warn: warn, wake: make(chan struct{}, 1), queued: make(map[record]bool)}
+	return &Keeper{client: NewClient(storage), warn: warn, wake: make(chan struct{}, 1)}
 }
 
-// call is Call within what is left of the start's budget, which calls that overlap share.
-func (k *Keeper) call(ctx context.Context, call func(context.Context) ([]byte, error)) ([]byte, error) {
-	k.mu.Lock()
-	if k.running {
-		k.mu.Unlock()
-		return Call(ctx, call)
-	}
-	k.waiting++
-	if k.waiting == 1 {
-		k.waitingSince = time.Now()
-	}
-	left := startBudget - k.waited - time.Since(k.waitingSince)
-	k.mu.Unlock()
-	defer func() {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		k.waiting--
-		if k.waiting == 0 {
-			k.waited += time.Since(k.waitingSince)
-		}
-	}()
-	if left <= 0 {
-		return nil, context.DeadlineExceeded
-	}
-	return callWithin(ctx, left, call)
+// load keeps within the start's budget until the keeper runs.
+func (k *Keeper) load(ctx context.Context, key string) ([]byte, error) {
+	ctx, done := k.budget.spend(ctx)
+	defer done()
+	return k.client.Load(ctx, key)
 }
 
 func (k *Keeper) add(r record) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.records = append(k.records, r)
+	k.jobs = append(k.jobs, &job{record: r})
 }
 
-func (k *Keeper) enqueue(r record) {
+// Run keeps storage up to date. It returns when ctx has ended and no call to storage
+// is under way. If the process is exiting then, it first stores what it can.
+func (k *Keeper) Run(ctx context.Context, exiting func() bool) {
+	k.budget.lift()
+	for _, j := range k.jobs {
+		defer j.follow(ctx, func() { k.changed(j) })()
+	}
+	pool := newSyncPool()
+	retry := time.NewTicker(retryInterval)
+	defer retry.Stop()
+	for ctx.Err() == nil {
+		select {
+		case <-k.wake:
+			k.startQueued(ctx, pool)
+		case <-retry.C:
+			k.retryFailed()
+		case <-ctx.Done():
+		}
+	}
+	pool.wait()
+	if exiting() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), exitBudget)
+		defer cancel()
+		k.retryFailed()
+		k.startQueued(ctx, pool)
+		pool.wait()
+	}
+}
+
+func (k *Keeper) changed(j *job) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if !k.queued[r] {
-		k.queue, k.queued[r] = append(k.queue, r), true
+	j.due = true
+	k.enqueue(j)
+}
+
+func (k *Keeper) retryFailed() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, j := range k.jobs {
+		j.due = j.due || j.failed && !j.busy
+		k.enqueue(j)
 	}
+}
+
+// enqueue is called with the lock held.
+func (k *Keeper) enqueue(j *job) {
+	if !j.due || j.busy {
+		return
+	}
+	j.busy, k.queue = true, append(k.queue, j)
 	select {
 	case k.wake <- struct{}{}:
 	default:
 	}
 }
 
-// Run keeps storage up to date. It returns when ctx has ended and no call to storage
-// is under way. If the process is exiting then, it first stores what it can.
-func (k *Keeper) Run(ctx context.Context, exiting func() bool) {
+func (k *Keeper) startQueued(ctx context.Context, pool *syncPool) {
 	k.mu.Lock()
-	k.running = true
+	queue := k.queue
+	k.queue = nil
 	k.mu.Unlock()
-	for _, r := range k.records {
-		defer r.follow(ctx, func() { k.enqueue(r) })()
-	}
-	var failed []record
-	for retry := time.NewTimer(math.MaxInt64); ctx.Err() == nil; {
-		select {
-		case <-k.wake:
-		case <-retry.C:
-			for _, r := range failed {
-				k.enqueue(r)
-			}
-			failed = nil
-		case <-ctx.Done():
-		}
-		waiting := len(failed)
-		if failed = append(failed, k.drain(ctx)...); waiting == 0 && len(failed) > 0 {
-			retry.Reset(retryInterval)
-		}
-	}
-	if exiting() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-		defer cancel()
-		for _, r := range failed {
-			k.enqueue(r)
-		}
-		k.drain(ctx)
+	for _, j := range queue {
+		pool.run(func() { k.sync(ctx, j) })
 	}
 }
 
-// drain returns the records to try again, those that it did not get to first.
-func (k *Keeper) drain(ctx context.Context) (failed []record) {
+func (k *Keeper) sync(ctx context.Context, j *job) {
 	k.mu.Lock()
-	queue := k.queue
-	k.queue, k.queued = nil, make(map[record]bool)
+	j.due = false
 	k.mu.Unlock()
-	inARow := 0
-	for i, r := range queue {
-		if inARow == maxFailures {
-			return append(queue[i:], failed...)
-		}
-		if r.sync(ctx) == nil {
-			inARow = 0
-		} else {
-			inARow, failed = inARow+1, append(failed, r)
-		}
+	err := panics.Try(func() error { return j.sync(ctx) })
+
+	k.mu.Lock()
+	j.busy, j.failed = false, err != nil
+	k.enqueue(j)
+	k.mu.Unlock()
+	if errors.Is(err, panics.ErrPanic) {
+		j.panicked(err)
 	}
-	return failed
 }
+
+// A syncPool runs a few syncs at a time, and does not count the slow ones among those.
+type syncPool struct {
+	quick, all chan struct{}
+	running    sync.WaitGroup
+}
+
+func newSyncPool() *syncPool {
+	return &syncPool{quick: make(chan struct{}, syncSlots), all: make(chan struct{}, maxSyncs)}
+}
+
+// run returns once f has started.
+func (p *syncPool) run(f func()) {
+	p.all <- struct{}{}
+	p.quick <- struct{}{}
+	slow := time.AfterFunc(slowSync, func() { <-p.quick })
+	p.running.Go(func() {
+		_ = panics.Catch(f)
+		if slow.Stop() {
+			<-p.quick
+		}
+		<-p.all
+	})
+}
+
+func (p *syncPool) wait() { p.running.Wait() }

@@ -12,6 +12,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // publicLine marks a chain that verified against the system's CAs.
@@ -96,12 +97,25 @@ func (p *Pair) follow(ctx context.Context, changed func()) (cancel func()) {
 		return unsubscribe
 	}
 	var sharing sync.WaitGroup
-	sharing.Go(func() { p.shareBootstrap(ctx) })
+	sharing.Go(func() {
+		for {
+			err := panics.Catch(func() { p.shareBootstrap(ctx) })
+			if err == nil {
+				return
+			}
+			p.panicked(err)
+			if !Sleep(ctx, retryInterval) {
+				return
+			}
+		}
+	})
 	return func() {
 		unsubscribe()
 		sharing.Wait()
 	}
 }
+
+func (p *Pair) panicked(err error) { p.mount.Panicked(err) }
 
 // sync writes over no value that it could not read, and which may be the only good one.
 func (p *Pair) sync(ctx context.Context) error {

@@ -13,32 +13,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"regexp"
-	"strings"
-	"syscall"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 )
-
-const (
-	// Timeout bounds each call to storage.
-	Timeout = 5 * time.Second
-	// lockTimeout outlasts the lock of a replica that died holding it.
-	lockTimeout = 30 * time.Second
-	// retryInterval is the pause after storage has failed.
-	retryInterval = 10 * time.Second
-)
-
-// Storage is the part of certmagic.Storage that is needed here.
-type Storage interface {
-	Load(ctx context.Context, key string) ([]byte, error)
-	Store(ctx context.Context, key string, value []byte) error
-	Lock(ctx context.Context, name string) error
-	Unlock(ctx context.Context, name string) error
-}
 
 // A value is one key in storage.
 type value struct {
@@ -58,19 +38,15 @@ func (v value) key() string { return fmt.Sprintf("certmount/v1/%s/%x.pem", v.pur
 
 // load returns nil if there is no value, and an error only if storage failed.
 func (v value) load(ctx context.Context) ([]byte, error) {
-	text, err := v.keeper.call(ctx, func(ctx context.Context) ([]byte, error) { return v.keeper.storage.Load(ctx, v.key()) })
-	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
+	text, err := v.keeper.load(ctx, v.key())
+	if err != nil {
 		return nil, v.trouble(ctx, "loading", err)
-	}
-	if err == nil && text == nil {
-		text = []byte{}
 	}
 	return text, nil
 }
 
 func (v value) store(ctx context.Context, text []byte) error {
-	_, err := Call(ctx, func(ctx context.Context) ([]byte, error) { return nil, v.keeper.storage.Store(ctx, v.key(), text) })
-	if err != nil {
+	if err := v.keeper.client.Store(ctx, v.key(), text); err != nil {
 		return v.trouble(ctx, "storing", err)
 	}
 	v.keeper.warned.Delete("storing " + v.purpose)
@@ -150,69 +126,12 @@ func (v value) trouble(ctx context.Context, action string, err error) error {
 	return err
 }
 
-// lock keeps other replicas from a value between its load and its store.
-func (v value) lock(ctx context.Context) (unlock func(), err error) {
-	name := strings.ReplaceAll(v.key(), "/", "_")
-	// Some modules keep a lock alive for as long as its context lives.
-	held, release := context.WithCancel(context.WithoutCancel(ctx))
-	granted := make(chan error, 1)
-	go func() { granted <- v.keeper.storage.Lock(held, name) }()
-	unlock = func() {
-		defer release()
-		_, _ = Call(context.WithoutCancel(ctx), func(ctx context.Context) ([]byte, error) {
-			return nil, v.keeper.storage.Unlock(ctx, name) // failing that, it goes stale
-		})
+// update runs a load and a store of the value under storage's lock.
+func (v value) update(ctx context.Context, loadAndStore func() error) (err error) {
+	if lockErr := v.keeper.client.withLock(ctx, v.key(), func() { err = loadAndStore() }); lockErr != nil {
+		return v.trouble(ctx, "locking", lockErr)
 	}
-
-	select {
-	case err = <-granted:
-		if err != nil {
-			release()
-		}
-		return unlock, err
-	case <-time.After(lockTimeout):
-		err = context.DeadlineExceeded
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	release()
-	go func() {
-		if <-granted == nil {
-			unlock()
-		}
-	}()
-	return nil, err
-}
-
-// Call waits for a call to storage also after ctx has ended, so that none is under
-// way when Caddy cleans the storage up. But it waits no longer than Timeout or
-// ctx's deadline, since file storage ignores its context.
-func Call(ctx context.Context, call func(context.Context) ([]byte, error)) ([]byte, error) {
-	return callWithin(ctx, Timeout, call)
-}
-
-func callWithin(ctx context.Context, timeout time.Duration, call func(context.Context) ([]byte, error)) ([]byte, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	deadline, _ := ctx.Deadline()
-	type result struct {
-		value []byte
-		err   error
-	}
-	done := make(chan result, 1)
-	go func() {
-		value, err := call(ctx)
-		done <- result{value, err}
-	}()
-	select {
-	case r := <-done:
-		return r.value, r.err
-	case <-time.After(time.Until(deadline)):
-		return nil, context.DeadlineExceeded
-	}
+	return err
 }
 
 // Sleep reports whether ctx is still live after d.

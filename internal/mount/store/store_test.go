@@ -53,6 +53,11 @@ func (m *memory) Store(_ context.Context, key string, value []byte) error {
 	return nil
 }
 
+func (m *memory) Delete(context.Context, string) error {
+	m.with(func() { m.value = nil })
+	return nil
+}
+
 func (m *memory) Lock(context.Context, string) (err error) {
 	if m.with(func() { err = m.lockErr }); err == nil {
 		m.lock <- struct{}{}

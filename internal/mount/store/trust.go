@@ -56,16 +56,16 @@ func (t *Trust) sync(ctx context.Context) error {
 	if next == nil {
 		return err
 	}
-	unlock, err := t.value.lock(ctx)
-	if err != nil {
-		return t.value.trouble(ctx, "locking", err)
-	}
-	defer unlock()
-	if next, err = t.merged(ctx); next == nil {
-		return err
-	}
-	return t.value.storePublic(ctx, next)
+	return t.value.update(ctx, func() error {
+		next, err := t.merged(ctx)
+		if next == nil {
+			return err
+		}
+		return t.value.storePublic(ctx, next)
+	})
 }
+
+func (t *Trust) panicked(err error) { t.mount.Panicked(err) }
 
 // merged returns the value to store, or nil if the stored one will do.
 func (t *Trust) merged(ctx context.Context) ([]byte, error) {

@@ -14,6 +14,7 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"crypto/x509"
+	"maps"
 	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -112,3 +113,6 @@ func issuersOf(cas []*x509.Certificate) Issuers {
 	names = slices.CompactFunc(names, bytes.Equal)
 	return Issuers{names, digestOf(names)}
 }
+
+// BundleFiles returns the names of the files that the CAs came from.
+func (t *Trust) BundleFiles() []string { return slices.Collect(maps.Keys(t.files)) }

@@ -70,6 +70,16 @@ func (v *Verifier) Roots() *x509.CertPool { return v.roots }
 // AcceptedUntil checks the chain that a peer sent, leaf first: its path, dates,
 // usage, revocation and names. It also says when to ask again, which is zero for never.
 func (v *Verifier) AcceptedUntil(sent []*x509.Certificate, now time.Time) (time.Time, error) {
+	return v.acceptedUntil(sent, now, nil)
+}
+
+// Admit is AcceptedUntil for a new peer, whose CAs it passes to Teach. Peers that are
+// verified again teach nothing, or each lesson would have them verified once more.
+func (v *Verifier) Admit(sent []*x509.Certificate, now time.Time) (time.Time, error) {
+	return v.acceptedUntil(sent, now, v.rules.Teach)
+}
+
+func (v *Verifier) acceptedUntil(sent []*x509.Certificate, now time.Time, teach func(*Trust, []*x509.Certificate)) (time.Time, error) {
 	chain := make([][]byte, 0, 4)
 	for _, cert := range sent {
 		chain = append(chain, cert.Raw)
@@ -82,7 +92,7 @@ func (v *Verifier) AcceptedUntil(sent []*x509.Certificate, now time.Time) (time.
 		return time.Unix(known.until, 0), nil
 	}
 	// Refusals are not remembered, since anyone can cause them.
-	chains, err := v.Verify(sent, now)
+	chains, err := v.verify(sent, false, now, teach)
 	if err != nil {
 		return time.Time{}, err
 	}
@@ -98,7 +108,7 @@ func (v *Verifier) AcceptedUntil(sent []*x509.Certificate, now time.Time) (time.
 
 // Verify is AcceptedUntil with no memory. It returns the verified chains.
 func (v *Verifier) Verify(sent []*x509.Certificate, now time.Time) ([][]*x509.Certificate, error) {
-	return v.verify(sent, false, now)
+	return v.verify(sent, false, now, nil)
 }
 
 // IsOnlyLate reports whether a refused peer is merely past a date, its own or a
@@ -110,9 +120,9 @@ func (v *Verifier) IsOnlyLate(sent []*x509.Certificate, acceptedAt, now time.Tim
 			lastValid = cert.NotAfter
 		}
 	}
-	_, err := v.verify(sent, true, lastValid)
+	_, err := v.verify(sent, true, lastValid, nil)
 	if ReasonOf(err) == Expired {
-		_, err = v.verify(sent, true, acceptedAt)
+		_, err = v.verify(sent, true, acceptedAt, nil)
 	}
 	return err == nil
 }
@@ -129,7 +139,7 @@ func (v *Verifier) MayRefuse(sent []*x509.Certificate) bool {
 		})
 }
 
-func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.Time) ([][]*x509.Certificate, error) {
+func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.Time, teach func(*Trust, []*x509.Certificate)) ([][]*x509.Certificate, error) {
 	if len(sent) == 0 {
 		return nil, refuse(Untrusted, "no certificate")
 	}
@@ -151,8 +161,8 @@ func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.T
 	}
 	if lessons := t.lessons(chains, sent, now); len(lessons) > 0 {
 		t = t.Learn(lessons, now)
-		if v.rules.Teach != nil {
-			v.rules.Teach(v.trust, lessons)
+		if teach != nil {
+			teach(v.trust, lessons)
 		}
 	}
 	if err := t.checkRevocation(chains, sent, listRules{required: v.rules.RequireCRL, anyDate: anyListDate}, now); err != nil {

@@ -27,6 +27,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // The routes.
@@ -147,12 +148,9 @@ func checkMounts(ctx context.Context, path string) {
 	var group errgroup.Group
 	group.SetLimit(256) // far more than the cores, since some may hang
 	for _, source := range scope.Sources() {
-		group.Go(func() error {
-			source.Check(ctx, path, watch.Requested)
-			return nil
-		})
+		group.Go(func() error { return panics.Catch(func() { source.Check(ctx, path, watch.Requested) }) })
 	}
-	_ = group.Wait() // none fails
+	_ = group.Wait() // a panic has been logged
 }
 
 // awaitFirstConfig keeps an empty list from passing a readiness probe. The

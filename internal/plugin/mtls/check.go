@@ -23,6 +23,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // Rules are a module's options, as they were given.
@@ -166,7 +167,11 @@ func (c *Check) admit(state *tls.ConnectionState) (*trust.Verifier, time.Time, e
 	if err != nil {
 		return nil, time.Time{}, err
 	}
-	until, err := v.AcceptedUntil(state.PeerCertificates, time.Now())
+	var until time.Time
+	err = panics.Try(func() (err error) {
+		until, err = v.Admit(state.PeerCertificates, time.Now())
+		return err
+	})
 	if err != nil {
 		return nil, until, c.refused(err, state.PeerCertificates, state.ServerName)
 	}
@@ -197,3 +202,6 @@ func (c *Check) Close() {
 	c.retired.Store(true)
 	sweeper.wake()
 }
+
+// HasBundleInFirstPath reports whether any trusted CA came from the mount's first path.
+func (c *Check) HasBundleInFirstPath() bool { return c.handle.Source.HasBundleInFirstPath() }

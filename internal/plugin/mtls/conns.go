@@ -3,17 +3,21 @@ package mtls
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"net"
 	"net/http"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"time"
+	"unicode"
 	"weak"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // idleGrace lets the last response reach a client before its connection is closed.
@@ -143,15 +147,15 @@ func (c *conn) change(f func()) {
 	switch s := c.socket; {
 	case s == nil:
 	case c.refusal != nil:
-		go s.close()
+		panics.Go(s.close)
 	case c.lapsed && s.retire != nil:
-		go s.retire()
+		panics.Go(s.retire)
 	case c.lapsed && c.requests == 0:
 		time.AfterFunc(idleGrace, func() {
 			c.mu.Lock()
 			defer c.mu.Unlock()
 			if c.requests == 0 {
-				go s.close()
+				panics.Go(s.close)
 			}
 		})
 	}
@@ -163,6 +167,10 @@ func (c *conn) change(f func()) {
 type counter struct{ next caddyhttp.Handler }
 
 func (h *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) error {
+	if r.TLS != nil && !isASCII(r.TLS.ServerName) {
+		closeAfter(w, r)
+		return caddyhttp.Error(http.StatusMisdirectedRequest, errNonASCIIName)
+	}
 	c := connOf(r.TLS)
 	if c != nil {
 		defer c.finishRequest()
@@ -171,6 +179,14 @@ func (h *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) error {
 		}
 	}
 	return h.next.ServeHTTP(w, r)
+}
+
+// errNonASCIIName is for a name that strict_sni_host could take for another host's,
+// while the handshake did not get that host's connection policy.
+var errNonASCIIName = errors.New("the TLS server name is not ASCII")
+
+func isASCII(name string) bool {
+	return !strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
 }
 
 func (c *conn) beginRequest(w http.ResponseWriter, r *http.Request) error {

@@ -12,6 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // JoinPolicy ties the check to the connection policy that is loading its verifier.
@@ -45,7 +46,7 @@ func (c *Check) JoinPolicy() error {
 // warn adds to the mount's warnings while the config runs.
 func (c *Check) warn(warning func() string) {
 	c.config.AfterCommit(func(running context.Context) {
-		context.AfterFunc(running, c.handle.Source.AddWarning(warning))
+		context.AfterFunc(running, panics.Logged(c.handle.Source.AddWarning(warning)))
 	})
 }
 
@@ -67,7 +68,7 @@ func policyInProvisioning(server *caddyhttp.Server) (found *caddytls.ConnectionP
 // and in some releases passes verifiers no certificates.
 func (c *Check) hook(config *tls.Config, hasOthers bool) {
 	next := config.VerifyConnection
-	config.VerifyConnection = func(state tls.ConnectionState) error {
+	verify := func(state tls.ConnectionState) error {
 		if len(state.PeerCertificates) > 0 { // the mode says whether a client needs any
 			v, err := c.admitConnection(&state)
 			if err == nil && hasOthers {
@@ -81,6 +82,10 @@ func (c *Check) hook(config *tls.Config, hasOthers bool) {
 			return nil
 		}
 		return next(state)
+	}
+	// Over QUIC, nothing above this call would recover from a panic.
+	config.VerifyConnection = func(state tls.ConnectionState) error {
+		return panics.Try(func() error { return verify(state) })
 	}
 }
 

@@ -18,6 +18,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // Refusals counts refused peers. A mount's series outlive a reload.
@@ -51,7 +52,7 @@ func (c *Check) refused(err error, chain []*x509.Certificate, serverName string)
 	c.refusals(reason).Inc()
 	count := logged.Add(1)
 	if count == 1 {
-		time.AfterFunc(time.Second, func() {
+		panics.AfterFunc(time.Second, func() {
 			if rest := logged.Swap(0) - maxLines; rest > 0 {
 				scope.ActiveLogger().Warn("refused more peers than are logged", zap.Int64("count", rest))
 			}
@@ -82,7 +83,6 @@ func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 		i, known := at[alike{c.kind, c.options}]
 		if !known {
 			t, rules := c.currentOrLast().Trust(), c.currentRules()
-			rules.Teach = nil
 			v := status.PeerVerdict{Module: string(c.kind), Path: c.row.Path, Where: []string{}, Accepted: true}
 			if _, err := trust.NewVerifier(t, rules).Verify(chain, time.Now()); err != nil {
 				v.Accepted, v.Reason, v.Error = false, string(trust.ReasonOf(err)), fault.BriefError(err)

@@ -13,6 +13,7 @@ import (
 	"github.com/quic-go/quic-go/http3"
 
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // clients has the TCP connections of the followed servers, from a net.Conn to a *client.
@@ -68,7 +69,7 @@ func (s *servers) followConnections(server *caddyhttp.Server) error {
 	}
 	s.followed[server] = false
 	server.RegisterConnState(noteState)
-	return private.OnQUICConnection(server, func(q *quic.Conn) { go attachQUIC(q, nil) })
+	return private.OnQUICConnection(server, func(q *quic.Conn) { panics.Go(func() { attachQUIC(q, nil) }) })
 }
 
 // followRequests also counts its requests. Its routes must be compiled.
@@ -117,10 +118,10 @@ func (c *client) attach() {
 func attachNewClients() {
 	for _, value := range clients.Range {
 		if c := value.(*client); !c.attached.Load() && !c.asked.Swap(true) {
-			go func() {
+			panics.Go(func() {
 				defer c.asked.Store(false)
 				c.attach()
-			}()
+			})
 		}
 	}
 }

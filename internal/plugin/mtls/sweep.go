@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // maxSleep bounds the wait for a date, since timers stand still while a machine sleeps.
@@ -29,7 +31,7 @@ func (s *sweeps) wakeAt(at time.Time) {
 		return
 	}
 	if s.timer == nil {
-		s.timer = time.AfterFunc(maxSleep, s.run)
+		s.timer = panics.AfterFunc(maxSleep, s.run)
 	}
 	s.due = at
 	s.timer.Reset(min(time.Until(at), maxSleep))
@@ -112,15 +114,19 @@ func (c *conn) openHolds(successors *successors) []*hold {
 func (h *hold) verify() time.Time {
 	c, now := h.conn, time.Now()
 	h.verifier = h.check.currentOrLast()
-	until, err := h.verifier.AcceptedUntil(c.chain, now)
-	h.until = until
-	switch {
-	case err == nil:
-		h.acceptedAt = now
-	case !h.strict && h.verifier.IsOnlyLate(c.chain, h.acceptedAt, now):
-		c.lapse()
-	default:
-		c.end(h.check.refused(err, c.chain, c.serverName))
+	refusal := panics.Try(func() (err error) {
+		h.until, err = h.verifier.AcceptedUntil(c.chain, now)
+		switch {
+		case err == nil:
+			h.acceptedAt = now
+		case !h.strict && h.verifier.IsOnlyLate(c.chain, h.acceptedAt, now):
+			c.lapse()
+			return nil
+		}
+		return err
+	})
+	if refusal != nil {
+		c.end(h.check.refused(refusal, c.chain, c.serverName))
 	}
-	return until
+	return h.until
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // linger is how long HTTP/2 may take to notice that its last stream has ended.
@@ -74,7 +75,7 @@ func (s *Switch) change(apply func()) {
 		s.current = nil
 		old.inFlight.Add(1)
 		old.retired.Store(true)
-		go old.release() // closing a connection writes to it
+		panics.Go(old.release) // closing a connection writes to it
 	}
 }
 
@@ -110,7 +111,7 @@ func (g *generation) release() {
 		return
 	}
 	g.pool.CloseIdleConnections()
-	time.AfterFunc(linger, func() {
+	panics.AfterFunc(linger, func() {
 		if g.pool.CloseIdleConnections(); g.inFlight.Load() == 0 {
 			g.cleanup.Do(func() { _ = g.pool.Cleanup() }) // there is nobody to tell
 		}

@@ -21,6 +21,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // An Upstream is a transport whose credentials follow mounts.
@@ -139,7 +140,7 @@ func (u *Upstream) followQUIC(h3 *http3.Transport) {
 	h3.Dial = func(ctx context.Context, address string, tlsConfig *tls.Config, config *quic.Config) (*quic.Conn, error) {
 		q, err := dial(ctx, address, tlsConfig, config)
 		if err == nil {
-			go attachQUIC(q, u.retire())
+			panics.Go(func() { attachQUIC(q, u.retire()) })
 		}
 		return q, err
 	}

@@ -9,6 +9,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
+
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // A maintenanceGuard keeps CertMagic's maintenance away from a half-built TLS app.
@@ -103,6 +105,6 @@ func ActiveCache() (c *Cache) {
 // config, and puts its callback back if the load fails.
 func GuardLoad(ctx context.Context) {
 	if ActiveCache() != nil {
-		context.AfterFunc(ctx, GuardMaintenance)
+		context.AfterFunc(ctx, panics.Logged(GuardMaintenance))
 	}
 }

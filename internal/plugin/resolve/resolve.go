@@ -38,13 +38,13 @@ func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 		o.Names[i] = policy.Normal(name)
 	}
 	slices.Sort(o.Names)
+	o.Glob = !o.Literal && mount.IsGlob(o.Path)
 	if err := errors.Join(Validate(o), timing(&o.Timing)); err != nil {
 		return o, fmt.Errorf("%s: %w", o.Path, err)
 	}
 	if (o.Bootstrap || o.Persist) && len(o.Names)+len(o.Hosts) == 0 {
 		return o, fmt.Errorf("%s: bootstrap and persist need names, or a site with hosts", o.Path)
 	}
-	o.Glob = mount.IsGlob(o.Path)
 	if o.Glob {
 		o.RemoveAfter = cmp.Or(o.RemoveAfter, defaultRemoveAfter)
 	} else {
@@ -61,20 +61,23 @@ func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 	return o, nil
 }
 
-// Validate checks the options of a pair against each other.
+// Validate checks the options of a pair against each other. It reads no file.
 func Validate(o mount.PairOptions) error {
 	for _, reason := range o.Allow {
 		if err := reason.CheckAllowable(); err != nil {
 			return err
 		}
 	}
+	isGlob := o.Glob || !o.Literal && mount.IsSurelyGlob(o.Path)
 	switch {
-	case (o.Bootstrap || o.Persist) && mount.IsGlob(o.Path):
+	case isGlob && (o.Bootstrap || o.Persist):
 		return errors.New("bootstrap and persist do not apply to a glob")
 	case slices.Contains(o.Names, ""):
 		return errors.New("names holds an empty name")
 	case o.RemoveAfter < 0:
 		return errors.New("remove_after must be positive")
+	case o.Literal:
+		return nil
 	}
 	return mount.ValidateGlob(o.Path)
 }
@@ -91,7 +94,7 @@ func Trust(o mount.TrustOptions) (mount.TrustOptions, error) {
 		}
 	}
 	for _, path := range append([]string{o.Path}, o.MorePaths...) {
-		if mount.IsGlob(path) {
+		if !o.Literal && mount.IsGlob(path) {
 			return o, fmt.Errorf("%s: a trust mount cannot be a glob", path)
 		}
 	}

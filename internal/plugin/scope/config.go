@@ -20,6 +20,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // mounts holds the running mounts of the process.
@@ -114,11 +115,11 @@ func (c *Config) Handle(_ context.Context, event caddy.Event) error {
 		return nil
 	}
 	// A load can still fail after "started", and Caddy has no later signal.
-	go func() {
+	panics.Go(func() {
 		for CommitActiveConfig() != c && store.Sleep(c.Running, time.Millisecond) {
 			continue
 		}
-	}()
+	})
 	return nil
 }
 
@@ -136,7 +137,7 @@ func CommitActiveConfig() *Config {
 		mounts.Commit(nil)
 	} else {
 		for _, f := range c.onCommit {
-			f()
+			_ = panics.Catch(f)
 		}
 		c.onCommit = nil
 		mounts.Commit(c.Scope)
@@ -173,7 +174,7 @@ func (c *Config) OnCommit(f func()) {
 func (c *Config) AfterCommit(work func(context.Context)) {
 	c.work.Go(func() {
 		if c.awaitCommit() {
-			work(c.Running)
+			_ = panics.Catch(func() { work(c.Running) })
 		}
 	})
 }

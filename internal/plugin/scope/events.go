@@ -7,6 +7,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // maxQueuedEvents admits a change of every directory of the largest glob.
@@ -59,7 +60,7 @@ func drainOutbox() {
 			ActiveLogger().Warn("events were dropped, because a handler is too slow")
 		}
 		for _, event := range batch {
-			event.send()
+			_ = panics.Catch(event.send) // a handler is another module
 		}
 	}
 }

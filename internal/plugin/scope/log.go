@@ -6,6 +6,8 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // logName gives all modules the one logger, "certmount".
@@ -103,4 +105,10 @@ func headline(change status.Change) (zapcore.Level, string) {
 	default:
 		return zap.ErrorLevel, "rejected; keeping the last good"
 	}
+}
+
+func init() {
+	panics.SetLogger(func(err error, stack []byte) {
+		ActiveLogger().Error("recovered from a panic", zap.String("error", fault.BriefError(err)), zap.ByteString("stack", stack))
+	})
 }

@@ -29,6 +29,8 @@ const (
 	NameConflict Reason = "name_conflict"
 	OlderCRL     Reason = "older_crl"
 	CacheLocked  Reason = "cache_locked"
+	// InternalError is a panic in the work for a mount.
+	InternalError Reason = "internal_error"
 )
 
 // Reasons for which a usable pair does not work.

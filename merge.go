@@ -1,0 +1,78 @@
+package certmount
+
+import (
+	"encoding/json"
+	"slices"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
+)
+
+// diskTimeout bounds a look at the disk while a config loads, since a volume may hang.
+const diskTimeout = time.Second
+
+// merged returns the mounts to open. It adds the hosts and tags of each merged entry to
+// the first entry of its kind.
+func (l Loader) merged() (mounts []*Mount) {
+	first := make(map[string]*Mount)
+	severalPairs := make(map[string]bool) // by path
+	for i := range l {
+		m := &l[i]
+		if m.Merge == "" {
+			mounts = append(mounts, m)
+			continue
+		}
+		if _, known := severalPairs[m.Path]; !known && m.hostsMayPickPair() {
+			severalPairs[m.Path] = holdsSeveralPairs(m.Path)
+		}
+		kind := *m
+		kind.Tags = nil
+		if !m.hostsMayPickPair() || !severalPairs[m.Path] {
+			kind.Hosts = nil
+		}
+		options := kind.optionsJSON()
+		if into := first[options]; into != nil {
+			into.Hosts, into.Tags = append(into.Hosts, m.Hosts...), append(into.Tags, m.Tags...)
+		} else {
+			first[options], mounts = m, append(mounts, m)
+		}
+	}
+	for _, m := range first {
+		slices.Sort(m.Tags)
+		m.Tags = slices.Compact(m.Tags)
+	}
+	return mounts
+}
+
+// hostsMayPickPair reports whether no other option says which pair of a directory is meant.
+func (m Mount) hostsMayPickPair() bool {
+	return len(m.Names) == 0 && m.Certificate == "" && m.Key == ""
+}
+
+func holdsSeveralPairs(path string) bool {
+	if resolve.Path(&path) != nil {
+		return false // the mount reports the error
+	}
+	several, answered := inTime(func() bool { return layout.HasSeveralPairs(path) })
+	return several || !answered // mounts that stay apart work either way
+}
+
+// inTime returns the result of a look at the disk, unless that takes over diskTimeout.
+func inTime[T any](look func() T) (result T, answered bool) {
+	answer := make(chan T, 1)
+	panics.Go(func() { answer <- look() })
+	select {
+	case result = <-answer:
+		return result, true
+	case <-time.After(diskTimeout):
+		return result, false
+	}
+}
+
+// optionsJSON is equal for mounts with equal options.
+func (m Mount) optionsJSON() string {
+	text, _ := json.Marshal(m) // plain data always encodes
+	return string(text)
+}
