@@ -19,7 +19,7 @@ VERSION := $(shell sed -n 's/^const release = "\(.*\)"/\1/p' internal/plugin/adm
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: help build binaries notes image push demo test-unit test interop lint alerts fuzz soak bench e2e
+.PHONY: help build binaries notes image push demo test-unit test test-all cover chaos interop lint alerts fuzz soak bench e2e
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -54,14 +54,18 @@ test-unit: ## Run the unit tests, which build no Caddy and take seconds
 
 # Go's test cache cannot see the Caddy that caddytest builds, hence -count.
 ifndef CADDY_VERSION
-test: ## Run all tests with the race detector; CADDY_VERSION picks another release
+test: ## Run all but the heavy tests, in about two minutes; CADDY_VERSION picks another release
+	go test -short ./...
+	cd caddytest && go test -short -count 1 -parallel 8 ./...
+
+test-all: ## Run all tests, with the race detector; CADDY_VERSION picks another release
 	go test -race ./...
-	cd caddytest && go test -race -count 1 -parallel 4 -timeout 40m ./...
+	cd caddytest && go test -race -count 1 -parallel 4 -timeout 60m ./...
 else
 # Another release is tried in a copy, where it alone decides the versions of
 # what it shares with the plugin. The benchmarks' certwatcher is left out, since
 # controller-runtime needs a newer cel-go than older releases compile with.
-test:
+test test-all:
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
 	tar -c --exclude=./.git --exclude=./caddy --exclude=./dist --exclude=./caddytest/cmd/certwatcher . | tar -x -C "$$copy" && cd "$$copy" && \
 	for dir in . caddytest; do ( \
@@ -71,8 +75,22 @@ test:
 	) || exit; done && \
 	go work use && \
 	test "$$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2)" = $(CADDY_VERSION) && \
-	MAKEFLAGS= CADDY_VERSION= $(MAKE) test
+	MAKEFLAGS= CADDY_VERSION= $(MAKE) $@
 endif
+
+PRODUCT = $(shell go list ./... | grep -v -e /examples/ -e /internal/test | paste -sd ,)
+
+cover: ## Measure what the unit and process tests together cover; the report is dist/cover.html
+	rm -rf dist/cover && mkdir -p -m 777 dist/cover
+	go test -count 1 -coverpkg '$(PRODUCT)' ./... -args -test.gocoverdir='$(CURDIR)/dist/cover' > /dev/null
+	cd caddytest && go test -count 1 -parallel 6 -timeout 30m . -cover-dir '$(CURDIR)/dist/cover' -cover-packages '$(PRODUCT)'
+	go tool covdata textfmt -i dist/cover -pkg '$(PRODUCT)' -o dist/cover.out
+	go tool cover -html dist/cover.out -o dist/cover.html
+	go tool covdata percent -i dist/cover -pkg '$(PRODUCT)'
+	go tool cover -func dist/cover.out | tail -n 1
+
+chaos: ## Run the test of reloads, stops and failing storage for SOAK_TIME, from SEED
+	cd caddytest && go test -race -v -timeout 0 -run '^TestChaos$$' . -chaos $(SOAK_TIME) -seed $(SEED)
 
 interop: ## Drive certbot, lego, easy-rsa, keytool, Chromium, Prometheus and caddy-l4 against Caddy
 	cd caddytest && go test -tags interop -count 1 -timeout 40m ./interop

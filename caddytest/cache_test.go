@@ -57,6 +57,7 @@ func TestFailedLoadChangesNothing(t *testing.T) {
 }
 
 func TestLoadsRaceRotationsAndRollbacks(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	v, a := issued(t)
 	c := Start(t, app(v.dir))

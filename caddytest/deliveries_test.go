@@ -127,6 +127,7 @@ func (b *batch) run(steps []batchStep) map[string]int {
 }
 
 func TestGreenMeansThatClientsConnect(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	var (
 		mu     sync.Mutex

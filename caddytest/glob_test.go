@@ -24,6 +24,7 @@ func refused(c *Caddy, name string) bool {
 }
 
 func TestThousandTenants(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	dir, certs := t.TempDir(), make(map[int]*pki.Cert)
 	for i := range 1000 {

@@ -43,6 +43,7 @@ func (f *mixedFleet) hang() {
 func isUnreadable(s Status) bool { return s.Reason == "unreadable" }
 
 func TestHungTenantsDelayNoOther(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	for name, test := range map[string]struct {
 		hung    int
@@ -70,6 +71,7 @@ func TestHungTenantsDelayNoOther(t *testing.T) {
 
 // It is not parallel, since a volume that caches nothing keeps the cores busy.
 func TestHundredsOfHungTenantsTakeFewThreads(t *testing.T) {
+	heavy(t)
 	const hung = 400
 	f := startMixedFleet(t, hung, true)
 	threads := func() int { return number(`Threads:\s+(\d+)`, f.proc("status")[0]) }

@@ -13,6 +13,14 @@ import (
 
 func TestMain(m *testing.M) { Main(m) }
 
+// heavy leaves a test that takes many seconds to make test-all.
+func heavy(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("a heavy test; make test-all runs it")
+	}
+}
+
 // eventsOnly takes polls out of a test: what it then sees came by an event.
 const eventsOnly = "poll_interval 1h"
 

@@ -16,6 +16,7 @@ import (
 )
 
 func TestThousandRotationsUnderHandshakes(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	v, _ := issued(t)
 	c := Start(t, app(v.dir, eventsOnly))

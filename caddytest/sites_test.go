@@ -188,6 +188,7 @@ func TestFixedMountIsTheDefaultBesideAGlob(t *testing.T) {
 }
 
 func TestReloadsLoseNoHandshake(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	dir := t.TempDir()
 	Issuer.Leaf().Secret().Publish(dir + "/a")
@@ -212,6 +213,7 @@ func TestReloadsLoseNoHandshake(t *testing.T) {
 //
 // It is not parallel, since under the race detector it needs both cores.
 func TestTenantsDoNotFillTheCache(t *testing.T) {
+	heavy(t)
 	dir, key := t.TempDir(), pki.Key(Issuer.Leaf().Key)
 	var certs []*pki.Cert
 	growTo := func(size int) {

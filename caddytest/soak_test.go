@@ -185,6 +185,7 @@ func (s *soak) rest() {
 }
 
 func TestSoak(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	s := &soak{t: t, random: rand.New(rand.NewPCG(*soakSeed, 0)), fleet: t.TempDir(), tenants: make(map[int]*pki.Cert), guest: pki.NewCA("guest")}
 	s.pair, s.served = issued(t)

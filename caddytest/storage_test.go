@@ -118,6 +118,7 @@ func TestValidateAndFailedLoadsStoreNothing(t *testing.T) {
 }
 
 func TestKilledWhileRotatingItComesUpOnABrokenMount(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	v, cert := issued(t)
 	config, random := app(v.dir, "persist", "names "+pki.Name), rand.New(rand.NewPCG(1, 0))
@@ -167,6 +168,7 @@ func TestKilledWhileRotatingItComesUpOnABrokenMount(t *testing.T) {
 }
 
 func TestFaultyStorageDelaysNoSwap(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	for fault, cause := range map[string]string{"read-only": "read-only file system", "full": "no space left", "hanging": "deadline exceeded"} {
 		t.Run(fault, func(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 )
 
 func TestListThatHangsDelaysNoChangeOfCAs(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	removed, added, revoked := pki.NewCA("removed"), pki.NewCA("added"), Root.Leaf()
 	cas, lists := newVolume(t, trust(Root, removed)), newFUSEVolume(t)

@@ -27,9 +27,9 @@ jobs:
           cache-dependency-path: "**/go.sum"
       - name: Test
         if: github.event_name != 'schedule'
-        run: make test
+        run: make test-all
       - name: Test on Caddy's latest release
         if: github.event_name == 'schedule'
         run: |
           latest=$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2@latest)
-          make test CADDY_VERSION="$latest"
+          make test-all CADDY_VERSION="$latest"
