@@ -56,7 +56,7 @@ func TestChaos(t *testing.T) {
 
 	steps := 140
 	if testing.Short() {
-		steps = 30
+		steps = 40
 	}
 	for end := time.Now().Add(*chaosTime); ; {
 		c.cycle(steps)

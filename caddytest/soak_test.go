@@ -16,7 +16,7 @@ import (
 
 var (
 	soakTime = flag.Duration("soak", 5*time.Second, "how long TestSoak runs")
-	soakSeed = flag.Uint64("seed", 1, "the seed of TestSoak")
+	soakSeed = flag.Uint64("seed", 1, "the seed of TestSoak and TestChaos")
 )
 
 // A soak is one Caddy with every kind of mount, and what it should be serving.
