@@ -1,6 +1,7 @@
 package caddytest
 
 import (
+	"encoding/json"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -23,7 +24,19 @@ func etc(t *testing.T, c *Caddy) (app, shop *pki.Cert, localize func(text string
 	trust(Root).With("crl.pem", Root.CRL(1)).Publish(dir + "/easy-rsa/pki")
 	pki.Files{"a.pem": pki.Bundle(Root), "a.crl": Root.CRL(1)}.Publish(dir + "/partners")
 	b := newBackend(t).serve(Root.Leaf(pki.Names("127.0.0.1", "spiffe://prod.example.com/ns/db/sa/api")), Root)
-	return app, shop, strings.NewReplacer("/etc/", dir+"/", "https://backend:8443", b.URL, "localhost:8080", echoBackend(t), `":8443"`, `"`+c.Addr+`"`, "{\n\tauto_https off\n}\n", "").Replace
+	local := strings.NewReplacer("/etc/", dir+"/", "https://backend:8443", b.URL, "localhost:8080", echoBackend(t), `":8443"`, `"`+c.Addr+`"`)
+	return app, shop, func(text string) string { return moveGlobals(c, local.Replace(text)) }
+}
+
+// moveGlobals adds a Caddyfile's global options to those of the harness, and returns its sites.
+func moveGlobals(c *Caddy, caddyfile string) string {
+	rest, hasGlobals := strings.CutPrefix(caddyfile, "{\n")
+	if !hasGlobals || json.Valid([]byte(caddyfile)) {
+		return caddyfile
+	}
+	globals, sites, _ := strings.Cut(rest, "\n}\n")
+	c.Globals += "\n" + globals
+	return sites
 }
 
 func read(path string) string { return string(pki.Must(os.ReadFile(path))) }
