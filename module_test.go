@@ -27,7 +27,8 @@ func TestCaddyfile(t *testing.T) {
 			`"certificate":"c","key":"k","password_file":"p","names":["a","b"],"allow":["expired","lost_name"],` + timingJSON + `,"hosts":["h"],"tags":["t","certmount:0"],"bootstrap":true,"persist":true}]`,
 		"tls_mount /m/* {\nremove_after 1s\nexclusive_names\n}":                 `"tags":["certmount:0"],"remove_after":1000000000,"exclusive_names":true}]`,
 		"respond hi\ntls_mount /rsa\ntls_mount /ec":                             `"handler":"static_response"},{"handler":"tls_mount","tags":["certmount:0","certmount:1"]}]`,
-		"tls_mount /m\n}\nb.test {\ntls_mount /m":                               `"load_mounts":[{"path":"/m","hosts":["app.test","b.test"],"tags":["certmount:0"]}]`,
+		"tls_mount /m\n}\nb.test {\ntls_mount /m":                               `"load_mounts":[{"path":"/m","hosts":["app.test"],"tags":["certmount:0"],"merge":"certmount:0"},{"path":"/m","hosts":["b.test"],"tags":["certmount:1"],"merge":"certmount:0"}]`,
+		"tls_mount /m/*.a.test.crt /m/*.a.test.key":                             `{"path":"/m/*.a.test.crt","literal":true,"key":"/m/*.a.test.key",`,
 		"}\nhttp://a.test, https://b.test {\ntls_mount /m/*":                    `"hosts":["b.test"]`,
 		"tls_mount /m {\ntrust /ca {\nbundle b\n}\nkey k\n}":                    `"key":"k","trust":{"path":"/ca","bundle":"b"}`,
 		"tls_mount /m {\ntrust {\nsystem_roots\n}\n}":                           `"trust":{"system_roots":true}`,
@@ -36,7 +37,8 @@ func TestCaddyfile(t *testing.T) {
 		"redir /a /b\ntls_mount_ready /ready":                                   `"routes":[{"handle":[{"handler":"tls_mount_ready"}],"match":[{"path":["/ready"]}]}`,
 
 		"tls_mount_verify /ca":                                              `"handle":[{"handler":"tls_mount_verify","path":"/ca"}]}`,
-		"tls_mount_verify /admin/* /ca":                                     `{"handler":"tls_mount_verify","path":"/ca"}],"match":[{"path":["/admin/*"]}]`,
+		"tls_mount_verify /admin/* /ca":                                     `{"first_argument":"/admin/*","handler":"tls_mount_verify","path":"/ca"}],"match":[{"path":["/admin/*"]}]`,
+		"tls_mount_verify /a /b":                                            `"handle":[{"first_argument":"/a","handler":"tls_mount_verify","more_paths":["/b"],"path":"/a"}]}`,
 		"respond hi\ntls_mount_verify * /ca {\nbundle b\ncrl c\n}":          `"handle":[{"bundle":"b","crl":"c","handler":"tls_mount_verify","path":"/ca"},{"body":"hi"`,
 		"tls {\nclient_auth {\nverifier mount /ca {\n" + timing + "}\n}\n}": `"verifiers":[{"path":"/ca",` + timingJSON + `,"verifier":"mount"}]`,
 

@@ -86,9 +86,10 @@ func TestMovingIsOneWordForEachUse(t *testing.T) {
 func TestTrustMountTakesSeveralPaths(t *testing.T) {
 	t.Parallel()
 	for name, directive := range map[string]string{
-		"verifier":         clientAuth("verifier mount %s %s"),
-		"verifier's block": clientAuth("verifier mount {\npem_file %s\npem_file %s\n}"),
-		"handler":          clientAuth("mode request") + "\ntls_mount_verify * %s %s",
+		"verifier":               clientAuth("verifier mount %s %s"),
+		"verifier's block":       clientAuth("verifier mount {\npem_file %s\npem_file %s\n}"),
+		"handler":                clientAuth("mode request") + "\ntls_mount_verify %s %s",
+		"handler with a matcher": clientAuth("mode request") + "\ntls_mount_verify * %s %s",
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -131,14 +132,10 @@ func TestIdentityTakesACertificateAndAKey(t *testing.T) {
 
 func TestMistakesOfAMoveSayWhatToWrite(t *testing.T) {
 	t.Parallel()
-	cas := published(t, trust(Root))
 	for name, test := range map[string]struct{ directive, want string }{
 		"client_auth": {mount("/etc/tls", "client_auth {\nmode require\n}"), "tls { client_auth ... }"},
 		"protocols":   {mount("/etc/tls", "protocols tls1.3"), "tls { protocols ... }"},
 		"on_demand":   {mount("/etc/tls", "on_demand"), "tls { on_demand ... }"},
-		// Caddy would take the first for a matcher, and so verify no request.
-		"a directory as a matcher": {"tls_mount_verify " + cas + " /etc/ca", "tls_mount_verify * " + cas},
-		"a bundle as a matcher":    {"tls_mount_verify " + cas + "/ca.crt /etc/ca", "tls_mount_verify * " + cas},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c := New(t)

@@ -81,7 +81,8 @@ func TestEachRouteHasItsOwnPeers(t *testing.T) {
 	v, _ := issued(t)
 	cas := newVolume(t, trust(Root))
 	c := Start(t, site(pki.Name, mount(v.dir), "respond ok", clientAuth(block("verifier mount", cas.dir)),
-		block("tls_mount_verify /admin", cas.dir, "peers admin.test"), block("tls_mount_verify /api", cas.dir, "peers api.test")))
+		"@admin path /admin", block("tls_mount_verify @admin", cas.dir, "peers admin.test"),
+		"@api path /api", block("tls_mount_verify @api", cas.dir, "peers api.test")))
 	client := NewClient(c.Addr, TLS(pki.Name, Issuer.Leaf(pki.Names("api.test"))), true)
 	_, err := client.Fetch("/api")
 	must(t, err)

@@ -55,6 +55,9 @@ type Caddy struct {
 	Env     []string
 	// Wrap may change the command before it runs.
 	Wrap func(*exec.Cmd)
+	// ProvokedPanic is the value of a panic that the test causes on purpose. The
+	// plugin's log lines that it has recovered from that panic do not fail the test.
+	ProvokedPanic string
 	// Escapes counts its tries to reach another host, such as an ACME CA.
 	Escapes atomic.Int32
 
@@ -74,7 +77,7 @@ func New(t testing.TB) *Caddy {
 	t.Cleanup(func() {
 		c.Kill()
 		deadEnd.Close()
-		log := withoutCaddysOwnRace(c.Log())
+		log := c.withoutProvokedPanic(withoutCaddysOwnRace(c.Log()))
 		start := max(0, len(log)-6000)
 		if crash := regexp.MustCompile(`DATA RACE|panic`).FindStringIndex(log); crash != nil {
 			start = crash[0]
@@ -85,6 +88,20 @@ func New(t testing.TB) *Caddy {
 		}
 	})
 	return c
+}
+
+// recoveredMessage is in the line that the plugin logs for a panic.
+const recoveredMessage = `"msg":"recovered from a panic"`
+
+// withoutProvokedPanic drops the lines that report the recovery from ProvokedPanic.
+func (c *Caddy) withoutProvokedPanic(log string) string {
+	if c.ProvokedPanic == "" {
+		return log
+	}
+	for _, line := range c.Logged(recoveredMessage, c.ProvokedPanic) {
+		log = strings.Replace(log, line, "", 1)
+	}
+	return log
 }
 
 var raceReport = regexp.MustCompile(`(?s)WARNING: DATA RACE\n.*?\n==================`)
