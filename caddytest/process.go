@@ -56,7 +56,7 @@ type Caddy struct {
 	// Wrap may change the command before it runs.
 	Wrap func(*exec.Cmd)
 	// ProvokedPanic is the value of a panic that the test causes on purpose. The
-	// plugin's log lines that it has recovered from that panic do not fail the test.
+	// plugin's log lines about its recovery from that panic do not fail the test.
 	ProvokedPanic string
 	// Escapes counts its tries to reach another host, such as an ACME CA.
 	Escapes atomic.Int32
@@ -93,13 +93,18 @@ func New(t testing.TB) *Caddy {
 // recoveredMessage is in the line that the plugin logs for a panic.
 const recoveredMessage = `"msg":"recovered from a panic"`
 
-// withoutProvokedPanic drops the lines that report the recovery from ProvokedPanic.
+// withoutProvokedPanic drops the lines that report the recovery from ProvokedPanic,
+// and its text where the plugin gives it as the cause of a fault or a warning.
 func (c *Caddy) withoutProvokedPanic(log string) string {
 	if c.ProvokedPanic == "" {
 		return log
 	}
 	for _, line := range c.Logged(recoveredMessage, c.ProvokedPanic) {
 		log = strings.Replace(log, line, "", 1)
+	}
+	cause := "panic: " + c.ProvokedPanic
+	for _, line := range c.Logged(cause) {
+		log = strings.Replace(log, line, strings.ReplaceAll(line, cause, c.ProvokedPanic), 1)
 	}
 	return log
 }

@@ -48,6 +48,7 @@ func TestPanicInStorageIsAFaultOfTheMount(t *testing.T) {
 			cert = v.rotate()
 			c.AwaitServed(cert)
 			awaitRemembered(c, cert)
+			c.AwaitState(v.dir, "current", "")
 		})
 	}
 }

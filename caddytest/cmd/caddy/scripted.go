@@ -18,12 +18,14 @@ func init() { caddy.RegisterModule(scriptedStorage{}) }
 // to do. It waits for the answer for as long as that takes, whatever its context says.
 //
 //	200  Make the call.
-//	202  Make the call, but only once its context has ended.
+//	202  Make the call, but only once the config has ended.
 //	404  Return fs.ErrNotExist. A load also returns empty bytes that are not nil.
 //	500  Panic.
 type scriptedStorage struct {
 	certmagic.Storage `json:"-"`
 	URL               string `json:"url"`
+
+	configEnded <-chan struct{}
 }
 
 func (scriptedStorage) CaddyModule() caddy.ModuleInfo {
@@ -37,12 +39,17 @@ func (s *scriptedStorage) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	return nil
 }
 
+func (s *scriptedStorage) Provision(ctx caddy.Context) error {
+	s.configEnded = ctx.Done()
+	return nil
+}
+
 func (s *scriptedStorage) CertMagicStorage() (certmagic.Storage, error) {
 	s.Storage = caddy.DefaultStorage
 	return s, nil
 }
 
-func (s *scriptedStorage) ask(ctx context.Context, action, key string) error {
+func (s *scriptedStorage) ask(action, key string) error {
 	if !strings.HasPrefix(key, "certmount") {
 		return nil
 	}
@@ -54,7 +61,7 @@ func (s *scriptedStorage) ask(ctx context.Context, action, key string) error {
 	defer resp.Body.Close()
 	switch resp.StatusCode {
 	case http.StatusAccepted:
-		<-ctx.Done()
+		<-s.configEnded
 	case http.StatusNotFound:
 		return fs.ErrNotExist
 	case http.StatusInternalServerError:
@@ -64,32 +71,35 @@ func (s *scriptedStorage) ask(ctx context.Context, action, key string) error {
 }
 
 func (s *scriptedStorage) Load(ctx context.Context, key string) ([]byte, error) {
-	if err := s.ask(ctx, "load", key); err != nil {
+	if err := s.ask("load", key); err != nil {
 		return []byte{}, err
 	}
 	return s.Storage.Load(ctx, key)
 }
 
 func (s *scriptedStorage) Store(ctx context.Context, key string, value []byte) error {
-	if err := s.ask(ctx, "store", key); err != nil {
+	if err := s.ask("store", key); err != nil {
 		return err
 	}
 	return s.Storage.Store(ctx, key, value)
 }
 
 func (s *scriptedStorage) Lock(ctx context.Context, name string) error {
-	if err := s.ask(ctx, "lock", name); err != nil {
+	if err := s.ask("lock", name); err != nil {
 		return err
 	}
 	return s.Storage.Lock(context.WithoutCancel(ctx), name)
 }
 
 func (s *scriptedStorage) Unlock(ctx context.Context, name string) error {
-	if err := s.ask(ctx, "unlock", name); err != nil {
+	if err := s.ask("unlock", name); err != nil {
 		return err
 	}
 	return s.Storage.Unlock(ctx, name)
 }
 
-// Interface guard
-var _ caddy.StorageConverter = (*scriptedStorage)(nil)
+// Interface guards
+var (
+	_ caddy.Provisioner      = (*scriptedStorage)(nil)
+	_ caddy.StorageConverter = (*scriptedStorage)(nil)
+)
