@@ -65,6 +65,7 @@ func TestStopWhileALockIsGrantedLate(t *testing.T) {
 
 // A read of a dead network volume holds a thread for good, so it must not be repeated.
 func TestHangingReadIsNotRepeated(t *testing.T) {
+	heavy(t)
 	t.Parallel()
 	v, cert := issued(t)
 	cas := newVolume(t, trust(Root).With("ca.crl", Root.List(1)))

@@ -18,7 +18,7 @@ func init() { caddy.RegisterModule(scriptedStorage{}) }
 // to do. It waits for the answer for as long as that takes, whatever its context says.
 //
 //	200  Make the call.
-//	202  Make the call, but only once the config has ended.
+//	202  Make the call, but only once its context or the config has ended.
 //	404  Return fs.ErrNotExist. A load also returns empty bytes that are not nil.
 //	500  Panic.
 type scriptedStorage struct {
@@ -49,7 +49,7 @@ func (s *scriptedStorage) CertMagicStorage() (certmagic.Storage, error) {
 	return s, nil
 }
 
-func (s *scriptedStorage) ask(action, key string) error {
+func (s *scriptedStorage) ask(ctx context.Context, action, key string) error {
 	if !strings.HasPrefix(key, "certmount") {
 		return nil
 	}
@@ -61,7 +61,10 @@ func (s *scriptedStorage) ask(action, key string) error {
 	defer resp.Body.Close()
 	switch resp.StatusCode {
 	case http.StatusAccepted:
-		<-s.configEnded
+		select {
+		case <-ctx.Done():
+		case <-s.configEnded:
+		}
 	case http.StatusNotFound:
 		return fs.ErrNotExist
 	case http.StatusInternalServerError:
@@ -71,28 +74,28 @@ func (s *scriptedStorage) ask(action, key string) error {
 }
 
 func (s *scriptedStorage) Load(ctx context.Context, key string) ([]byte, error) {
-	if err := s.ask("load", key); err != nil {
+	if err := s.ask(ctx, "load", key); err != nil {
 		return []byte{}, err
 	}
 	return s.Storage.Load(ctx, key)
 }
 
 func (s *scriptedStorage) Store(ctx context.Context, key string, value []byte) error {
-	if err := s.ask("store", key); err != nil {
+	if err := s.ask(ctx, "store", key); err != nil {
 		return err
 	}
 	return s.Storage.Store(ctx, key, value)
 }
 
 func (s *scriptedStorage) Lock(ctx context.Context, name string) error {
-	if err := s.ask("lock", name); err != nil {
+	if err := s.ask(ctx, "lock", name); err != nil {
 		return err
 	}
 	return s.Storage.Lock(context.WithoutCancel(ctx), name)
 }
 
 func (s *scriptedStorage) Unlock(ctx context.Context, name string) error {
-	if err := s.ask("unlock", name); err != nil {
+	if err := s.ask(ctx, "unlock", name); err != nil {
 		return err
 	}
 	return s.Storage.Unlock(ctx, name)
