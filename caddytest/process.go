@@ -15,6 +15,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -28,6 +29,8 @@ import (
 // patience bounds every wait. It is no measure of speed.
 var patience = 2 * time.Minute
 
+const mainPackage = "github.com/certmount/caddy-certmount/caddytest/cmd/caddy"
+
 var binary string
 
 // Main builds Caddy once, with the race detector if the tests have it, and runs them.
@@ -37,7 +40,8 @@ func Main(m *testing.M) {
 	defer os.RemoveAll(dir)
 	pki.Check(os.Chmod(dir, 0o755)) // one test runs it as another user
 	binary = filepath.Join(dir, "caddy")
-	build := exec.Command("go", "build", fmt.Sprint("-race=", race), "-o", binary, "github.com/certmount/caddy-certmount/caddytest/cmd/caddy")
+	flag.Parse()
+	build := exec.Command("go", slices.Concat([]string{"build", fmt.Sprint("-race=", race), "-o", binary}, coverFlags(), []string{mainPackage})...)
 	build.Stderr = os.Stderr
 	pki.Check(build.Run())
 	m.Run()
@@ -168,6 +172,9 @@ func (c *Caddy) Command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd.Env = append([]string{
 		"HOME=" + c.Dir, "XDG_CONFIG_HOME=" + c.Dir, "XDG_DATA_HOME=" + c.Data, "CADDY_ADMIN=" + c.Admin, "PORT=" + c.Port,
 	}, c.Env...)
+	if *coverDir != "" {
+		cmd.Env = append(cmd.Env, "GOCOVERDIR="+*coverDir)
+	}
 	if c.Wrap != nil {
 		c.Wrap(cmd)
 	}
@@ -256,7 +263,12 @@ func (c *Caddy) Ended() bool {
 }
 
 // Kill ends the process with SIGKILL.
-func (c *Caddy) Kill() { c.signal(syscall.SIGKILL) }
+func (c *Caddy) Kill() {
+	if *coverDir != "" {
+		c.signal(syscall.SIGUSR2) // it exits as abruptly, but writes its counters
+	}
+	c.signal(syscall.SIGKILL)
+}
 
 // Stop ends the process with SIGTERM.
 func (c *Caddy) Stop() { c.signal(syscall.SIGTERM) }
