@@ -9,6 +9,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 )
@@ -17,7 +18,8 @@ const mountDirective = "tls_mount"
 
 // adapterState is what the sites of one Caddyfile share.
 type adapterState struct {
-	// first has the first entry with each set of options, and entries counts them all.
+	// first has the first entry with each set of options. Caddy encodes the entries last,
+	// so they can still be changed. entries counts them all.
 	first    map[string]Loader
 	entries  int
 	lastSite *caddyfile.Token // its first tls_mount
@@ -62,12 +64,21 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 			return nil, err
 		}
 		options := m.optionsJSON()
-		if first := state.first[options]; first != nil && slices.Contains(markers, first[0].siteTag()) {
+		first := state.first[options]
+		switch {
+		case first != nil && slices.Contains(markers, first[0].siteTag()):
 			continue // the site repeats a mount
+		case first != nil && !m.hostsMayPickPair():
+			if len(m.Hosts) == 0 {
+				first[0].Hosts = append(first[0].Hosts, addresses.hosts...)
+			}
+			handler.Tags = append(handler.Tags, first[0].siteTag())
+		default:
+			loader := state.addEntry(m, options, addresses.hosts)
+			values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
+			handler.Tags = append(handler.Tags, loader[0].siteTag())
 		}
-		loader := state.addEntry(m, options, addresses.hosts)
-		values = append(values, httpcaddyfile.ConfigValue{Class: "tls.cert_loader", Value: loader})
-		handler.Tags, markers = append(handler.Tags, loader[0].siteTag()), append(markers, state.first[options][0].siteTag())
+		markers = append(markers, state.first[options][0].siteTag())
 	}
 	if policy := sitePolicy(block, addresses, &handler, markers); policy != nil {
 		values = append(values, httpcaddyfile.ConfigValue{Class: "tls.connection_policy", Value: policy})
@@ -75,8 +86,8 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 	return append(values, h.NewRoute(nil, handler)...), nil
 }
 
-// addEntry returns the entry for a site's mount. Whether sites with the same options
-// can share one mount depends on the files, so their entries are merged at the load.
+// addEntry returns a new entry for a site's mount. If an earlier entry has the same
+// options, the files decide whether the two can be one mount, so that is left to the load.
 func (s *adapterState) addEntry(m Mount, options string, siteHosts []string) Loader {
 	m.Tags = append(m.Tags, site.TagPrefix+strconv.Itoa(s.entries))
 	s.entries++
@@ -87,10 +98,16 @@ func (s *adapterState) addEntry(m Mount, options string, siteHosts []string) Loa
 	if first := s.first[options]; first == nil {
 		s.first[options] = loader
 	} else {
-		// Caddy encodes the entries last, so the first can still be changed.
 		first[0].Merge, loader[0].Merge = first[0].siteTag(), first[0].siteTag()
 	}
 	return loader
+}
+
+// hostsMayPickPair reports whether the site's hosts would pick one of several pairs in
+// the mount's directory, as in lego's.
+func (m Mount) hostsMayPickPair() bool {
+	namesThePair := len(m.Names) > 0 || len(m.Hosts) > 0 || m.Certificate != "" || m.Key != ""
+	return !namesThePair && !mount.IsSurelyGlob(m.Path)
 }
 
 // siteTag returns the tag that addEntry gave to the mount.

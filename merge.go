@@ -24,12 +24,12 @@ func (l Loader) merged() (mounts []*Mount) {
 			mounts = append(mounts, m)
 			continue
 		}
-		if _, known := severalPairs[m.Path]; !known && m.hostsMayPickPair() {
+		if _, known := severalPairs[m.Path]; !known {
 			severalPairs[m.Path] = holdsSeveralPairs(m.Path)
 		}
 		kind := *m
 		kind.Tags = nil
-		if !m.hostsMayPickPair() || !severalPairs[m.Path] {
+		if !severalPairs[m.Path] {
 			kind.Hosts = nil
 		}
 		options := kind.optionsJSON()
@@ -44,11 +44,6 @@ func (l Loader) merged() (mounts []*Mount) {
 		m.Tags = slices.Compact(m.Tags)
 	}
 	return mounts
-}
-
-// hostsMayPickPair reports whether no other option says which pair of a directory is meant.
-func (m Mount) hostsMayPickPair() bool {
-	return len(m.Names) == 0 && m.Certificate == "" && m.Key == ""
 }
 
 func holdsSeveralPairs(path string) bool {

@@ -375,7 +375,7 @@ func TestRecipes(t *testing.T) {
 		t.Run(recipe[1], func(t *testing.T) {
 			c := New(t)
 			_, _, localize := etc(t, c)
-			pki.Files{"Caddyfile": []byte(localize(recipe[2]))}.Write(c.Dir)
+			pki.Files{"Caddyfile": []byte(c.complete(localize(recipe[2])))}.Write(c.Dir)
 			if out, ok := c.Run("validate"); !ok {
 				t.Error(out)
 			}
