@@ -1,7 +1,6 @@
 package certmount
 
 import (
-	"context"
 	"errors"
 	"runtime"
 	"sync/atomic"
@@ -13,6 +12,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
@@ -31,8 +32,8 @@ type Loader []Mount
 type Mount struct {
 	PairMount
 
-	// The names that are served from this mount. A certificate that would drop one
-	// of them is held back. The Caddyfile fills it from the site's addresses.
+	// The names that are served from this mount. If a new certificate lacks one of
+	// them, the earlier certificate stays in use for it. The Caddyfile fills it from the site's addresses.
 	Hosts []string `json:"hosts,omitempty"`
 
 	// Tags for `certificate_selection` in a connection policy.
@@ -42,8 +43,8 @@ type Mount struct {
 	// dropped. Default: 1m.
 	RemoveAfter caddy.Duration `json:"remove_after,omitempty"`
 
-	// For a glob: hold back a certificate that would add a name which another
-	// directory serves.
+	// For a glob: a directory cannot take a name that another directory serves. Its
+	// certificate is still served for its other names.
 	ExclusiveNames bool `json:"exclusive_names,omitempty"`
 
 	// Serve a self-signed certificate for `names`, or else `hosts`, until the first
@@ -61,7 +62,7 @@ type Mount struct {
 	Merge string `json:"merge,omitempty"`
 
 	config *scope.Config
-	close  func()
+	handle *registry.Handle[*mount.Source]
 }
 
 // CaddyModule returns the Caddy module information.
@@ -94,22 +95,17 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	if err := errors.Join(err, admin.RegisterMetrics(ctx)); err != nil {
 		return err
 	}
-	sources, err := l.open(ctx, config)
+	stapling := site.Stapling(app)
+	stapling.On = stapling.On && !config.Lenient // a config that is only checked asks no responder
+	sources, err := l.open(ctx, config, stapling)
 	if err != nil {
 		return err
 	}
-	if err := site.Register(ctx, config, sources, app, cache); err != nil {
-		return err
-	}
-	config.AfterCommit(func(running context.Context) { site.KeepStapled(running, sources, app, ctx.Storage(), config.Logger) })
-	if err := reserve(config, sources, cache, app); err != nil {
-		return err
-	}
-	return scope.Value[feeds](config).start(sources, *scope.Value[feeds](scope.CommitActiveConfig()), cache, app)
+	return site.Register(ctx, config, sources, app, cache)
 }
 
 // open opens the mounts in parallel, and gives up after a few errors.
-func (l Loader) open(ctx caddy.Context, config *scope.Config) ([]*site.Source, error) {
+func (l Loader) open(ctx caddy.Context, config *scope.Config, stapling policy.Stapling) ([]*site.Source, error) {
 	const maxErrors = 10
 	var (
 		group  errgroup.Group
@@ -122,7 +118,7 @@ func (l Loader) open(ctx caddy.Context, config *scope.Config) ([]*site.Source, e
 		group.Go(func() error {
 			mounts[i].config = config
 			errs[i] = panics.Try(func() (err error) {
-				sources[i], err = mounts[i].open(ctx, report)
+				sources[i], err = mounts[i].open(ctx, stapling, report)
 				return err
 			})
 			if errs[i] != nil {
@@ -135,29 +131,19 @@ func (l Loader) open(ctx caddy.Context, config *scope.Config) ([]*site.Source, e
 	return sources, errors.Join(errs...)
 }
 
-func (m *Mount) open(ctx caddy.Context, report func(status.Change)) (*site.Source, error) {
+func (m *Mount) open(ctx caddy.Context, stapling policy.Stapling, report func(status.Change)) (*site.Source, error) {
 	o, err := resolve.Pair(m.options())
 	if err := errors.Join(err, m.validate()); err != nil {
 		return nil, err
 	}
-	if o.Glob {
-		glob, err := m.config.OpenGlob(ctx, o, m.config.Keeper, report)
-		if err != nil {
-			return nil, err
-		}
-		m.close = glob.Close
-		return &site.Source{Pairs: glob.Source, Tags: m.Tags}, nil
-	}
-
-	if m.RemoveAfter != 0 || m.ExclusiveNames {
+	o.Stapling = stapling
+	if !o.Glob && (m.RemoveAfter != 0 || m.ExclusiveNames) {
 		m.config.Warn("remove_after and exclusive_names have no effect outside a glob", zap.String("path", o.Path))
 	}
-	pair, err := m.config.OpenPair(ctx, o, m.config.Keeper, report)
-	if err != nil {
+	if m.handle, err = m.config.OpenSource(ctx, o, m.config.Keeper, report); err != nil {
 		return nil, err
 	}
-	m.close = pair.Close
-	return &site.Source{Pairs: pair.Source, Tags: m.Tags}, nil
+	return &site.Source{Source: m.handle.Source, Tags: m.Tags}, nil
 }
 
 func (m *Mount) options() mount.PairOptions {
@@ -177,12 +163,10 @@ func (Loader) LoadCertificates() ([]caddytls.Certificate, error) { return nil, n
 // Cleanup takes the certificates out of the cache.
 func (l Loader) Cleanup() error {
 	if len(l) > 0 && l[0].config != nil {
-		scope.Value[feeds](l[0].config).stop(*scope.Value[feeds](l[0].config.Successor()))
+		site.Unregister(l[0].config)
 	}
 	for _, m := range l {
-		if m.close != nil {
-			m.close()
-		}
+		m.handle.Close()
 	}
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
@@ -122,8 +123,9 @@ func (t Timing) options() mount.Timing {
 // options returns them as they were given, like its namesakes. Package resolve does the rest.
 func (m PairMount) options(role status.Role) mount.PairOptions {
 	o := mount.PairOptions{
-		Role: role, Path: m.Path, Literal: m.Literal, Certificate: m.Certificate, Key: m.Key, Chain: m.Chain, PasswordFile: m.PasswordFile,
-		Names: m.Names, Allow: fault.Reasons(m.Allow), Timing: m.Timing.options(),
+		Rules: policy.Rules{Role: role, Names: m.Names, Allow: fault.Reasons(m.Allow)},
+		Path:  m.Path, Literal: m.Literal, Certificate: m.Certificate, Key: m.Key, Chain: m.Chain, PasswordFile: m.PasswordFile,
+		Timing: m.Timing.options(),
 	}
 	if t := m.Trust; t != nil {
 		o.SystemRoots = t.SystemRoots

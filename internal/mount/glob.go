@@ -3,8 +3,9 @@ package mount
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
-	"iter"
+	"io/fs"
 	"maps"
 	"runtime"
 	"slices"
@@ -18,59 +19,66 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-const (
-	// MaxDirectories bounds the entries of one glob.
-	MaxDirectories = 250_000
-	// largeFiles is many times the size of a usual chain and its key.
-	largeFiles = 64 << 10
-)
+// MaxDirectories bounds the entries of one glob.
+const MaxDirectories = 250_000
 
-// A Glob has one listing for each directory in which a wildcard is matched, and
-// one mount for each match. A listing reads only names, so an entry that hangs
-// holds up no other.
-type Glob struct {
-	group *Group
-	limit int
-	root  *listing
-	// large lets one mount at a time parse large files, so that however many there
-	// are, they leave the other cores free. No mount with small files takes it.
-	large sync.Mutex
-	// found counts the mounts whose path leads to a directory.
-	found atomic.Int64
-	// troubled has the mounts with a fault, which are all that a probe describes.
-	troubled sync.Map
-	contests contests
-	// storedHolders is nil unless the glob is starting.
-	storedHolders atomic.Pointer[map[string]string]
+const noMatch = "no directory matches yet"
 
-	mu              sync.Mutex // also guards the listings' entries
-	mounts          map[string]*Pair
-	crowded         bool
-	failing         map[*listing]error // the listings that cannot be listed
-	since           time.Time          // when that last began or ended
-	running         bool               // its tasks run
-	started, closed bool
+// globConfig is what a glob needs of its source.
+type globConfig struct {
+	env         *Env
+	key         Key
+	timing      *Timing
+	removeAfter time.Duration
+	// newMember returns a mount that inherits from old, which may be nil.
+	newMember func(path string, pool *watch.Pool, seat seat, old member) member
 }
 
-// NewGlob returns a glob that is yet to start. It inherits from old, which may be
-// nil and otherwise has the same key.
-func NewGlob(env Env, options PairOptions, old *Glob) *Glob {
-	g := &Glob{limit: MaxDirectories, mounts: make(map[string]*Pair), failing: make(map[*listing]error), since: time.Now()}
-	g.group = newGroup(env, options, g, max(2, runtime.GOMAXPROCS(0)), old.Group())
+// A glob has one listing for each directory in which a wildcard is matched, and
+// one mount for each match. A listing reads only names, so an entry that hangs
+// holds up no other.
+type glob struct {
+	globConfig
+	pool  *watch.Pool
+	limit int
+	root  *listing
+	// found counts the mounts whose path has led to one.
+	found atomic.Int64
+	// troubled has the members with a fault, which are all that a probe describes.
+	troubled sync.Map
+
+	mu      sync.Mutex // also guards the listings' entries
+	mounts  map[string]member
+	crowded bool
+	failing map[*listing]error // the listings that cannot be listed
+	since   time.Time          // when that last began or ended
+	// The glob's tasks run once it is reading, and its mounts serve once it has started.
+	reading, started, closed bool
+}
+
+// newGlob inherits from old, which may be nil.
+func newGlob(config globConfig, old *glob) *glob {
+	g := &glob{
+		globConfig: config, pool: watch.NewPool(max(2, runtime.GOMAXPROCS(0))), limit: MaxDirectories,
+		mounts: make(map[string]member), failing: make(map[*listing]error), since: time.Now(),
+	}
 	var inherited *listing
 	if old != nil {
 		old.mu.Lock()
 		defer old.mu.Unlock()
 		inherited = old.root
 	}
-	g.root = g.newListing(nil, split(options.Path), inherited)
+	g.root = g.newListing(nil, split(config.key.Path), inherited)
 	return g
 }
 
-// Start returns when each directory has been read. It fails only if there are
-// too many. Contested names go to their holders, which are as Holders gave them.
-func (g *Glob) Start(holders map[string]string) error {
-	g.run()
+// read starts the tasks, and returns when each directory has been read.
+func (g *glob) read() error {
+	g.mu.Lock()
+	g.reading = true
+	g.root.start()
+	g.mu.Unlock()
+
 	g.relist(context.Background())
 	g.mu.Lock()
 	crowded := g.crowded
@@ -79,52 +87,36 @@ func (g *Glob) Start(holders map[string]string) error {
 		return g.errCrowded()
 	}
 	g.checkMounts(context.Background(), "", watch.Requested)
+	return nil
+}
 
+func (g *glob) start() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.started = true
-	g.storedHolders.Store(&holders)
-	defer g.storedHolders.Store(nil)
-	for _, name := range slices.Sorted(maps.Keys(holders)) {
-		if m := g.mounts[holders[name]]; m != nil {
-			m.StartDegraded()
-			g.group.env.Table.putFirst(name, m)
-		}
-	}
-	// In path order, so that every start gives a new contest the same end.
+	// In path order, so that every start gives a contested name to the same mount.
 	for _, path := range slices.Sorted(maps.Keys(g.mounts)) {
-		g.mounts[path].StartDegraded()
+		g.mounts[path].start()
 	}
 	found := int(g.found.Load())
 	if found == 0 && len(g.failing) == 0 {
 		g.warn(noMatch)
 	}
-	g.group.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: found})
-	return nil
+	g.env.Report(status.Change{Kind: status.Following, Status: g.row(), Directories: found})
 }
 
-// run starts the tasks of the listings and mounts that the glob has inherited.
-func (g *Glob) run() {
-	g.group.followTrust(func() { panics.Go(func() { g.checkMounts(context.Background(), "", watch.Polled) }) })
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.running = true
-	g.root.start()
-}
-
-// Check implements registry.Source.
-func (g *Glob) Check(ctx context.Context, path string, cause watch.Cause) {
-	if path == g.group.options.Path {
+func (g *glob) check(ctx context.Context, path string, cause watch.Cause) {
+	if path == g.key.Path {
 		path = ""
 	}
-	if path == "" || !g.checkMounts(ctx, path, cause) {
+	if path == "" || g.member(path) == nil {
 		g.relist(ctx)
-		g.checkMounts(ctx, path, cause)
 	}
+	g.checkMounts(ctx, path, cause)
 }
 
 // relist runs all listings, a level at a time.
-func (g *Glob) relist(ctx context.Context) {
+func (g *glob) relist(ctx context.Context) {
 	for level := []*listing{g.root}; len(level) > 0; {
 		tasks := make([]*watch.Task, len(level))
 		for i, l := range level {
@@ -142,95 +134,93 @@ func (g *Glob) relist(ctx context.Context) {
 	}
 }
 
-// checkMounts reads the mount with a path, or with "" all. It returns whether there is any.
-func (g *Glob) checkMounts(ctx context.Context, path string, cause watch.Cause) bool {
+// checkMounts reads the mount with a path, or with "" all.
+func (g *glob) checkMounts(ctx context.Context, path string, cause watch.Cause) {
 	var tasks []*watch.Task
-	for _, m := range g.all() {
-		if path == "" || path == m.Path() {
-			tasks = append(tasks, m.reader.task)
+	if path == "" {
+		for _, m := range g.all() {
+			tasks = append(tasks, m.tasks()...)
 		}
+	} else if m := g.member(path); m != nil {
+		tasks = m.tasks()
 	}
 	watch.Check(ctx, cause, tasks...)
-	return len(tasks) > 0
 }
 
-func (g *Glob) all() []*Pair {
+func (g *glob) all() []member {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return slices.AppendSeq(make([]*Pair, 0, len(g.mounts)), maps.Values(g.mounts))
+	return slices.AppendSeq(make([]member, 0, len(g.mounts)), maps.Values(g.mounts))
 }
 
-// Subscribe is as for one mount, and begins with the present ones. Of those
-// that share a name, the one that came to serve it first comes first.
-func (g *Glob) Subscribe(f func(*Pair)) (cancel func()) {
-	cancel = g.OnChange(f)
-	mounts := g.all()
-	slices.SortFunc(mounts, func(a, b *Pair) int { return cmp.Compare(a.Path(), b.Path()) })
-	for _, m := range mounts {
-		for holder := range g.holders(m) {
-			holder.replay(f)
-		}
-		m.replay(f)
-	}
-	return cancel
-}
-
-// OnChange is Subscribe without the present mounts.
-func (g *Glob) OnChange(f func(*Pair)) (cancel func()) { return g.group.subscribers.add(f) }
-
-// Has reports whether a path is that of one of the mounts.
-func (g *Glob) Has(path string) bool {
+func (g *glob) member(path string) member {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.mounts[path] != nil
+	return g.mounts[path]
 }
 
-// holders yields the other mounts that are first in line for a mount's names.
-func (g *Glob) holders(m *Pair) iter.Seq[*Pair] {
-	return func(yield func(*Pair) bool) {
-		for _, served := range m.Current().All() {
-			for _, name := range served.Coverage {
-				if holder := g.holder(name); holder != nil && holder != m && !yield(holder) {
-					return
-				}
-			}
-		}
-	}
-}
-
-// holder returns the mount that has served a name the longest, or nil.
-func (g *Glob) holder(name string) *Pair {
-	for _, served := range g.group.env.Table.Lookup(name) {
-		if served.Mount.group == g.group && served.Standing == Works {
-			return served.Mount
-		}
-	}
-	return nil
-}
-
-// Group returns that of the glob, which may be nil.
-func (g *Glob) Group() *Group {
-	if g == nil {
-		return nil
-	}
-	return g.group
-}
-
-// SetUse tells the mounts of their config's sites.
-func (g *Glob) SetUse(use Use) { g.group.setUse(use, g.all()...) }
-
-// Close implements registry.Source.
-func (g *Glob) Close() {
-	g.group.unfollowTrust()
+func (g *glob) close() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.closed = true
 	g.root.close()
 	for _, m := range g.mounts {
-		m.Close()
+		m.close()
 	}
 }
 
-func (g *Glob) errCrowded() error {
-	return fmt.Errorf("%s matches more than %d directories; split them over several globs", fault.Printable(g.group.options.Path), g.limit)
+// row describes the glob as a whole. Like the methods below, it is called with
+// the lock held.
+func (g *glob) row() status.Status {
+	s := g.key.Status()
+	s.Glob, s.State, s.Serving, s.Since, s.Warnings = s.Path, status.Current, true, g.since.UTC(), []string{}
+	if g.crowded {
+		s.Warnings = append(s.Warnings, g.errCrowded().Error())
+	}
+	if len(g.failing) == 0 {
+		if g.found.Load() == 0 {
+			s.Warnings = append(s.Warnings, noMatch)
+		}
+		return s
+	}
+
+	first := slices.MinFunc(slices.Collect(maps.Values(g.failing)), func(a, b error) int { return cmp.Compare(a.Error(), b.Error()) })
+	f := fault.New(fault.Unreadable, "", "cannot be listed: %v", first).Fix("let Caddy's user list the directory, or check the file system")
+	switch {
+	case errors.Is(first, fs.ErrNotExist):
+		f.Reason, f.Remedy = fault.Missing, "check the path, and that its volume is mounted"
+	case errors.Is(first, panics.ErrPanic):
+		f = panicFault(first)
+	}
+	s.State, s.Reason, s.Error = status.Stale, f.Reason, f.Message(g.key.Path)
+	if g.found.Load() == 0 {
+		s.State, s.Serving = status.Failed, false
+	}
+	return s
+}
+
+// setError records how a listing went.
+func (g *glob) setError(l *listing, err error) {
+	_, failed := g.failing[l]
+	g.failing[l] = err
+	if err == nil {
+		delete(g.failing, l)
+	}
+	if failed == (err != nil) {
+		return
+	}
+	g.since = time.Now()
+	if err != nil && len(g.failing) == 1 {
+		g.warn("cannot list the directories, so the known ones stay: " + err.Error())
+	}
+}
+
+func (g *glob) warn(warning string) {
+	if !g.closed {
+		g.env.Report(status.Change{Kind: status.Warned, Status: g.row(), Warning: fault.Printable(warning)})
+	}
+}
+
+func (g *glob) errCrowded() error {
+	return fmt.Errorf("%s matches more than %d directories; split them over several globs", fault.Printable(g.key.Path), g.limit)
 }

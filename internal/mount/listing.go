@@ -3,6 +3,7 @@ package mount
 import (
 	"fmt"
 	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
@@ -15,7 +16,7 @@ const recheckPause = 50 * time.Millisecond
 
 // A listing follows the entries of one directory that match a wildcard.
 type listing struct {
-	glob   *Glob
+	glob   *glob
 	parent *listing // nil for the glob's base
 	pattern
 	task *watch.Task
@@ -31,21 +32,21 @@ type listing struct {
 
 // An entry leads to a mount or, if the pattern has more wildcards, to a listing.
 type entry struct {
-	mount     *Pair
+	mount     member
 	below     *listing
 	round     uint32 // the last in which it was listed
 	goneSince time.Time
 }
 
 // newListing is called with the glob's lock held, as are the methods below Run.
-func (g *Glob) newListing(parent *listing, p pattern, old *listing) *listing {
+func (g *glob) newListing(parent *listing, p pattern, old *listing) *listing {
 	l := &listing{glob: g, parent: parent, pattern: p, entries: make(map[string]*entry)}
 	// The base has its own worker, so that no burst of reads delays a new entry.
-	pool := g.group.pool
+	pool := g.pool
 	if parent == nil {
 		pool = watch.NewPool(1)
 	}
-	l.task = g.group.env.Hub.NewTask(pool, l, g.group.options.Period(), l.markDirty)
+	l.task = g.env.Hub.NewTask(pool, l, g.timing.Period(), l.markDirty)
 	if old != nil {
 		l.volume = old.volume
 		for name, e := range old.entries {
@@ -108,8 +109,8 @@ func (l *listing) Run(cause watch.Cause) bool {
 		}
 		l.add(name, entry{})
 		if e := l.entries[name]; renamed && e != nil && e.mount != nil {
-			e.mount.reader.task.SetRenamed(name)
-			e.mount.Wake()
+			e.mount.tasks()[0].SetRenamed(name)
+			wake(e.mount)
 		}
 	}
 	return true
@@ -117,7 +118,7 @@ func (l *listing) Run(cause watch.Cause) bool {
 
 func (l *listing) list() snapshot.Listing {
 	found := snapshot.List(l.task, l.base)
-	if !l.glob.group.options.PollOnly {
+	if !l.glob.timing.PollOnly {
 		_ = l.task.Follow(found.Targets) // the hub reports errors
 	}
 	// A directory below the base is really gone only while the base is there.
@@ -163,27 +164,33 @@ func (l *listing) expired(e *entry, now time.Time) bool {
 	if e.below != nil {
 		return !listed && len(e.below.entries) == 0
 	}
-	absentAt := e.mount.absentAt.Load()
+	seen := e.mount.presence()
 	switch {
-	case listed && absentAt == nil:
+	case listed && !seen.isAbsent():
 		e.goneSince = time.Time{}
 		return false
-	case !e.mount.isFound():
+	case !seen.found:
 		return !listed
 	case e.goneSince.IsZero():
 		e.goneSince = now
 	}
-	due := e.goneSince.Add(l.glob.group.options.RemoveAfter)
+	due := e.goneSince.Add(l.glob.removeAfter)
 	switch {
 	case now.Before(due):
 		l.task.WakeAt(due)
-	case listed && absentAt.Before(due): // it may have come back since its last read
-		e.mount.Wake()
+	case listed && seen.absentAt.Before(due): // it may have come back since its last read
+		wake(e.mount)
 		l.task.WakeAt(now.Add(recheckPause))
 	default:
-		return !e.mount.isNeeded()
+		return e.mount.depart()
 	}
 	return false
+}
+
+func wake(m member) {
+	for _, task := range m.tasks() {
+		task.Wake()
+	}
 }
 
 // add inherits from old, which is the zero entry for a new one.
@@ -203,14 +210,15 @@ func (l *listing) add(name string, old entry) {
 		e.below = g.newListing(l, p, old.below)
 		e.below.task.Wake()
 	} else {
-		e.mount = g.add(filepath.Join(l.base, name, l.rest), old.mount, l.task)
+		e.mount = g.newMember(filepath.Join(l.base, name, l.rest), g.pool, seat{listing: l}, old.mount)
+		g.mounts[e.mount.Path()] = e.mount
 		if g.started {
-			e.mount.StartDegraded()
-			e.mount.Wake()
+			e.mount.start()
+			wake(e.mount)
 		}
 	}
 	l.entries[name] = e
-	if g.running {
+	if g.reading {
 		e.start()
 	}
 }
@@ -218,8 +226,10 @@ func (l *listing) add(name string, old entry) {
 func (e *entry) start() {
 	if e.below != nil {
 		e.below.start()
-	} else {
-		e.mount.reader.task.Start()
+		return
+	}
+	for _, task := range e.mount.tasks() {
+		task.Start()
 	}
 }
 
@@ -236,8 +246,25 @@ func (l *listing) drop(name string, e *entry) {
 		e.below.close()
 		return
 	}
-	l.glob.remove(e.mount)
+	delete(l.glob.mounts, e.mount.Path())
+	e.mount.remove()
 	l.glob.crowded = false
+}
+
+// dropGone removes one of the listing's mounts at once, if its path leads nowhere. It
+// takes the glob's lock.
+func (l *listing) dropGone(m member) (dropped bool) {
+	l.glob.mu.Lock()
+	defer l.glob.mu.Unlock()
+	below, _ := filepath.Rel(l.base, m.Path()) // the listing made the path
+	name, _, _ := strings.Cut(filepath.ToSlash(below), "/")
+	e := l.entries[name]
+	if e == nil || e.mount != m || !m.presence().isAbsent() {
+		return false
+	}
+	l.drop(name, e)
+	l.task.Poll() // the entry may still be listed, or come back at any moment
+	return true
 }
 
 func (l *listing) children() (below []*listing) {

@@ -1,80 +1,128 @@
 package mount
 
 import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
-	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A Memory is what a restart needs to decide on a mount as before.
+// This file has what a mount is handed from above: stored values, staples and accept.
+
+// memory is how a mount stands with storage. It is inherited.
+type memory struct {
+	recalled bool
+	// accepts counts the calls of Accept that changed something.
+	accepts int
+	// savedChain and savedPair are the revisions that storage was last brought up to.
+	savedChain, savedPair Revision
+}
+
+// A Revision tells whether a mount has changed since it was saved.
+type Revision struct {
+	chain   [sha256.Size]byte
+	accepts int
+}
+
+// A Memory is what a restart needs to decide as before.
 type Memory struct {
-	LastGood policy.LastGood
-	// Pair is the last good one with its key, or nil.
-	Pair *certfile.Pair
+	LastGood policy.Chain
+	// Sound is the most recent pair with no fault and no doubt, or nil.
+	Sound *policy.Entry
+	// Recalled is set once the mount has been given what is stored.
+	Recalled bool
+	// ChainChanged and PairChanged are set if the mount has changed since Saved.
+	ChainChanged, PairChanged bool
+	// Accepted is set if Accept is among those changes, so that stored values must go.
+	Accepted bool
+	Revision Revision
 }
 
-// Memory returns what is to be stored, and whether it has recalled all that was. Its
-// pair is nil unless that is served and works.
-func (m *Pair) Memory() (memory Memory, recalled bool) {
+// Memory returns what is to be stored.
+func (m *Mount) Memory() Memory {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	memory.LastGood = m.lastGood
-	if m.works {
-		memory.Pair = m.Current().pair()
+	now := Memory{LastGood: m.pairs.LastGood, Recalled: m.memory.recalled, Revision: Revision{accepts: m.memory.accepts}}
+	if main := m.pairs.Main(); main.Sound() {
+		now.Sound = main
 	}
-	return memory, m.recalled
+	if pair := now.LastGood.Pair; pair != nil {
+		now.Revision.chain = sha256.Sum256(fmt.Append(slices.Concat(pair.TLS.Certificate...), now.LastGood.Public))
+	}
+	now.ChainChanged, now.PairChanged = now.Revision != m.memory.savedChain, now.Revision != m.memory.savedPair
+	now.Accepted = m.memory.accepts != m.memory.savedChain.accepts
+	return now
 }
 
-// Recall gives the mount what was stored, or with complete false what could be read
-// of that. If storage answered late, the mount has decided without it, and decides again.
-func (m *Pair) Recall(stored Memory, complete bool) {
+// Saved says that storage is up to date with a revision.
+func (m *Mount) Saved(r Revision) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.recalled = complete
-	if stored.LastGood.Leaf != nil {
-		m.lastGood, m.beforeUse = stored.LastGood, nil
-		if !m.state.started && m.group.options.Role == status.RoleServer {
-			m.presumedHosts = policy.CoverageOf(m.lastGood.Leaf)
-		}
-		m.decide()
-	}
-	if stored.Pair != nil && !m.works {
-		m.offers.served, m.offers.bootstrap = policy.NewOffer(stored.Pair, m.group.currentRoots()), nil
-		m.setCandidate(leafChoice{m.candidate, m.offers.candidate})
-		m.decide()
+	m.memory.savedChain = r
+	if m.source.options.Persist {
+		m.memory.savedPair = r
 	}
 }
 
-// A checkpoint is what a mount had when its config began to load. A pair that seems
-// to work until the sites are known must not displace that.
-type checkpoint struct {
-	served   *policy.Offer
-	retained []*policy.Offer
-	lastGood policy.LastGood
-}
-
-// revert goes back to the checkpoint, if any. It is called with the lock held.
-func (m *Pair) revert() {
-	c, o := m.beforeUse, &m.offers
-	if c == nil {
+// Recall gives the mount what was stored, or with complete false the part that could be
+// read. Either value may be absent. It does nothing once it has been complete.
+func (m *Mount) Recall(chain policy.Chain, persisted *certfile.Pair, complete bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.memory.recalled {
 		return
 	}
-	m.lastGood = c.lastGood
-	if c.served != nil && c.served.Pair != o.served.Pair {
-		o.served, o.retained = c.served.Under(m.group.currentRoots()), c.retained
+	m.memory.recalled = complete
+	if chain.Pair != nil || persisted != nil {
+		m.pairs = m.pairs.Restore(chain, persisted, m.source.options.Rules, m.source.currentRoots(), time.Now())
+		m.decide()
 	}
 }
 
-// Reserved returns the names of the last good pair that the mount does not serve.
-func (m *Pair) Reserved() []string {
+// SetBootstrap sets the bootstrap certificate, unless the mount has had a real one.
+func (m *Mount) SetBootstrap(pair *certfile.Pair) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.works || m.lastGood.Leaf == nil {
-		return nil
+	if m.pairs.Newest == nil || m.pairs.Newest.Bootstrap {
+		m.pairs.Newest = policy.NewEntry(pair)
+		m.pairs.Newest.Bootstrap = true
+		m.decide()
 	}
-	var served policy.Coverage
-	if m.Current() != nil {
-		served = m.Current().Coverage
+}
+
+// SetOCSP stores what a responder said of a pair, if the mount still has that pair.
+func (m *Mount) SetOCSP(pair *certfile.Pair, response policy.OCSP) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.pairs = m.pairs.WithOCSP(pair, response)
+	m.decide()
+}
+
+// ErrNothingToAccept is the error of an accept that would change nothing.
+var ErrNothingToAccept = errors.New("there is nothing to accept: the files on disk are already in use, and nothing earlier is kept; " +
+	"if you expected new files, they have not arrived here yet")
+
+// Accept forgets the earlier pairs and the last good chain, and serves the files as a new
+// mount would. It returns that pair. storedDiffers says that storage has a pair to forget.
+func (m *Mount) Accept(storedDiffers bool) (*policy.Entry, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if f := policy.Unusable(m.currentFiles(time.Now()), m.source.options.Rules); f != nil {
+		return nil, &StartError{Path: m.Path(), Fault: f}
 	}
-	return policy.CoverageOf(m.lastGood.Leaf).Without(served)
+	isUnsaved := m.memory.accepts != m.memory.savedChain.accepts && !m.source.options.Glob
+	if !m.pairs.Overrides() && !storedDiffers && !isUnsaved {
+		return nil, fmt.Errorf("%s: %w", fault.Printable(m.Path()), ErrNothingToAccept)
+	}
+	m.pairs = policy.Pairs{Held: cmp.Or(m.pairs.Held, m.pairs.Newest)} // the pair on disk keeps its OCSP response
+	m.memory.recalled = true
+	m.memory.accepts++
+	m.decide()
+	return m.pairs.Newest, nil
 }

@@ -1,10 +1,10 @@
 package mount
 
 import (
-	"crypto/x509"
 	"strings"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
@@ -14,7 +14,7 @@ import (
 // Env is what mounts need of their process.
 type Env struct {
 	Hub *watch.Hub
-	// Table is that of the process. Without one, each group has its own.
+	// Table gets the names of server mounts. It may be nil.
 	Table *Table
 	// Report is given each change, in order. It must not call the mount.
 	Report func(status.Change)
@@ -47,18 +47,15 @@ type Timing struct {
 // Period returns the time between two polls.
 func (t Timing) Period() time.Duration { return min(t.PollInterval, rereadInterval) }
 
-// PairOptions configure a Pair, or a glob of them.
+// PairOptions configure a Mount, or a glob of them.
 type PairOptions struct {
-	Role                                  status.Role
+	policy.Rules
 	Path                                  string
 	Certificate, Key, Chain, PasswordFile string
-	Names                                 []string // sorted, in normal form
 	// GivenNames are as in the config, for the keys of stored values.
 	GivenNames []string
 
 	Timing
-	Hosts []string // sorted, in normal form
-	Allow []fault.Reason
 	// Trust and SystemRoots are what each chain must verify against, if either is set.
 	Trust              *TrustOptions
 	SystemRoots        bool
@@ -77,9 +74,16 @@ func (o PairOptions) MountKey() Key {
 	return Key{o.Role, o.Path, o.Certificate, strings.Join([]string{o.Key, o.Chain, o.PasswordFile}, "\x00")}
 }
 
-// Fits reports whether a leaf covers the names option.
-func (o *PairOptions) Fits(leaf *x509.Certificate) bool {
-	return len(o.Names) == 0 || len(policy.Coverage(o.Names).Without(policy.CoverageOf(leaf))) == 0
+// layout returns what the options say of the files.
+func (o *PairOptions) layout() *layout.PairConfig {
+	names := o.Names
+	if len(names) == 0 && !o.Glob {
+		names = o.Hosts
+	}
+	return &layout.PairConfig{
+		Named: layout.PairFiles{Certificate: o.Certificate, Key: o.Key}, Chain: o.Chain, Password: o.PasswordFile,
+		Names: names, OnlyDirectories: o.Glob && !layout.NamesCertificate(o.Path),
+	}
 }
 
 // Status returns a status that only names the mount, or the glob.

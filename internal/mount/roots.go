@@ -11,9 +11,10 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// roots follows the CAs that a group's chains are verified against.
+// roots follows the CAs that a source's chains are verified against.
 type roots struct {
 	last        atomic.Pointer[joinedRoots]
 	unsubscribe func()
@@ -25,52 +26,53 @@ type joinedRoots struct {
 	trust  *trust.Trust
 }
 
-// followTrust calls redecide, which must not block, whenever the trust option's files change.
-func (g *Group) followTrust(redecide func()) {
-	if g.env.Trust != nil {
-		g.roots.unsubscribe = g.env.Trust.subscribers.add(func(*trust.Trust) { redecide() })
+// followTrust has the mounts decide again whenever the trust option's files change.
+func (s *Source) followTrust() {
+	if s.env.Trust == nil {
+		return
 	}
+	s.roots.unsubscribe = s.env.Trust.subscribers.add(func(*trust.Trust) {
+		panics.Go(func() { // the trust mount's lock comes after a glob's
+			for _, m := range s.Mounts() {
+				m.reader.task.Poll()
+			}
+		})
+	})
 }
 
-func (g *Group) unfollowTrust() {
-	if g.roots.unsubscribe != nil {
-		g.roots.unsubscribe()
+func (s *Source) unfollowTrust() {
+	if s.roots.unsubscribe != nil {
+		s.roots.unsubscribe()
 	}
 }
 
 // currentRoots returns those of the trust option, or without that the system's.
-func (g *Group) currentRoots() *policy.Roots {
-	if g.env.Trust == nil {
+func (s *Source) currentRoots() *policy.Roots {
+	if s.env.Trust == nil {
 		return SystemRoots().Roots
 	}
-	now := joinedRoots{trust: g.env.Trust.Current()}
-	if g.options.SystemRoots {
+	now := joinedRoots{trust: s.env.Trust.Current()}
+	if s.options.SystemRoots {
 		now.system = SystemRoots().Pool
 	}
-	if last := g.roots.last.Load(); last != nil && last.system == now.system && last.trust == now.trust {
+	if last := s.roots.last.Load(); last != nil && last.system == now.system && last.trust == now.trust {
 		return last.Roots
 	}
 	joined := &joinedRoots{policy.NewRoots(now.system, now.trust), now.system, now.trust}
-	g.roots.last.Store(joined)
+	s.roots.last.Store(joined)
 	return joined.Roots
-}
-
-// rootsChanged reports whether a pair of the mount was verified against other CAs.
-func (m *Pair) rootsChanged() bool {
-	roots, o := m.group.currentRoots(), &m.offers
-	return o.served != nil && !o.served.Paths.From(roots) || o.candidate != nil && !o.candidate.Paths.From(roots)
 }
 
 // awaitTrust lets the bundle catch up before a pair from another CA is decided
 // on. One Secret often brings both, and the pair must not be reported as untrusted.
-func (m *Pair) awaitTrust(next *certfile.Pair) {
-	served := m.served.Load().pair()
-	if m.group.env.Trust == nil || served == nil {
+func (m *Mount) awaitTrust(next *certfile.Pair) {
+	served := m.State().Newest
+	if m.source.env.Trust == nil || served == nil {
 		return
 	}
-	if a, b := served.Leaf(), next.Leaf(); !bytes.Equal(a.RawIssuer, b.RawIssuer) || !bytes.Equal(a.AuthorityKeyId, b.AuthorityKeyId) {
+	if a, b := served.Pair.Leaf(), next.Leaf(); !bytes.Equal(a.RawIssuer, b.RawIssuer) || !bytes.Equal(a.AuthorityKeyId, b.AuthorityKeyId) {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second/2)
 		defer cancel()
-		m.group.env.Trust.Check(ctx, "", watch.Polled)
+		m.source.env.Trust.Check(ctx, "", watch.Polled)
 	}
 }

@@ -1,225 +1,234 @@
 package mount
 
 import (
-	"bytes"
-	"slices"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
-	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-func (m *Pair) poll(now time.Time) bool {
-	pollSystemRoots(now)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.state.due(now) || len(m.lastNameWarnings) > 0 || m.rootsChanged() {
-		m.refresh(now)
-	}
-	m.reader.task.WakeAt(m.state.outcome.Next)
-	return m.state.faulty()
+// largeFiles is many times the size of a usual chain and its key.
+const largeFiles = 64 << 10
+
+var errDeriving = fault.New(fault.TooLarge, "", "its key derivation, with the wait for other costly ones, takes more than %v", watch.Timeout).
+	Fix("wait, or encrypt the keys with fewer iterations")
+
+// parsedFiles are the result of a parse, and the plan for the next read.
+type parsedFiles struct {
+	files certfile.Parsed
+	plan  layout.PairPlan
 }
 
-// refresh decides again if anything but the files has changed.
-func (m *Pair) refresh(now time.Time) {
-	if m.state.due(now) || m.rootsChanged() || !slices.Equal(m.lastNameWarnings, m.nameWarnings()) {
+// update is a rotation: it parses a snapshot with no lock held, and then decides.
+func (m *Mount) update(selection layout.PairSelection, snap *snapshot.Snapshot, result readResult) bool {
+	m.mu.Lock()
+	read := parsedFiles{m.files, m.plan}
+	m.mu.Unlock()
+	// A fault that is not in the content may pass while the content stays the same.
+	if f := read.files.Fault; result.changed || f != nil && (!f.InContent() || snap.Size() == 0) {
+		read = m.parse(selection, snap)
+	}
+
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.progress.closed {
+		return false
+	}
+	m.files, m.plan, m.progress.lastRead, m.progress.hanging = read.files, read.plan, result, false
+	// A glob hides a match that has nothing to serve, such as a key or a CA's file.
+	// If the match has served a pair, it may only be half written.
+	hidden := m.files.NoLeaf && m.pairs.Newest == nil
+	if hidden {
+		m.seat.setFound(m, false)
+	}
+	m.seat.setPresent(m, selection.Present && !hidden)
+	m.departed = m.departed && m.seat.isAbsent()
+	m.decide()
+	return m.progress.faulty()
+}
+
+// decide applies the rules to the files, and publishes and reports the result. Like the
+// unexported methods that it calls, it needs the lock.
+func (m *Mount) decide() {
+	if m.progress.closed || !m.seat.isShown() {
+		return
+	}
+	now, rules := time.Now(), m.source.options.Rules
+	files := m.currentFiles(now)
+	onDisk, unusable := files.Pair, policy.Unusable(files, rules)
+	if unusable != nil {
+		onDisk = nil
+	}
+	m.pairs = policy.Decide(m.pairs, onDisk, rules, m.source.currentRoots(), now)
+	if newest := m.pairs.Newest; newest != nil && newest.Pair.Equal(m.files.Pair) {
+		m.files.Pair, m.files.Leaf = newest.Pair, nil // one copy in memory is enough
+	}
+	if !m.progress.started {
+		return
+	}
+
+	before := m.State().Main()
+	if old := m.State(); !m.pairs.SameAs(old.Pairs) || m.departed != old.Departed {
+		m.publish(&State{Mount: m, Pairs: m.pairs, Departed: m.departed})
+	}
+	outcome := m.pairs.Outcome(m.Path(), files, unusable, now)
+	outcome.Next = certfile.Soonest(now, outcome.Next, m.nextLeafDate(now))
+	m.reader.task.WakeAt(outcome.Next)
+	m.seat.setTroubled(m, outcome.Fault != nil)
+	after := m.pairs.Main()
+	replaced := after != nil && (before == nil || before.Pair != after.Pair)
+	m.source.env.reportAll(m.progress.record(outcome, m.seat.transition(replaced, before != nil), now), m.describe)
+}
+
+// publish gives a state to the next handshake, and then to the subscribers.
+func (m *Mount) publish(next *State) {
+	old := m.state.Swap(next)
+	m.source.env.Table.replace(old, next)
+	for _, subscriber := range m.source.subscribers.all() {
+		(*subscriber)(old, next)
+	}
+}
+
+// refresh decides again if a date has passed or the roots have changed.
+func (m *Mount) refresh(now time.Time) {
+	if m.progress.due(now) || !m.pairs.VerifiedUnder(m.source.currentRoots()) {
 		m.decide()
 	}
 }
 
-func (m *Pair) selectFiles(s *snapshot.Snapshot) layout.PairSelection {
+// currentFiles returns what the files offer, which is a fault while reading them hangs.
+func (m *Mount) currentFiles(now time.Time) certfile.Parsed {
+	switch {
+	case !m.progress.hanging:
+		return m.chooseLeaf(now)
+	case m.parsing.Load():
+		return certfile.Parsed{Fault: errDeriving}
+	}
+	return certfile.Parsed{Fault: errHanging}
+}
+
+// chooseLeaf is for files that have several leaves for their key. It returns the leaf that
+// ends last among those that are sound, or else have no fault, or else are within their dates.
+func (m *Mount) chooseLeaf(now time.Time) certfile.Parsed {
+	if len(m.files.Others) == 0 || m.files.Pair == nil {
+		return m.files
+	}
+	best, bestRank := m.files, 0
+	for _, files := range append([]certfile.Parsed{m.files}, m.files.Others...) {
+		rank := 0
+		switch e := m.check(files.Pair, now); {
+		case e.HasNoFaultBut(fault.NoStaple) && e.Doubt == nil:
+			rank = 3
+		case e.HasNoFaultBut(fault.NoStaple):
+			rank = 2
+		case e.InDate:
+			rank = 1
+		}
+		if rank > bestRank {
+			best, bestRank = files, rank
+		}
+	}
+	return best
+}
+
+// nextLeafDate returns when chooseLeaf may choose differently, or the zero time.
+func (m *Mount) nextLeafDate(now time.Time) (next time.Time) {
+	if len(m.files.Others) == 0 || m.files.Pair == nil {
+		return next
+	}
+	for _, files := range append([]certfile.Parsed{m.files}, m.files.Others...) {
+		next = certfile.Soonest(now, next, certfile.NextDate(append(files.Pair.Issuers(), files.Pair.Leaf()), now))
+	}
+	return next
+}
+
+func (m *Mount) check(pair *certfile.Pair, now time.Time) *policy.Entry {
+	return policy.Check(policy.NewEntry(pair), m.source.options.Rules, m.source.currentRoots(), m.pairs.LastGood, now)
+}
+
+// parse does the costly part of a rotation.
+func (m *Mount) parse(selection layout.PairSelection, snap *snapshot.Snapshot) (read parsedFiles) {
+	if known := m.parsed; known != nil {
+		m.parsed = nil
+		return *known
+	}
+	m.parsing.Store(true) // before the lock, so that a long wait is not blamed on the disk
+	defer m.parsing.Store(false)
+	if snap.Size() > largeFiles {
+		m.source.large.Lock()
+		defer m.source.large.Unlock()
+	}
+	read.files, read.plan = selection.Parse(snap)
+	if read.files.Pair != nil {
+		m.awaitTrust(read.files.Pair)
+	}
+	return read
+}
+
+// The methods below, and update, implement owner.
+
+func (m *Mount) poll(now time.Time) bool {
+	pollSystemRoots(now)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.refresh(now)
+	m.reader.task.WakeAt(m.progress.outcome.Next)
+	return m.progress.faulty()
+}
+
+func (m *Mount) selectFiles(s *snapshot.Snapshot) layout.PairSelection {
 	m.mu.Lock()
 	plan := m.plan
 	m.mu.Unlock()
 	return plan.Read(s)
 }
 
-func (m *Pair) update(selection layout.PairSelection, snap *snapshot.Snapshot, result readResult) bool {
-	m.mu.Lock()
-	// A fault that is not in the content may pass while that stays the same.
-	parse, plan := result.changed || m.candidate.Fault != nil && (!m.candidate.Fault.InContent() || snap.Size() == 0), m.plan
-	m.mu.Unlock()
-	var leaves []leafChoice
-	if parse {
-		leaves, plan = m.parse(selection, snap)
+func (m *Mount) isWhole(selection layout.PairSelection, snap *snapshot.Snapshot, renamed string) bool {
+	if !snap.File(renamed).HoldsKey() {
+		return false
 	}
-
+	read := m.parse(selection, snap)
+	files := read.files
+	isOneFile := files.Certificate == renamed && files.Key == renamed && len(files.Chain) == 0
+	if files.Pair == nil || !isOneFile {
+		return false
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if parse {
-		m.setCandidate(leaves[0])
-		m.leaves = nil
-		if len(leaves) > 1 {
-			m.leaves = leaves
-		}
+	if !m.check(files.Pair, time.Now()).Sound() {
+		return false
 	}
-	m.plan, m.state.lastRead, m.state.hanging = plan, result, false
-	m.notePresence(selection.Present)
-	m.decide()
-	return m.state.faulty()
+	m.parsed = &read // for update, which comes next
+	return true
 }
 
-func (m *Pair) stalled() {
+func (m *Mount) stalled() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.state.hanging = true
-	m.notePresence(true)
-	m.decide()
+	if !m.progress.closed {
+		m.progress.hanging = true
+		m.seat.setPresent(m, true)
+		m.decide()
+	}
 }
 
 // Panicked makes a fault of a panic in any work for the mount.
-func (m *Pair) Panicked(err error) {
+func (m *Mount) Panicked(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.group.env.reportAll(m.state.recordPanic(err, m.Current() != nil), m.describe)
+	if !m.progress.closed {
+		m.seat.setPresent(m, !m.seat.isAbsent())
+		m.seat.setTroubled(m, m.seat.found)
+		m.source.env.reportAll(m.progress.recordPanic(err, m.pairs.Newest != nil), m.describe)
+	}
 }
 
-func (m *Pair) watched(err error) {
+func (m *Mount) watched(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.state.watchErr = err
-}
-
-// decide is the second half of a rotation: it decides, stores and tells. Like
-// the methods below, it is called with the lock held.
-func (m *Pair) decide() {
-	if !m.state.started || !m.member.found || m.state.closed {
-		return
-	}
-	now, old := time.Now(), m.Current().pair()
-	d, changed := m.decideAndStore(now)
-	m.lastNameWarnings = m.nameWarnings()
-	if m.noteContest(d.Fault) || changed {
-		m.tell()
-	}
-
-	if m.cacheLocked && d.Fault == nil {
-		d.State, d.Fault = status.Stale, ErrCacheLocked
-	}
-	d.Warnings = append(d.Warnings, m.lastNameWarnings...)
-	m.reader.task.WakeAt(d.Next)
-	g := m.group.glob
-	if g != nil && d.Fault != nil {
-		g.troubled.Store(m, true)
-	} else if g != nil {
-		g.troubled.Delete(m)
-	}
-	t := transition{replaced: m.Current().pair() != old, renewed: old != nil, inGlob: g != nil, arrived: m.member.arrived}
-	m.group.env.reportAll(m.state.record(d.Outcome, t, now), m.describe)
-}
-
-// decideAndStore also reports whether subscribers have anything new to see.
-func (m *Pair) decideAndStore(now time.Time) (d policy.Decision, changed bool) {
-	table, o := m.group.env.Table, &m.offers
-	if o.candidate != nil && o.candidate != o.served &&
-		(m.group.options.ExclusiveNames || o.served != nil && !slices.Equal(o.candidate.Coverage, o.served.Coverage)) {
-		table.claims.Lock()
-		defer table.claims.Unlock()
-	}
-	if m.beforeUse == nil && !m.group.use.Load().known {
-		m.beforeUse = &checkpoint{served: o.served, retained: o.retained, lastGood: m.lastGood}
-	}
-	d = m.decision(now)
-	retained, until := m.retain(d, now)
-	d.Next = certfile.Soonest(now, d.Next, until)
-	if d.State != status.Bootstrap {
-		o.served, o.bootstrap = d.Serve, nil
-	}
-	changed = d.LastGood.Leaf != m.lastGood.Leaf || d.LastGood.Public != m.lastGood.Public || o.served != nil && d.Verdict.Works() && !m.works
-	o.retained, m.lastGood, m.notAfter = retained, d.LastGood, d.Verdict.NotAfter
-	m.setWorks(o.served != nil && d.Verdict.Works(), o.served != nil && (d.Verdict.Works() || d.Verdict.RevokedByResponder && d.Verdict.WorksBut(fault.Revoked)))
-
-	var waiting *policy.Offer
-	if d.AwaitsStaple && (m.group.glob == nil || o.candidate.Paths.Verified(now)) {
-		waiting = o.candidate
-	}
-	changed = m.awaitsStaple.Swap(waiting) != waiting || changed
-	if next := m.toServe(d, now); !slices.EqualFunc(next.All(), m.Current().All(), sameServed) {
-		table.update(m.served.Swap(next), next, false)
-		changed = true
-	}
-	return d, changed
-}
-
-// decision publishes nothing.
-func (m *Pair) decision(now time.Time) policy.Decision {
-	next := m.chooseLeaf(now)
-	if m.rootsChanged() {
-		roots := m.group.currentRoots()
-		m.offers.edit(func(o *policy.Offer) *policy.Offer { return o.Under(roots) })
-	}
-	m.group.env.Table.stopWaiting(m)
-	in := policy.Inputs{
-		Path: m.Path(), Files: m.candidate, Candidate: m.offers.candidate, Served: m.offers.served,
-		Names: m.group.options.Names, Demands: m.demands(), Conflict: m.conflict,
-	}
-	if m.state.hanging {
-		in.Files, in.Candidate = certfile.Parsed{Fault: m.stallFault()}, nil
-	}
-	d := policy.Decide(in, now)
-	d.Next = certfile.Soonest(now, d.Next, next)
-	if in.Files.Pair == nil {
-		d.Warnings = append(d.Warnings, in.Files.Repairs...)
-	}
-	if bootstrap := m.offers.bootstrap; d.Serve == nil && bootstrap != nil {
-		d.Serve, d.State, d.Verdict.NotAfter = bootstrap, status.Bootstrap, bootstrap.Pair.Leaf().NotAfter
-	}
-	return d
-}
-
-func (m *Pair) demands() policy.Demands {
-	o, use := &m.group.options, m.group.use.Load()
-	d := policy.Demands{
-		Role: o.Role, Allow: o.Allow, HasTrust: o.Trust != nil || o.SystemRoots, Hosts: o.Hosts,
-		Covered: m.covered, KeyFits: use.KeyFits, Stapling: use.Stapling, LastGood: m.lastGood,
-	}
-	if m.group.glob == nil {
-		d.Sites = use.Sites
-	}
-	if served := m.Current(); served != nil && (!use.KeepsTenants || served.Verified) {
-		d.Adopted = use.Adopted
-	}
-	if !use.known && m.presumedHosts != nil {
-		d.Adopted = m.presumedHosts
-	}
-	return d
-}
-
-// toServe returns what handshakes are to get, which is nil for nothing.
-func (m *Pair) toServe(d policy.Decision, now time.Time) *Served {
-	if d.Serve == nil {
-		return nil
-	}
-	next := &Served{Offer: d.Serve, Mount: m, Verified: d.Verdict.Verified}
-	if d.State == status.Bootstrap || !d.Verdict.WorksBut(fault.LostName) {
-		next.Standing = Broken
-	}
-	for _, old := range m.offers.retained {
-		next.Retained = append(next.Retained, &Served{Offer: old, Mount: m, Standing: Retained, Verified: old.Paths.Verified(now)})
-	}
-	return next
-}
-
-func sameServed(a, b *Served) bool {
-	return a.Pair == b.Pair && a.Standing == b.Standing && a.Verified == b.Verified &&
-		a.OCSP.ThisUpdate.Equal(b.OCSP.ThisUpdate) && bytes.Equal(a.OCSP.Staple, b.OCSP.Staple)
-}
-
-func (m *Pair) setWorks(works, ready bool) {
-	if ready && !m.ready {
-		m.group.countReady(1)
-	} else if !ready && m.ready {
-		m.group.countReady(-1)
-	}
-	m.works, m.ready = works, ready
-}
-
-func (m *Pair) tell() {
-	for _, subscriber := range m.group.subscribers.all() {
-		(*subscriber)(m)
-	}
+	m.progress.watchErr = err
 }

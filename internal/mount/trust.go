@@ -56,7 +56,7 @@ type Trust struct {
 	bundle atomic.Pointer[string]
 
 	mu       sync.Mutex
-	state    state
+	progress progress
 	plan     layout.TrustPlan
 	listsDue time.Time
 	// system is what subscribers have last seen of the system's CAs.
@@ -82,7 +82,7 @@ func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
 	if old != nil {
 		old.mu.Lock()
 		if served := old.Current(); served != nil && (len(served.CAs) > 0 || options.Optional) {
-			m.state.inherit(&old.state)
+			m.progress.inherit(&old.progress)
 			m.plan, m.recalled = old.plan, old.recalled
 			for p := range parts {
 				m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
@@ -116,17 +116,10 @@ func (m *Trust) Start() error {
 	return nil
 }
 
-// StartDegraded lets the mount decide and report, whether or not it has CAs to serve.
-func (m *Trust) StartDegraded() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.start()
-}
-
 func (m *Trust) start() {
-	m.state.started = true
+	m.progress.started = true
 	m.decide()
-	if m.state.faulty() { // a mount with a fault watches more files
+	if m.progress.faulty() { // a mount with a fault watches more files
 		m.files[bundles].reader.task.Poll()
 		m.files[lists].reader.task.Poll()
 	}
@@ -175,7 +168,7 @@ func (m *Trust) Probe() []status.Status { return m.Statuses() }
 func (m *Trust) Close() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.state.closed = true
+	m.progress.closed = true
 	for p := range parts {
 		m.files[p].reader.task.Close()
 	}
@@ -185,7 +178,7 @@ func (m *Trust) Close() {
 func (m *Trust) Panicked(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.env.reportAll(m.state.recordPanic(err, m.Current() != nil), m.describe)
+	m.env.reportAll(m.progress.recordPanic(err, m.Current() != nil), m.describe)
 }
 
 // awaitOther has the lists read again after a change of the bundles, or the
@@ -242,7 +235,7 @@ func (m *Trust) decision(now time.Time) trust.Decision {
 
 // decide makes a decision, publishes it and reports it. The caller holds the lock.
 func (m *Trust) decide() {
-	if !m.state.started || m.state.closed {
+	if !m.progress.started || m.progress.closed {
 		return
 	}
 	now := time.Now()
@@ -267,11 +260,11 @@ func (m *Trust) decide() {
 	}
 	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = slices.Concat(d.Warnings, m.noted()), d.ExpiredWarning, d.Next
 	a, b := m.files[bundles].lastRead, m.files[lists].lastRead
-	m.state.lastRead = readResult{
+	m.progress.lastRead = readResult{
 		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
 		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
 	}
-	changes := m.state.record(outcome, transition{replaced: d.Serve != old && !d.Serve.SameFiles(old), renewed: old != nil}, now)
+	changes := m.progress.record(outcome, transition{replaced: d.Serve != old && !d.Serve.SameFiles(old), renewed: old != nil}, now)
 	if len(changes) > 0 && changes[0].Kind == status.Rotated {
 		changes[0].Added, changes[0].Removed = d.Serve.Beyond(old), old.Beyond(d.Serve)
 	}
@@ -287,8 +280,8 @@ func (m *Trust) systemRoots() *System {
 }
 
 func (m *Trust) describe() status.Status {
-	m.state.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
-	s := m.state.status(m.options.MountKey())
+	m.progress.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
+	s := m.progress.status(m.options.MountKey())
 	if served := m.Current(); served != nil {
 		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.listsDue
 		now := time.Now()

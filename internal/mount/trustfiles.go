@@ -50,14 +50,14 @@ func (f *trustFiles) poll(now time.Time) bool {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.state.due(now) || m.system != m.systemRoots() || !m.pendingUntil.IsZero() {
+	if m.progress.due(now) || m.system != m.systemRoots() || !m.pendingUntil.IsZero() {
 		m.decideTogether()
 	}
-	m.files[bundles].reader.task.WakeAt(m.state.outcome.Next)
+	m.files[bundles].reader.task.WakeAt(m.progress.outcome.Next)
 	return f.faulty()
 }
 
-func (f *trustFiles) faulty() bool { return f.hanging || f.mount.state.faulty() }
+func (f *trustFiles) faulty() bool { return f.hanging || f.mount.progress.faulty() }
 
 func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
 	m := f.mount
@@ -88,7 +88,7 @@ func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, r
 		m.plan = selection.Plan
 	}
 	upToDate := selection.changes == m.changes
-	if result.changed && m.state.started {
+	if result.changed && m.progress.started {
 		m.awaitOther(f.part)
 	}
 	if upToDate {

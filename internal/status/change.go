@@ -25,6 +25,8 @@ type Change struct {
 	Directories int    // for Following
 	// Added and Removed are the subjects of CAs, for a trust mount that has Rotated.
 	Added, Removed []string
+	// Gone is set if the mount is a tenant whose directory has been removed.
+	Gone bool
 	// Digest identifies the files. It shows when two mounts of one directory
 	// report the same change.
 	Digest [sha256.Size]byte

@@ -14,6 +14,16 @@ type Explanation struct {
 	Error  string       `json:"error"`
 	// Others are some of the other certificates for the name.
 	Others []Choice `json:"others"`
+	// Mounts are some of the mounts that have a fault, and that the name may depend on.
+	Mounts []MountFault `json:"mounts"`
+}
+
+// A MountFault is what is wrong with one mount.
+type MountFault struct {
+	Path   string       `json:"path"`
+	State  State        `json:"state"`
+	Reason fault.Reason `json:"reason"`
+	Error  string       `json:"error"`
 }
 
 // A Choice is a certificate for a name, and why it is or is not served.

@@ -31,38 +31,64 @@ type Handle[S Source] struct {
 // options are plain data. Sources are shared if theirs are deeply equal.
 type options interface{ MountKey() mount.Key }
 
-// OpenPair fails if the mount has nothing to serve, and has never had. Like the
-// other two, it passes the source's changes to report, which must not call a mount.
-func (s *Scope) OpenPair(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Pair], error) {
-	stored := keeper.Pair(o)
-	h, err := openWithTrust(ctx, s, o, keeper, stored.HasWorked, report, func(env mount.Env, old *mount.Pair) (*mount.Pair, error) {
-		m := mount.NewPair(env, o, old)
-		if err := stored.Start(ctx, m); err == nil || !s.Lenient {
-			return m, err
+// OpenSource fails if a single mount has nothing to serve and has never had, or if a glob has
+// too many matches. It passes the source's changes to report, which must not call a mount.
+func (s *Scope) OpenSource(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Source], error) {
+	var trust *Handle[*mount.Trust]
+	if o.Trust != nil {
+		var err error
+		if trust, err = s.openTrustOption(ctx, &o, keeper, report); err != nil {
+			return nil, fmt.Errorf("%s: trust: %w", o.Path, err)
 		}
-		m.StartDegraded()
-		return m, nil
-	})
-	if err == nil {
-		stored.Follow(h.Source)
 	}
-	return h, err
+	h, err := open(s, o, report, func(env mount.Env, old *mount.Source) (*mount.Source, error) {
+		if trust != nil {
+			env.Trust = trust.Source
+		}
+		source := mount.NewSource(env, o, old)
+		return source, s.start(ctx, source, keeper, old == nil)
+	})
+	if err != nil {
+		trust.Close()
+		return nil, err
+	}
+	h.trust = trust // so that the trust mount runs for as long as the pairs do
+	if o := h.Source.Options(); o.Glob {
+		keeper.Glob(o).Follow(h.Source)
+	} else {
+		keeper.Pair(o).Follow(h.Source.Single())
+	}
+	return h, nil
 }
 
-// OpenGlob fails only if the glob matches too many directories.
-func (s *Scope) OpenGlob(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Glob], error) {
-	stored := keeper.Glob(o)
-	h, err := openWithTrust(ctx, s, o, keeper, nil, report, func(env mount.Env, old *mount.Glob) (*mount.Glob, error) {
-		g := mount.NewGlob(env, o, old)
-		if old != nil {
-			return g, g.Start(nil)
-		}
-		return g, g.Start(stored.Holders(ctx))
-	})
-	if err == nil {
-		stored.Follow(h.Source)
+// start reads a source, gives it what it needs from storage, and lets it serve.
+func (s *Scope) start(ctx context.Context, source *mount.Source, keeper *store.Keeper, isNew bool) error {
+	if err := source.Read(); err != nil {
+		return err
 	}
-	return h, err
+	var holders map[string]string
+	if o := source.Options(); !o.Glob {
+		if err := keeper.Pair(o).Prepare(ctx, source.Single()); err != nil && !s.Lenient {
+			return err
+		}
+	} else if isNew {
+		holders = keeper.Glob(o).Holders(ctx)
+	}
+	source.Start(holders)
+	return nil
+}
+
+// openTrustOption opens the trust mount that pairs are verified against. For a mount that
+// fails alone it takes one with no CAs too, and says so in the options.
+func (s *Scope) openTrustOption(ctx context.Context, o *mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Trust], error) {
+	trust, err := s.OpenTrust(ctx, *o.Trust, keeper, report)
+	if err == nil || o.Glob || !keeper.Pair(o).FailsAlone(ctx) {
+		return trust, err
+	}
+	// Other options, so that this mount is shared with no module that needs CAs.
+	degraded := *o.Trust
+	degraded.Degraded, o.Trust = true, &degraded
+	return s.OpenTrust(ctx, degraded, keeper, report)
 }
 
 // OpenTrust fails if the mount has no usable bundle.
@@ -90,37 +116,6 @@ func (r *Registry) activeTrusts() []*mount.Trust {
 		return nil
 	}
 	return r.active.trusts
-}
-
-// openWithTrust first opens the trust mount that the pairs depend on, if any. Each
-// handle on the pairs holds it, so it runs for as long as they do.
-func openWithTrust[S Source](ctx context.Context, s *Scope, o mount.PairOptions, keeper *store.Keeper, hasWorked func(context.Context) bool,
-	report func(status.Change), start func(env mount.Env, old S) (S, error),
-) (*Handle[S], error) {
-	if o.Trust == nil {
-		return open(s, o, report, start)
-	}
-	trust, err := s.OpenTrust(ctx, *o.Trust, keeper, report)
-	if err != nil && hasWorked != nil && hasWorked(ctx) {
-		// Other options, so that this is shared with no module that needs CAs.
-		degraded := *o.Trust
-		degraded.Degraded = true
-		trust, err = s.OpenTrust(ctx, degraded, keeper, report)
-		o.Trust = &degraded
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: trust: %w", o.Path, err)
-	}
-	h, err := open(s, o, report, func(env mount.Env, old S) (S, error) {
-		env.Trust = trust.Source
-		return start(env, old)
-	})
-	if err != nil {
-		trust.Close()
-		return nil, err
-	}
-	h.trust = trust
-	return h, nil
 }
 
 // open calls start unless a source with these options is running. start is given

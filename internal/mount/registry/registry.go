@@ -13,7 +13,6 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
@@ -152,7 +151,7 @@ func sharedNames(a, b options) (count int) {
 	old, _ := a.(mount.PairOptions)
 	next, _ := b.(mount.PairOptions)
 	for _, name := range slices.Concat(next.Names, next.Hosts) {
-		if policy.Coverage(old.Names).Has(name) || policy.Coverage(old.Hosts).Has(name) {
+		if old.Names.Has(name) || old.Hosts.Has(name) {
 			count++
 		}
 	}
@@ -188,14 +187,6 @@ func (r *Registry) sourcesOf(s *Scope) (sources []Source) {
 func Statuses(sources ...Source) (statuses []status.Status) {
 	for _, source := range sources {
 		statuses = append(statuses, source.Statuses()...)
-	}
-	return status.Fold(statuses)
-}
-
-// Probe is Statuses without the healthy mounts of globs.
-func Probe(sources ...Source) (statuses []status.Status) {
-	for _, source := range sources {
-		statuses = append(statuses, source.Probe()...)
 	}
 	return status.Fold(statuses)
 }

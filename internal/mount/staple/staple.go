@@ -47,7 +47,7 @@ type Fetcher struct {
 	trying  *semaphore.Weighted // each try holds one unit
 
 	mu       sync.Mutex
-	followed map[*mount.Pair]stops
+	followed map[*mount.Mount]stops
 	// slots has a semaphore for each host, so that one that hangs holds up no other.
 	slots map[string]*semaphore.Weighted
 }
@@ -60,7 +60,7 @@ type stops map[*certfile.Pair]func()
 func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *x509.Certificate, err error)) *Fetcher {
 	return &Fetcher{
 		ctx: ctx, storage: store.NewClient(storage), warn: warn, trying: semaphore.NewWeighted(math.MaxInt64),
-		followed: make(map[*mount.Pair]stops), slots: make(map[string]*semaphore.Weighted),
+		followed: make(map[*mount.Mount]stops), slots: make(map[string]*semaphore.Weighted),
 		client: &http.Client{
 			Timeout: requestTimeout,
 			// Requests are hours apart, so no connection is kept.
@@ -70,31 +70,29 @@ func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *
 	}
 }
 
-// Subscriber keeps a mount stapled. responder returns the URL to ask about a
-// leaf, or "" for none.
-func (f *Fetcher) Subscriber(responder func(leaf *x509.Certificate) string) func(*mount.Pair) {
-	return func(m *mount.Pair) {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		last, next := f.followed[m], make(stops)
-		for _, offer := range m.ToStaple() {
-			if stop := last[offer.Pair]; stop != nil {
-				next[offer.Pair] = stop
-			} else if address := responder(offer.Pair.Leaf()); address != "" {
-				next[offer.Pair] = f.follow(m, offer.Pair, address, offer.OCSP)
-			} else if !offer.OCSP.Expires.IsZero() { // from an earlier config
-				panics.Go(func() { m.SetOCSP(offer.Pair, policy.OCSP{}) })
-			}
+// Follow keeps the pairs of a mount stapled. It is a subscriber of a source.
+func (f *Fetcher) Follow(_, state *mount.State) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	m := state.Mount
+	last, next := f.followed[m], make(stops)
+	for _, e := range state.ToStaple() {
+		if stop := last[e.Pair]; stop != nil {
+			next[e.Pair] = stop
+		} else if address, _ := state.Options().Stapling.Responder(e.Pair.Leaf()); address != "" {
+			next[e.Pair] = f.follow(m, e.Pair, address, e.Response())
+		} else if !e.Response().Expires.IsZero() { // from an earlier config
+			panics.Go(func() { m.SetOCSP(e.Pair, policy.OCSP{}) })
 		}
-		for pair, stop := range last {
-			if next[pair] == nil {
-				stop()
-			}
+	}
+	for pair, stop := range last {
+		if next[pair] == nil {
+			stop()
 		}
-		f.followed[m] = next
-		if len(next) == 0 {
-			delete(f.followed, m)
-		}
+	}
+	f.followed[m] = next
+	if len(next) == 0 {
+		delete(f.followed, m)
 	}
 }
 

@@ -28,19 +28,19 @@ func fresh(pair *certfile.Pair) bool {
 	return pair != nil && time.Until(pair.Leaf().NotAfter) > renewBefore
 }
 
-func (p *Pair) bootstrapNames() []string {
+func (p *PairRecord) bootstrapNames() []string {
 	if len(p.options.Names) > 0 {
 		return p.options.Names
 	}
 	return p.options.Hosts
 }
 
-func (p *Pair) loadBootstrap(ctx context.Context) (*certfile.Pair, error) {
+func (p *PairRecord) loadBootstrap(ctx context.Context) (*certfile.Pair, error) {
 	return p.value("bootstrap").loadPair(ctx, p.bootstrapNames())
 }
 
 // initialBootstrap returns the stored bootstrap pair, or else a new one. It stores nothing.
-func (p *Pair) initialBootstrap(ctx context.Context) (*certfile.Pair, error) {
+func (p *PairRecord) initialBootstrap(ctx context.Context) (*certfile.Pair, error) {
 	if stored, _ := p.loadBootstrap(ctx); stored != nil { // it has warned
 		return stored, nil
 	}
@@ -49,13 +49,14 @@ func (p *Pair) initialBootstrap(ctx context.Context) (*certfile.Pair, error) {
 
 // shareBootstrap keeps the mount's bootstrap pair fresh and the same as the stored one, until
 // a real pair is served or ctx ends.
-func (p *Pair) shareBootstrap(ctx context.Context) {
+func (p *PairRecord) shareBootstrap(ctx context.Context) {
 	m := p.mount
 	for {
-		own, bootstrap := m.Served()
-		if !bootstrap {
+		newest := m.State().Newest
+		if newest == nil || !newest.Bootstrap {
 			return
 		}
+		own := newest.Pair
 		pause := syncInterval
 		pair, err := p.agree(ctx, own)
 		if err != nil {
@@ -81,7 +82,7 @@ func (p *Pair) shareBootstrap(ctx context.Context) {
 
 // agree returns the stored pair if it is fresh. Otherwise it stores one, under
 // the lock, so that only the first replica to get there does.
-func (p *Pair) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, error) {
+func (p *PairRecord) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, error) {
 	if stored, err := p.loadBootstrap(ctx); err != nil || fresh(stored) {
 		return stored, err
 	}
@@ -98,7 +99,7 @@ func (p *Pair) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, e
 }
 
 // renew replaces a pair that is in its last hour.
-func (p *Pair) renew(own *certfile.Pair) *certfile.Pair {
+func (p *PairRecord) renew(own *certfile.Pair) *certfile.Pair {
 	if fresh(own) {
 		return own
 	}

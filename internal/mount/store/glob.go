@@ -8,26 +8,26 @@ import (
 	"github.com/certmount/caddy-certmount/internal/mount"
 )
 
-// A Glob is what is stored of a glob: who holds its contested names, as a JSON object.
-type Glob struct {
+// A GlobRecord is what is stored of a glob: who holds its contested names, as a JSON object.
+type GlobRecord struct {
 	value value
-	glob  *mount.Glob
+	glob  *mount.Source
 	// last is what this process last knew to be stored, or nil.
 	last map[string]string
 }
 
 // Glob returns the record of a glob.
-func (k *Keeper) Glob(o mount.PairOptions) *Glob {
-	return &Glob{value: k.value("holders", o.Path, o.Certificate, o.Key, o.PasswordFile, o.Chain)}
+func (k *Keeper) Glob(o *mount.PairOptions) *GlobRecord {
+	return &GlobRecord{value: k.value("holders", o.Path, o.Certificate, o.Key, o.PasswordFile, o.Chain)}
 }
 
 // Holders returns those that are stored.
-func (g *Glob) Holders(ctx context.Context) map[string]string {
+func (g *GlobRecord) Holders(ctx context.Context) map[string]string {
 	_ = g.load(ctx) // it has warned
 	return g.last
 }
 
-func (g *Glob) load(ctx context.Context) error {
+func (g *GlobRecord) load(ctx context.Context) error {
 	text, err := g.value.loadPublic(ctx)
 	if err == nil {
 		g.last = make(map[string]string)
@@ -37,21 +37,25 @@ func (g *Glob) load(ctx context.Context) error {
 }
 
 // Follow has the keeper store the changes of a glob.
-func (g *Glob) Follow(glob *mount.Glob) {
+func (g *GlobRecord) Follow(glob *mount.Source) {
 	g.glob = glob
 	g.value.keeper.add(g)
 }
 
-func (g *Glob) follow(_ context.Context, changed func()) (cancel func()) {
+func (g *GlobRecord) follow(_ context.Context, changed func()) (cancel func()) {
 	changed()
-	return g.glob.OnChange(func(*mount.Pair) { changed() })
+	return g.glob.OnChange(func(old, next *mount.State) {
+		if !mount.SameClaims(old, next) {
+			changed()
+		}
+	})
 }
 
 // panicked leaves it to the log, since the holders are no one mount's.
-func (*Glob) panicked(error) {}
+func (*GlobRecord) panicked(error) {}
 
 // sync leaves the entries of contests that this process does not have, or not yet.
-func (g *Glob) sync(ctx context.Context) error {
+func (g *GlobRecord) sync(ctx context.Context) error {
 	holders := g.glob.Holders()
 	isStored := func() bool {
 		for name, path := range holders {
@@ -68,7 +72,7 @@ func (g *Glob) sync(ctx context.Context) error {
 		return err
 	}
 	next := maps.Clone(g.last)
-	maps.DeleteFunc(next, func(_, path string) bool { return !g.glob.Has(path) })
+	maps.DeleteFunc(next, func(_, path string) bool { return g.glob.Mount(path) == nil })
 	maps.Copy(next, holders)
 	text, _ := json.Marshal(next) // strings always encode
 	err := g.value.storePublic(ctx, text)

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
@@ -26,11 +27,16 @@ const (
 // A Keeper loads and stores the values of one config. A swap only marks its record
 // as changed, so slow storage delays no swap.
 type Keeper struct {
+	// AtProcessStart is set for the first config of the process.
+	AtProcessStart bool
+
 	client Client
 	warn   func(path string, err error)
 	warned sync.Map
 	budget budget
 	wake   chan struct{}
+	// recalled is closed when Run has given the mounts their stored chains.
+	recalled chan struct{}
 
 	mu    sync.Mutex
 	jobs  []*job
@@ -57,7 +63,7 @@ type job struct {
 
 // NewKeeper returns a keeper that stores nothing until it runs.
 func NewKeeper(storage Storage, warn func(path string, err error)) *Keeper {
-	return &Keeper{client: NewClient(storage), warn: warn, wake: make(chan struct{}, 1)}
+	return &Keeper{client: NewClient(storage), warn: warn, wake: make(chan struct{}, 1), recalled: make(chan struct{})}
 }
 
 // load keeps within the start's budget until the keeper runs.
@@ -77,6 +83,14 @@ func (k *Keeper) add(r record) {
 // is under way. If the process is exiting then, it first stores what it can.
 func (k *Keeper) Run(ctx context.Context, exiting func() bool) {
 	k.budget.lift()
+	var recalling sync.WaitGroup
+	defer recalling.Wait()
+	recalling.Go(panics.Logged(func() {
+		defer close(k.recalled)
+		ctx, cancel := context.WithTimeout(ctx, startBudget)
+		defer cancel()
+		k.Recall(ctx, func(*mount.State) bool { return true })
+	}))
 	for _, j := range k.jobs {
 		defer j.follow(ctx, func() { k.changed(j) })()
 	}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -18,19 +19,21 @@ import (
 // publicLine marks a chain that verified against the system's CAs.
 const publicLine = "verified by the system's CAs\n"
 
-// A Pair is what is stored of a pair mount: its last good chain, and what the
+// A PairRecord is what is stored of a single pair mount: its last good chain, and what the
 // options persist and bootstrap add.
-type Pair struct {
+type PairRecord struct {
 	keeper  *Keeper
 	options *mount.PairOptions
-	mount   *mount.Pair
+	mount   *mount.Mount
+	// syncing keeps the keeper's writes and those of accept in order.
+	syncing sync.Mutex
 }
 
 // Pair returns the record of a mount.
-func (k *Keeper) Pair(o mount.PairOptions) *Pair { return &Pair{keeper: k, options: &o} }
+func (k *Keeper) Pair(o *mount.PairOptions) *PairRecord { return &PairRecord{keeper: k, options: o} }
 
 // value tells mounts apart by their files, and their names or else their hosts.
-func (p *Pair) value(purpose string) value {
+func (p *PairRecord) value(purpose string) value {
 	o := p.options
 	fields, names := []string{o.Certificate, o.Key, o.PasswordFile}, o.GivenNames
 	if purpose == "chain" {
@@ -42,57 +45,76 @@ func (p *Pair) value(purpose string) value {
 	return p.keeper.value(purpose, o.Path, append(fields, slices.Sorted(slices.Values(names))...)...)
 }
 
-// load returns what it could read, also with an error. It leaves the chain as text,
-// since that is mostly just compared.
-func (p *Pair) load(ctx context.Context) (chain []byte, pair *certfile.Pair, err error) {
-	chain, err = p.value("chain").loadPublic(ctx)
-	if !p.options.Persist {
-		return chain, nil, err
-	}
-	pair, pairErr := p.value("persist").loadPair(ctx, p.options.Names)
-	return chain, pair, errors.Join(err, pairErr)
+// stored is what storage has for a mount. Either part may be nil.
+type stored struct {
+	chain []byte
+	pair  *certfile.Pair
 }
 
-// HasWorked reports whether this is a server mount that storage knows.
-func (p *Pair) HasWorked(ctx context.Context) bool {
-	chain, pair, _ := p.load(ctx) // it has warned
-	return p.options.Role == status.RoleServer && (decode(chain).Leaf != nil || pair != nil)
+// load returns what it could read, also with an error.
+func (p *PairRecord) load(ctx context.Context) (s stored, err error) {
+	s.chain, err = p.value("chain").loadPublic(ctx)
+	if p.options.Persist {
+		var pairErr error
+		s.pair, pairErr = p.value("persist").loadPair(ctx, p.options.Names)
+		err = errors.Join(err, pairErr)
+	}
+	return s, err
 }
 
-// Start starts a mount, with what storage can offer it. It stores nothing.
-func (p *Pair) Start(ctx context.Context, m *mount.Pair) error {
-	if _, recalled := m.Memory(); !recalled && m.Current() == nil {
-		chain, pair, err := p.load(ctx)
-		m.Recall(mount.Memory{LastGood: decode(chain), Pair: pair}, err == nil)
+// recall is load, and also gives the values to a mount that has not had them.
+func (p *PairRecord) recall(ctx context.Context, m *mount.Mount) (stored, error) {
+	s, err := p.load(ctx)
+	if !m.Memory().Recalled {
+		m.Recall(decode(s.chain), s.pair, err == nil)
 	}
-	err := m.Start()
-	failed, ok := errors.AsType[*mount.StartError](err)
-	switch memory, _ := m.Memory(); {
+	return s, err
+}
+
+// FailsAlone reports whether the config loads even if the mount is unusable. That is so for
+// a server mount that has worked before, since its options are known to be right. It is
+// also so if storage cannot tell as the process starts.
+func (p *PairRecord) FailsAlone(ctx context.Context) bool {
+	s, err := p.load(ctx)
+	return p.failsAlone(decode(s.chain).Pair != nil || s.pair != nil, err)
+}
+
+func (p *PairRecord) failsAlone(hasWorked bool, loadErr error) bool {
+	return p.options.Role == status.RoleServer && (hasWorked || loadErr != nil && p.keeper.AtProcessStart)
+}
+
+// Prepare gives a mount that has read its files what it needs from storage before it starts.
+// It fails if the mount has nothing to serve, unless that fails alone. It stores nothing.
+func (p *PairRecord) Prepare(ctx context.Context, m *mount.Mount) error {
+	var loadErr error
+	if !m.Memory().Recalled && (p.options.Persist || m.Unusable() != nil) {
+		_, loadErr = p.recall(ctx, m)
+	}
+	err := m.Unusable()
+	unusable, ok := errors.AsType[*mount.StartError](err)
+	switch {
 	case !ok:
-	case p.options.Bootstrap && failed.Fault.Absent():
+	case p.options.Bootstrap && unusable.Fault.Absent():
 		pair, err := p.initialBootstrap(ctx)
-		if err != nil {
-			return err
+		if err == nil {
+			m.SetBootstrap(pair)
 		}
-		m.SetBootstrap(pair)
-		return m.Start()
-	case p.options.Role == status.RoleServer && memory.LastGood.Leaf != nil:
-		// Its options are known to be right, so the other sites need not fail with it.
-		m.StartDegraded()
+		return err
+	case p.failsAlone(m.Memory().LastGood.Pair != nil, loadErr):
 		return nil
 	}
 	return err
 }
 
 // Follow has the keeper store the changes of a mount.
-func (p *Pair) Follow(m *mount.Pair) {
-	p.mount, p.options = m, m.Group().Options()
+func (p *PairRecord) Follow(m *mount.Mount) {
+	p.mount, p.options = m, m.Source().Options()
 	p.keeper.add(p)
 }
 
-func (p *Pair) follow(ctx context.Context, changed func()) (cancel func()) {
+func (p *PairRecord) follow(ctx context.Context, changed func()) (cancel func()) {
 	changed()
-	unsubscribe := p.mount.Subscribe(func(*mount.Pair) { changed() })
+	unsubscribe := p.mount.Source().OnChange(func(_, _ *mount.State) { changed() })
 	if !p.options.Bootstrap {
 		return unsubscribe
 	}
@@ -115,46 +137,91 @@ func (p *Pair) follow(ctx context.Context, changed func()) (cancel func()) {
 	}
 }
 
-func (p *Pair) panicked(err error) { p.mount.Panicked(err) }
+func (p *PairRecord) panicked(err error) { p.mount.Panicked(err) }
 
-// sync writes over no value that it could not read, and which may be the only good one.
-func (p *Pair) sync(ctx context.Context) error {
-	chain, pair, err := p.load(ctx)
+// sync writes a value that is absent, or that the mount has changed. So a replica that lags
+// does not undo a newer one. It writes over no value that it could not read.
+func (p *PairRecord) sync(ctx context.Context) error {
+	p.syncing.Lock()
+	defer p.syncing.Unlock()
+	s, err := p.recall(ctx, p.mount)
 	if err != nil {
 		return err
 	}
-	if _, recalled := p.mount.Memory(); !recalled {
-		p.mount.Recall(mount.Memory{LastGood: decode(chain), Pair: pair}, true)
+	now := p.mount.Memory()
+	if err := errors.Join(p.syncPair(ctx, s.pair, now), p.syncChain(ctx, s.chain, now)); err != nil {
+		return err
 	}
-	now, _ := p.mount.Memory()
-	if now.Pair == nil {
-		return nil
-	}
-	if p.options.Persist && !now.Pair.Equal(pair) && certfile.InDate(now.Pair.Leaf(), time.Now()) {
-		err = p.value("persist").storePair(ctx, now.Pair)
-	}
-	if text := encode(now.LastGood); !bytes.Equal(text, chain) {
-		err = errors.Join(err, p.value("chain").storePublic(ctx, text))
-	}
-	return err
+	p.mount.Saved(now.Revision)
+	return nil
 }
 
-func encode(good policy.LastGood) (text []byte) {
-	if good.Leaf == nil {
+func (p *PairRecord) syncChain(ctx context.Context, stored []byte, now mount.Memory) error {
+	text := encode(now.LastGood)
+	switch {
+	case bytes.Equal(text, stored):
+	case text == nil && now.Accepted:
+		return p.value("chain").delete(ctx)
+	case text != nil && (stored == nil || now.ChainChanged):
+		return p.value("chain").storePublic(ctx, text)
+	}
+	return nil
+}
+
+func (p *PairRecord) syncPair(ctx context.Context, stored *certfile.Pair, now mount.Memory) error {
+	own := now.Sound
+	isFit := own != nil && certfile.InDate(own.Pair.Leaf(), time.Now())
+	switch {
+	case !p.options.Persist, isFit && own.Pair.Equal(stored):
+	case !isFit && now.Accepted:
+		return p.value("persist").delete(ctx)
+	case !isFit:
+	case stored == nil, now.Accepted, now.PairChanged && !p.coversMoreHosts(stored, own):
+		return p.value("persist").storePair(ctx, own.Pair)
+	}
+	return nil
+}
+
+func (p *PairRecord) coversMoreHosts(stored *certfile.Pair, own *policy.Entry) bool {
+	hosts := p.options.Hosts
+	return policy.CoverageOf(stored.Leaf()).Count(hosts) > own.Names.Count(hosts) && !own.OnlySPIFFE
+}
+
+// ErrNotStored is wrapped by the error of an accept that took effect only in memory.
+var ErrNotStored = errors.New("the files are accepted in memory, but storage could not be updated, so a restart may undo that; Caddy keeps trying")
+
+// accept is [mount.Mount.Accept], in storage too.
+func (p *PairRecord) accept(ctx context.Context) (*policy.Entry, error) {
+	s, _ := p.recall(ctx, p.mount) // if storage is down, sync says so
+	// A stored pair that is later than ours is another replica's renewal, and stays.
+	own := p.mount.State().Newest
+	storedDiffers := s.pair != nil && own != nil && p.coversMoreHosts(s.pair, own) && !s.pair.Leaf().NotBefore.After(own.NotBefore)
+	accepted, err := p.mount.Accept(storedDiffers)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.sync(ctx); err != nil {
+		return accepted, fmt.Errorf("%w: %w", ErrNotStored, err)
+	}
+	return accepted, nil
+}
+
+func encode(chain policy.Chain) (text []byte) {
+	if chain.Pair == nil {
 		return nil
 	}
-	if good.Public {
+	if chain.Public {
 		text = []byte(publicLine)
 	}
-	return append(text, certfile.EncodeChain(good.Leaf, good.Issuers)...)
+	return append(text, certfile.EncodeChain(chain.Pair.Leaf(), chain.Pair.Issuers())...)
 }
 
 // decode returns the zero value for text that is no chain.
-func decode(text []byte) policy.LastGood {
+func decode(text []byte) policy.Chain {
 	text, public := bytes.CutPrefix(text, []byte(publicLine))
 	chain, f := certfile.ParseChain(certfile.File{Data: text})
 	if f != nil {
-		return policy.LastGood{}
+		return policy.Chain{}
 	}
-	return policy.LastGood{Leaf: chain[0], Issuers: chain[1:], Public: public}
+	return policy.Chain{Pair: certfile.NewPair(nil, chain...), Public: public}
 }

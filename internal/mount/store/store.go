@@ -53,6 +53,13 @@ func (v value) store(ctx context.Context, text []byte) error {
 	return nil
 }
 
+func (v value) delete(ctx context.Context) error {
+	if err := v.keeper.client.Delete(ctx, v.key()); err != nil {
+		return v.trouble(ctx, "deleting", err)
+	}
+	return nil
+}
+
 // header ties a value to its key and its content.
 func (v value) header(body []byte) string {
 	return fmt.Sprintf("certmount 1 %x", sha256.Sum256(append([]byte(v.key()), body...)))
@@ -93,7 +100,7 @@ func (v value) loadPair(ctx context.Context, names []string) (*certfile.Pair, er
 		err = errors.New(parsed.Fault.Cause)
 	case !certfile.InDate(parsed.Leaf, time.Now()):
 		err = errors.New("is expired or not yet valid")
-	case len(policy.Coverage(names).Without(policy.CoverageOf(parsed.Leaf))) > 0:
+	case !policy.CoverageOf(parsed.Leaf).CoversAll(names):
 		err = fmt.Errorf("does not cover %s", policy.Abridge(names))
 	default:
 		return parsed.Pair, nil

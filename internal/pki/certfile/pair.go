@@ -272,19 +272,3 @@ func ParseChain(file File) ([]*x509.Certificate, *fault.Fault) {
 	}
 	return c.certs, c.faultAs(kindCertificate)
 }
-
-// CopyOf returns a test for a certificate's bytes that compares each other one only
-// once. Comparing for each of its names would be quadratic in its size.
-func CopyOf(cert *x509.Certificate) func(*x509.Certificate) bool {
-	var copies []*x509.Certificate
-	return func(other *x509.Certificate) bool {
-		if other == cert || slices.Contains(copies, other) {
-			return true
-		}
-		isCopy := other.Equal(cert)
-		if isCopy {
-			copies = append(copies, other)
-		}
-		return isCopy
-	}
-}

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"crypto/x509"
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -88,4 +89,36 @@ func Wildcard(name string) string {
 		return "*" + name[dot:]
 	}
 	return ""
+}
+
+// CoversAll reports whether it covers each of the names.
+func (c Coverage) CoversAll(names []string) bool {
+	return !slices.ContainsFunc(names, func(name string) bool { return !c.Covers(name) })
+}
+
+// Count returns how many of the hosts it serves.
+func (c Coverage) Count(hosts []string) (n int) {
+	for _, host := range hosts {
+		if c.Serves(host) {
+			n++
+		}
+	}
+	return n
+}
+
+// Overlaps reports whether two certificates cover any name in common.
+func (c Coverage) Overlaps(other Coverage) bool {
+	return slices.ContainsFunc(c, other.Covers) || slices.ContainsFunc(other, c.Covers)
+}
+
+// Abridge keeps a message short when a certificate has thousands of names.
+func Abridge(names []string) string {
+	const shown = 10
+	if len(names) == 0 {
+		return "no name"
+	}
+	if len(names) <= shown {
+		return strings.Join(names, ", ")
+	}
+	return fmt.Sprintf("%s and %d more", strings.Join(names[:shown], ", "), len(names)-shown)
 }

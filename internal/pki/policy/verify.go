@@ -15,6 +15,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/status"
 )
 
 const (
@@ -239,4 +240,42 @@ func firstOutOfDate(certs []*x509.Certificate, now time.Time) *x509.Certificate 
 		}
 	}
 	return nil
+}
+
+// best returns the CAs on which a client will rely. If no path verifies, they are the
+// furthest that were delivered, less a root above an intermediate.
+func (p *Paths) best(leaf *x509.Certificate, role status.Role, now time.Time) partialPath {
+	paths := furthest(p.partial, now)
+	for i, path := range paths {
+		if n := len(path.cas); n > 1 && certfile.SelfIssued(path.cas[n-1]) {
+			paths[i].cas = path.cas[:n-1]
+		}
+	}
+	for _, chain := range p.chains {
+		paths = append(paths, partialPath{cas: chain})
+	}
+	rank := func(path partialPath) int {
+		switch {
+		case firstOutOfDate(path.cas, now) != nil:
+			return 0
+		case path.defect != "" || wrongUsage(leaf, path.cas, role) != nil:
+			return 1
+		case len(p.chains) > 0:
+			return 2
+		}
+		return 2 + len(path.cas)
+	}
+	return slices.MaxFunc(paths, func(a, b partialPath) int {
+		return cmp.Or(cmp.Compare(rank(a), rank(b)), earliestEnd(leaf, a.cas).Compare(earliestEnd(leaf, b.cas)))
+	})
+}
+
+func earliestEnd(leaf *x509.Certificate, path []*x509.Certificate) time.Time {
+	end := leaf.NotAfter
+	for _, ca := range path {
+		if ca.NotAfter.Before(end) {
+			end = ca.NotAfter
+		}
+	}
+	return end
 }

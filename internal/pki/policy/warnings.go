@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"bytes"
 	"crypto/rsa"
 	"crypto/x509"
 	"fmt"
@@ -9,12 +10,15 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
 const (
 	minRSABits = 2048
 	// maxChainSize is what OpenSSL's clients accept by default.
 	maxChainSize = 100 << 10
+
+	droppedNames = "the certificate no longer covers "
 )
 
 // hasIssuer reports whether the leaf's issuer is in the chain, where it comes first.
@@ -22,33 +26,63 @@ func hasIssuer(pair *certfile.Pair) bool {
 	return !pair.LacksIssuer() && !certfile.SelfIssued(pair.Leaf())
 }
 
-// rotationNotes says how the candidate, which replaces the served pair, is likely to fail clients.
-func (in *Inputs) rotationNotes(v Verdict) (notes []string) {
-	if in.Served == nil {
+// compare says how a new pair is likely to fail the clients of the pairs before it.
+func compare(next *Entry, before []*Entry, rules Rules, now time.Time) (notes []string) {
+	// Putting a wrong delivery right is no loss, so such a pair is passed over.
+	i := slices.IndexFunc(before, func(e *Entry) bool {
+		return e.Doubt == nil && !e.Bootstrap && (len(rules.Hosts) == 0 || e.Names.Count(rules.Hosts) > 0)
+	})
+	if i < 0 {
 		return nil
 	}
-	old, pair := in.Served.Pair, in.Candidate.Pair
-	if dropped := in.Served.Coverage.Without(in.Candidate.Coverage); len(dropped) > 0 {
-		notes = append(notes, "the certificate no longer covers "+Abridge(dropped))
+	old, pair := before[i], next.Pair
+	if dropped := old.Names.Without(next.Names); len(dropped) > 0 && !rules.Allows(fault.LostName) {
+		notes = append(notes, droppedNames+Abridge(dropped))
 	}
-	if pair.Leaf().PublicKeyAlgorithm == x509.Ed25519 && old.Leaf().PublicKeyAlgorithm != x509.Ed25519 {
+	if next.KeyType == x509.Ed25519 && old.KeyType != x509.Ed25519 {
 		notes = append(notes, "the key is now Ed25519, which browsers refuse; use ECDSA or RSA, unless all clients support it")
 	}
 	switch {
-	case v.Verified:
-	case certfile.SelfIssued(pair.Leaf()) && !certfile.SelfIssued(old.Leaf()):
+	case next.Doubt != nil: // the doubt says it
+	case next.Verified:
+		if ca := droppedCrossSign(pair, old.Pair, now); ca != nil {
+			notes = append(notes, fmt.Sprintf("the chain no longer reaches the root %q, so clients that trust only that root fail; "+
+				"if you have such clients, deliver the chain with the cross-signed %q", ca.Issuer, ca.Subject))
+		}
+	case certfile.SelfIssued(pair.Leaf()) && !certfile.SelfIssued(old.Pair.Leaf()):
 		notes = append(notes, "a self-signed certificate has replaced an issued one; deliver an issued one, unless clients trust this one")
-	case pair.Bare() && hasIssuer(old) && !certfile.SelfIssued(old.Issuers()[0]):
+	case pair.Bare() && hasIssuer(old.Pair) && !certfile.SelfIssued(old.Pair.Issuers()[0]):
 		notes = append(notes, fmt.Sprintf("the chain has lost its intermediate; deliver the full chain, unless clients trust %q itself", pair.Leaf().Issuer))
 	}
 	return notes
 }
 
+// droppedCrossSign returns the CA by which the old chain went on to another root, where the
+// new chain stops. It returns nil if there is none.
+func droppedCrossSign(next, old *certfile.Pair, now time.Time) *x509.Certificate {
+	own := Chain{Pair: next}.carried(now)
+	for _, ca := range (Chain{Pair: old}).carried(now) {
+		if certfile.SelfIssued(ca) || !certfile.InDate(ca, now) {
+			continue
+		}
+		issuedBy := func(cert *x509.Certificate) bool {
+			return certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId)
+		}
+		leadsAsFar := func(cert *x509.Certificate) bool {
+			return bytes.Equal(cert.RawSubject, ca.RawSubject) && bytes.Equal(cert.RawIssuer, ca.RawIssuer)
+		}
+		if slices.ContainsFunc(own, issuedBy) && !slices.ContainsFunc(own, leadsAsFar) {
+			return ca
+		}
+	}
+	return nil
+}
+
 // warnOfChain names what only some clients refuse.
-func (o *Outcome) warnOfChain(offer *Offer) {
-	served, leaf := offer.Pair, offer.Pair.Leaf()
-	if i := slices.IndexFunc(offer.Coverage, func(name string) bool { return strings.HasPrefix(name, "*.") && strings.Count(name, ".") == 1 }); i >= 0 {
-		o.Warnings = append(o.Warnings, "the wildcard "+offer.Coverage[i]+" is over one label, which browsers and curl refuse; list the names")
+func (o *Outcome) warnOfChain(e *Entry) {
+	served, leaf := e.Pair, e.Pair.Leaf()
+	if i := slices.IndexFunc(e.Names, func(name string) bool { return strings.HasPrefix(name, "*.") && strings.Count(name, ".") == 1 }); i >= 0 {
+		o.Warnings = append(o.Warnings, "the wildcard "+e.Names[i]+" is over one label, which browsers and curl refuse; list the names")
 	}
 	if leaf.KeyUsage != 0 && leaf.KeyUsage&x509.KeyUsageDigitalSignature == 0 {
 		o.Warnings = append(o.Warnings, "the key usage lacks digital signature, which browsers demand; issue the certificate with it")
@@ -71,31 +105,21 @@ func (o *Outcome) warnOfChain(offer *Offer) {
 	}
 }
 
-func (d *Decision) warnOfDates(now time.Time) {
-	start, end := d.Serve.Pair.Leaf().NotBefore, d.Verdict.NotAfter
-	lastTenth := end.Add(-end.Sub(start) / 10)
+func (o *Outcome) warnOfDates(e *Entry, now time.Time) {
+	lastTenth := e.NotAfter.Add(-e.NotAfter.Sub(e.NotBefore) / 10)
 	switch {
-	case now.After(end):
-		d.ExpiredWarning = "the served certificate expired at " + date(end) + "; renew it"
+	case now.After(e.NotAfter):
+		o.ExpiredWarning = "the served certificate expired at " + date(e.NotAfter) + "; renew it"
 	case !now.Before(lastTenth):
-		d.Warnings = append(d.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(end))
+		o.Warnings = append(o.Warnings, "the served certificate is in the last tenth of its life, and expires at "+date(e.NotAfter))
 	}
-	if ca := firstOutOfDate(d.Serve.Pair.Issuers(), now); ca != nil && d.Verdict.InDate && now.After(ca.NotAfter) {
-		d.Warnings = append(d.Warnings, "a certificate in the chain expired at "+date(ca.NotAfter))
-	} else if ca != nil && d.Verdict.InDate {
-		d.Warnings = append(d.Warnings, "a certificate in the chain is not valid before "+date(ca.NotBefore))
-	}
-	d.Next = certfile.Soonest(now, d.Next, d.Verdict.Next, lastTenth)
-}
+	o.Next = certfile.Soonest(now, o.Next, lastTenth)
 
-// Abridge keeps a message short when a certificate has thousands of names.
-func Abridge(names []string) string {
-	const shown = 10
-	if len(names) == 0 {
-		return "no name"
+	switch ca := firstOutOfDate(e.Pair.Issuers(), now); {
+	case ca == nil, !e.InDate:
+	case now.After(ca.NotAfter):
+		o.Warnings = append(o.Warnings, "a certificate in the chain expired at "+date(ca.NotAfter))
+	default:
+		o.Warnings = append(o.Warnings, "a certificate in the chain is not valid before "+date(ca.NotBefore))
 	}
-	if len(names) <= shown {
-		return strings.Join(names, ", ")
-	}
-	return fmt.Sprintf("%s and %d more", strings.Join(names[:shown], ", "), len(names)-shown)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
@@ -46,6 +47,9 @@ func explain(w http.ResponseWriter, r *http.Request) error {
 	name := policy.Normal(given)
 	if !hostName.MatchString(name) && net.ParseIP(name) == nil {
 		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: fmt.Errorf(`"%s" is no host name or IP address that a client could ask for`, fault.Brief(given))}
+	}
+	if config := scope.CommitActiveConfig(); config != nil {
+		config.Keeper.AwaitRecall(r.Context())
 	}
 	servers := append([]status.Explanation{}, site.Explain(r.Context(), name)...)
 	fails := func(e status.Explanation) bool { return !e.Works }

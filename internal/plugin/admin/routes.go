@@ -21,7 +21,6 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
@@ -35,11 +34,13 @@ const (
 	StatusRoute  = "/certmount/status"
 	ReloadRoute  = "/certmount/reload"
 	ExplainRoute = "/certmount/explain"
+	AcceptRoute  = "/certmount/accept"
 )
 
 // API shows the mounts at /certmount/status, and has them read their
 // files at /certmount/reload. Both take ?path= to pick a mount or a glob.
 // /certmount/explain says which certificate a name gets, or why a peer is refused.
+// /certmount/accept says that the files of the mount at ?path= are meant.
 type API struct{}
 
 // A MountList is the answer of both routes, and the output of --json.
@@ -73,6 +74,7 @@ func (API) Routes() []caddy.AdminRoute {
 		{Pattern: StatusRoute, Handler: listMounts(http.MethodGet, func(context.Context, string) {})},
 		{Pattern: ReloadRoute, Handler: listMounts(http.MethodPost, checkMounts)},
 		{Pattern: ExplainRoute, Handler: caddy.AdminHandlerFunc(explain)},
+		{Pattern: AcceptRoute, Handler: caddy.AdminHandlerFunc(accept)},
 	}
 }
 
@@ -86,17 +88,23 @@ func listMounts(method string, prepare func(ctx context.Context, path string)) c
 			path = filepath.Clean(path)
 		}
 		prepare(r.Context(), path)
-		describe := registry.Statuses
-		if path == "" && r.URL.Query().Has("probe") {
-			describe = registry.Probe
+		onlyTroubled := path == "" && r.URL.Query().Has("probe")
+		if config := scope.CommitActiveConfig(); config != nil && !onlyTroubled {
+			config.Keeper.AwaitRecall(r.Context())
 		}
-		list := slices.DeleteFunc(activeStatuses(describe), func(s status.Status) bool { return !s.Matches(path) })
-		if len(list) == 0 && path != "" {
+		list := mountList(path, onlyTroubled)
+		if len(list.Mounts) == 0 && path != "" {
 			return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("no mount has the path %q", path)}
 		}
-		probe, _ := site.NewProbe(scope.CommitActiveConfig(), nil) // only a tag can fail it
-		return answer(w, MountList{list, probe.Ready(), Version()})
+		return answer(w, list)
 	}
+}
+
+func mountList(path string, onlyTroubled bool) MountList {
+	config := scope.CommitActiveConfig()
+	probe, _ := site.NewProbe(config, nil) // only a tag can fail it
+	mounts := slices.DeleteFunc(site.Statuses(config, onlyTroubled), func(s status.Status) bool { return !s.Matches(path) })
+	return MountList{Mounts: mounts, Ready: probe.Ready(), Version: Version()}
 }
 
 // admit refuses other methods, and waits for the first config.
@@ -113,7 +121,7 @@ func admit(w http.ResponseWriter, r *http.Request, methods ...string) error {
 
 // An Answer is what a route returns.
 type Answer interface {
-	MountList | NameAnswer | PeerAnswer
+	MountList | AcceptAnswer | NameAnswer | PeerAnswer
 }
 
 func answer[A Answer](w http.ResponseWriter, a A) error {
@@ -135,12 +143,6 @@ var Version = sync.OnceValue(func() string {
 	}
 	return release
 })
-
-// activeStatuses is the one value that the routes and the metrics render.
-func activeStatuses(describe func(...registry.Source) []status.Status) []status.Status {
-	scope.CommitActiveConfig()
-	return describe(scope.Sources()...)
-}
 
 func checkMounts(ctx context.Context, path string) {
 	scope.CommitActiveConfig()

@@ -10,10 +10,9 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/mount/registry"
-	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
@@ -53,9 +52,9 @@ With --config it checks every mount of a config, with its own options and hosts.
 	flags.StringVar(&c.pair.Key, "key", "", "Name of the key file")
 	flags.StringVar(&c.pair.Chain, "chain", "", "Name of a file with intermediates")
 	flags.StringVar(&c.pair.PasswordFile, "password-file", "", "Name of the file with the key's password")
-	flags.StringSliceVar(&c.pair.Names, "names", nil, "Names that the certificate must cover")
+	flags.StringSliceVar((*[]string)(&c.pair.Names), "names", nil, "Names that the certificate must cover")
 	flags.StringSliceVar(&c.allow, "allow", nil, "Reasons that are no fault")
-	flags.StringSliceVar(&c.pair.Hosts, "hosts", nil, "Pick the pair for these names, and warn of one that it does not cover")
+	flags.StringSliceVar((*[]string)(&c.pair.Hosts), "hosts", nil, "Pick the pair for these names, and fail if it does not cover them all")
 	flags.StringVar(&c.trustPath, "trust", "", "CA bundle, or its directory, that the chain must verify against")
 	flags.BoolVar(&c.pair.SystemRoots, "system-roots", false, "The chain may also verify against the system's CAs, and must if there is no --trust")
 	flags.StringVar(&c.validFor, "valid-for", "", "Fail on what expires sooner than this, such as 30d")
@@ -99,76 +98,64 @@ func (c *checker) inspectPaths(paths []string) (list []status.Status, err error)
 		}
 	}
 	for _, path := range paths {
-		source, err := c.inspect(path)
+		found, err := c.inspect(path)
 		if err != nil {
 			return nil, err
 		}
-		found := registry.Statuses(source)
-		source.Close()
 		if found[0].IsGlob() && found[0].State == status.Current {
 			return nil, fmt.Errorf("no directory matches %q", path)
 		}
 		list = append(list, found...)
 	}
-	for i, s := range list {
-		for _, host := range resolve.Hosts(c.pair.Hosts) {
-			if s.Served != nil && s.Glob == "" && !policy.Coverage(s.Served.Names).Covers(host) {
-				list[i].Warnings = append(list[i].Warnings, site.UncoveredWarning(host))
-			}
-		}
-	}
 	return list, nil
 }
 
-func (c *checker) inspect(path string) (registry.Source, error) {
-	env := mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}} // the status says it all
-	c.pair.Path, c.pair.PollOnly = path, true
-	c.trust.Path, c.trust.PollOnly = path, true
+func (c *checker) inspect(path string) ([]status.Status, error) {
+	env := mount.Env{Hub: watch.NewHub(nil), Table: scope.Table(), Report: func(status.Change) {}} // the status says it all
 	switch role := status.Role(c.role); role {
 	case status.RoleTrust:
-		o, err := resolve.Trust(c.trust)
-		if err != nil {
-			return nil, err
-		}
-		return start(mount.NewTrust(env, o, nil)), nil
+		return c.inspectTrust(env, path)
 	case status.RoleServer, status.RoleClient:
-		c.pair.Role, c.pair.Allow = role, fault.Reasons(c.allow)
-		if c.trustPath != "" {
-			c.pair.Trust = &mount.TrustOptions{Path: c.trustPath, Timing: c.pair.Timing, Optional: c.pair.SystemRoots}
-		}
-		o, err := resolve.Pair(c.pair)
-		if err != nil {
-			return nil, err
-		}
-		if o.Trust != nil {
-			env.Trust = mount.NewTrust(env, *o.Trust, nil)
-			defer env.Trust.Close()
-			if err := env.Trust.Start(); err != nil {
-				return nil, fmt.Errorf("--trust: %w", err)
-			}
-		}
-		if !o.Glob {
-			m := start(mount.NewPair(env, o, nil))
-			if len(o.Hosts) > 0 {
-				m.SetUse(mount.Use{Sites: [][]string{o.Hosts}})
-			}
-			return m, nil
-		}
-		glob := mount.NewGlob(env, o, nil)
-		return glob, glob.Start(nil)
-	default:
-		return nil, fmt.Errorf("unknown role %q; choose server, client or trust", c.role)
+		return c.inspectPairs(env, path, role)
 	}
+	return nil, fmt.Errorf("unknown role %q; choose server, client or trust", c.role)
 }
 
-// start starts a mount even if it has nothing to serve, so that its status says why.
-func start[M interface {
-	registry.Source
-	Start() error
-	StartDegraded()
-}](m M) M {
-	if m.Start() != nil {
-		m.StartDegraded()
+func (c *checker) inspectTrust(env mount.Env, path string) ([]status.Status, error) {
+	o := c.trust
+	o.Path, o.PollOnly, o.Degraded = path, true, true
+	o, err := resolve.Trust(o)
+	if err != nil {
+		return nil, err
 	}
-	return m
+	m := mount.NewTrust(env, o, nil)
+	defer m.Close()
+	err = m.Start()
+	return m.Statuses(), err
+}
+
+func (c *checker) inspectPairs(env mount.Env, path string, role status.Role) ([]status.Status, error) {
+	o := c.pair
+	o.Path, o.PollOnly, o.Role, o.Allow = path, true, role, fault.Reasons(c.allow)
+	if c.trustPath != "" {
+		o.Trust = &mount.TrustOptions{Path: c.trustPath, Timing: o.Timing, Optional: o.SystemRoots}
+	}
+	o, err := resolve.Pair(o)
+	if err != nil {
+		return nil, err
+	}
+	if o.Trust != nil {
+		env.Trust = mount.NewTrust(env, *o.Trust, nil)
+		defer env.Trust.Close()
+		if err := env.Trust.Start(); err != nil {
+			return nil, fmt.Errorf("--trust: %w", err)
+		}
+	}
+	source := mount.NewSource(env, o, nil)
+	defer source.Close()
+	if err := source.Read(); err != nil {
+		return nil, err
+	}
+	source.Start(nil)
+	return site.Inspect(source), nil
 }

@@ -28,7 +28,7 @@ var Command = caddycmd.Command{
 	CobraFunc: func(cmd *cobra.Command) {
 		// A mistyped subcommand must not pass as a readiness probe.
 		cmd.Args, cmd.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
-		cmd.AddCommand(checkCommand(), statusCommand(), explainCommand(), reloadCommand())
+		cmd.AddCommand(checkCommand(), statusCommand(), explainCommand(), reloadCommand(), acceptCommand())
 	},
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
@@ -16,13 +17,14 @@ import (
 // inspectConfig returns the status that each mount of a config would start with.
 func inspectConfig(file, adapter string) ([]status.Status, error) {
 	text, _, _, err := caddycmd.LoadConfig(file, adapter)
-	var list []status.Status
+	var config *scope.Config
 	if err == nil {
-		list, err = scope.Inspect(text)
+		config, err = scope.Inspect(text)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", file, err)
 	}
+	list := site.Statuses(config, false)
 	for i, s := range list {
 		if closed := onlyForRoot(s); os.Geteuid() == 0 && closed != "" {
 			list[i].Warnings = append(list[i].Warnings, "only root can read "+fault.Printable(closed)+"; if Caddy runs as another user, let that one in")

@@ -77,6 +77,9 @@ func describeName(answer admin.NameAnswer, now time.Time) string {
 		for _, other := range e.Others {
 			b.field("not", origin(&other)+", serial "+other.Serial+": "+other.Why)
 		}
+		for _, m := range e.Mounts {
+			b.field("mount", string(m.State)+": "+m.Error)
+		}
 		sections = append(sections, b.String())
 	}
 	return strings.Join(sections, "\n")

@@ -30,7 +30,7 @@ type Upstream struct {
 	template    *reverseproxy.HTTPTransport
 	pools       *Switch
 	check       *Check
-	identity    *registry.Handle[*mount.Pair]
+	identity    *registry.Handle[*mount.Source]
 	unsubscribe func()
 	replaced    <-chan struct{}
 }
@@ -65,8 +65,8 @@ func (u *Upstream) FollowIdentity(ctx caddy.Context, o mount.PairOptions) error 
 		return err
 	}
 	scope.Value[servers](config).allowHangUp(ctx)
-	if u.identity, err = config.OpenPair(ctx, o, config.Keeper, config.Reporter(ctx)); err == nil {
-		u.unsubscribe = u.identity.Source.Subscribe(func(m *mount.Pair) { u.pools.SetIdentity(m.Current().Pair) })
+	if u.identity, err = config.OpenSource(ctx, o, config.Keeper, config.Reporter(ctx)); err == nil {
+		u.unsubscribe = u.identity.Source.Subscribe(func(_, next *mount.State) { u.pools.SetIdentity(next.Main().Pair) })
 	}
 	return err
 }
@@ -201,7 +201,7 @@ func (u *Upstream) refreshCredentials() error {
 		if err != nil {
 			return err
 		}
-		u.pools.SetIdentity(source.Current().Pair)
+		u.pools.SetIdentity(source.Single().State().Main().Pair)
 	}
 	return nil
 }

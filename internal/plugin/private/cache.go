@@ -1,12 +1,9 @@
 package private
 
 import (
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
-	"math/big"
 	"runtime"
 	"slices"
 	"strings"
@@ -16,7 +13,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/caddyserver/certmagic"
-	"golang.org/x/crypto/ocsp"
 )
 
 const (
@@ -40,7 +36,7 @@ type Cache struct {
 	entries *map[string]certmagic.Certificate
 	index   *map[string][]string // from a name to the keys of its entries
 
-	filed int64 // our entries; guarded by mu
+	filed atomic.Int64 // our entries
 
 	guard  maintenanceGuard
 	tested bool // loads are serial, and only they use it
@@ -101,21 +97,6 @@ func (c *Cache) bind(config *certmagic.Config) error {
 	)
 }
 
-// freshForever keeps CertMagic from asking a responder about our entries. It would
-// post to the certificate's URL, with no timeout, on the goroutine that also renews.
-var freshForever = &ocsp.Response{Status: ocsp.Good, ThisUpdate: time.Now(), NextUpdate: time.Now().AddDate(200, 0, 0)}
-
-// NewEntryTemplate returns an entry with a hash that is its own.
-func NewEntryTemplate() (entry certmagic.Certificate, err error) {
-	hash, hashErr := field[string](&entry, "hash")
-	response, responseErr := field[*ocsp.Response](&entry, "ocsp")
-	if err := errors.Join(hashErr, responseErr); err != nil {
-		return entry, err
-	}
-	*hash, *response = keyPrefix+rand.Text(), freshForever
-	return entry, nil
-}
-
 // selfTest proves through public functions that the private fields still mean
 // what this file takes them for. A field can keep its type and change its meaning.
 func (c *Cache) selfTest(app *caddytls.TLS) error {
@@ -123,21 +104,18 @@ func (c *Cache) selfTest(app *caddytls.TLS) error {
 		return nil
 	}
 	const name = "self-test.certmount.invalid"
-	entry, err := NewEntryTemplate()
-	if err := errors.Join(err, MarkLoaded(app, entry.Hash())); err != nil {
+	shelf, err := c.NewShelf(app)
+	if err != nil {
 		return err
 	}
-	// The leaf counts as expired, so maintenance passes over it.
-	entry.Leaf = &x509.Certificate{SerialNumber: new(big.Int)}
 	found := func() bool {
-		return slices.ContainsFunc(c.AllMatchingCertificates(name), func(cert certmagic.Certificate) bool { return cert.Leaf == entry.Leaf })
+		return slices.ContainsFunc(c.AllMatchingCertificates(name), func(cert certmagic.Certificate) bool { return cert.Leaf == noLeaf })
 	}
-	slot := Slot{entry.Hash(), []string{name}}
-	if !c.Try(10*time.Second, c.Swap(Slot{}, slot, entry)...) {
+	if !c.Try(10*time.Second, shelf.File(name, []Filing{{}})) {
 		return errors.New("the certificate cache stays locked")
 	}
 	added := found() && app.HasCertificateForSubject(name)
-	removed := c.Try(10*time.Second, c.Swap(slot, Slot{}, entry)...) && !found()
+	removed := c.Try(10*time.Second, shelf.File(name, nil)) && !found()
 	switch {
 	case !added:
 		return errUnsupported("it does not find a certificate that was put in its cache")
@@ -172,33 +150,13 @@ func (c *Cache) Entries(name string) (entries []Entry) {
 	return entries
 }
 
-// Manages reports whether there is a certificate with exactly this name that
-// CertMagic manages, and none that another module has loaded.
-func (c *Cache) Manages(name string) (manages bool) {
-	if !acquire(c.mu.TryRLock, readWait) {
-		return false
-	}
-	defer c.mu.RUnlock()
-	for _, key := range (*c.index)[name] {
-		if strings.HasPrefix(key, keyPrefix) {
-			continue
-		}
-		entry := (*c.entries)[key]
-		if managed, err := field[bool](&entry, "managed"); err != nil || !*managed {
-			return false
-		}
-		manages = true
-	}
-	return manages
-}
-
 // HasOthers reports whether the cache has any certificate that is not ours.
 func (c *Cache) HasOthers() bool {
 	if !acquire(c.mu.TryRLock, readWait) {
 		return true
 	}
 	defer c.mu.RUnlock()
-	return int64(len(*c.entries)) > c.filed
+	return int64(len(*c.entries)) > c.filed.Load()
 }
 
 // Try runs steps under the cache's lock, and reports whether it got that in time.
@@ -231,69 +189,9 @@ func acquire(try func() bool, timeout time.Duration) bool {
 	return true
 }
 
-// A Slot is where an entry is filed. The zero slot stands for no entry.
-type Slot struct {
-	Key   string
-	Names []string
-}
-
-// NewSlot returns a slot of its own for a serial number. Of the entries for a name,
-// those of a lower rank are tried first. Caddy's own have rank 0.
-func NewSlot(serial int, rank uint8, names []string) Slot {
-	return Slot{fmt.Sprintf("%s%d:%d", keyPrefix, serial, rank), names}
-}
-
-func rankOf(key string) byte {
-	if !strings.HasPrefix(key, keyPrefix) {
-		return '0'
-	}
-	return key[len(key)-1]
-}
-
-// Swap returns the steps that replace one entry by another. Each is short, since
-// handshakes wait for it, and for each name they see either the old or the new entry.
-func (c *Cache) Swap(old, next Slot, entry certmagic.Certificate) (steps []func()) {
-	const namesPerStep = 256
-	entry.Names = next.Names
-	for names := range slices.Chunk(next.Names, namesPerStep) {
-		steps = append(steps, func() {
-			before := len(*c.entries)
-			(*c.entries)[next.Key] = entry
-			c.filed += int64(len(*c.entries) - before)
-			for _, name := range names {
-				// The first entry that fits is served, so the new one takes the old one's place.
-				keys := (*c.index)[name]
-				at := slices.Index(keys, old.Key)
-				if at < 0 || rankOf(old.Key) != rankOf(next.Key) {
-					at = len(keys)
-					for at > 0 && rankOf(keys[at-1]) > rankOf(next.Key) {
-						at--
-					}
-				}
-				(*c.index)[name] = slices.Insert(keys, at, next.Key)
-			}
-		})
-	}
-	for names := range slices.Chunk(old.Names, namesPerStep) {
-		steps = append(steps, func() {
-			for _, name := range names {
-				(*c.index)[name] = slices.DeleteFunc((*c.index)[name], func(key string) bool { return key == old.Key })
-				if len((*c.index)[name]) == 0 {
-					delete(*c.index, name)
-				}
-			}
-		})
-	}
-	return append(steps, func() {
-		before := len(*c.entries)
-		delete(*c.entries, old.Key)
-		c.filed += int64(len(*c.entries) - before)
-	})
-}
-
-// SetMounted says how many entries are ours, and so do not count against the capacity.
-func (c *Cache) SetMounted(entries int) {
-	if c.guard.mounted.Swap(int64(entries)) != int64(entries) {
+// RefreshCapacity keeps our entries from counting against the cache's capacity.
+func (c *Cache) RefreshCapacity() {
+	if filed := c.filed.Load(); c.guard.mounted.Swap(filed) != filed {
 		c.guard.refresh()
 	}
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/quic-go/quic-go/http3"
 )
 
@@ -37,15 +36,6 @@ func field[Field, Owner any](owner *Owner, name string) (target *Field, err erro
 	return target, err
 }
 
-// MarkLoaded has automatic HTTPS leave the names of entries with a hash alone.
-func MarkLoaded(app *caddytls.TLS, hash string) error {
-	loaded, err := field[map[string]string](app, "loaded")
-	if err == nil {
-		(*loaded)[hash] = ""
-	}
-	return err
-}
-
 // SiteBlock returns the block that a directive stands in.
 func SiteBlock(h *httpcaddyfile.Helper) (*caddyfile.ServerBlock, error) {
 	return field[caddyfile.ServerBlock](h, "parentBlock")
@@ -65,15 +55,6 @@ func LeaveUnmanaged(app *caddyhttp.App, host string) error {
 	managed, err := field[map[string]struct{}](app, "allCertDomains")
 	if err == nil {
 		delete(*managed, host)
-	}
-	return err
-}
-
-// KeepManaged has automatic HTTPS manage a host that it has passed over.
-func KeepManaged(app *caddyhttp.App, host string) error {
-	managed, err := field[map[string]struct{}](app, "allCertDomains")
-	if err == nil && *managed != nil {
-		(*managed)[host] = struct{}{}
 	}
 	return err
 }

@@ -50,6 +50,7 @@ func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 	} else {
 		o.RemoveAfter, o.ExclusiveNames = 0, false
 	}
+	o.HasTrust = o.Trust != nil || o.SystemRoots
 	if o.Trust == nil {
 		return o, nil
 	}

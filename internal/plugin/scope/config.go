@@ -90,6 +90,7 @@ func Of(ctx caddy.Context) (*Config, error) {
 	c.Keeper = store.NewKeeper(storage, func(path string, err error) {
 		c.Warn("storage", zap.String("path", fault.Printable(path)), zap.Error(err))
 	})
+	c.Keeper.AtProcessStart = c.First && inspected == nil
 	c.AfterCommit(func(running context.Context) { c.Keeper.Run(running, caddy.Exiting) })
 	// With no admin endpoint, nothing tells of a load that has no mounts.
 	c.AfterCommit(func(running context.Context) {

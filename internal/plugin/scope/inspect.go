@@ -10,16 +10,15 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/certmagic"
 
-	"github.com/certmount/caddy-certmount/internal/mount/registry"
-	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/mount"
 )
 
 // inspected is the storage of the config that a command is checking, or nil.
 var inspected certmagic.Storage
 
-// Inspect provisions a config as caddy validate does, and returns the status of its
-// mounts. It runs nothing, and writes to no log and no storage. The process must run no config.
-func Inspect(text []byte) ([]status.Status, error) {
+// Inspect provisions a config as caddy validate does, and returns it with its mounts
+// open. It runs nothing, and writes to no log and no storage. The process must run no config.
+func Inspect(text []byte) (*Config, error) {
 	config := new(caddy.Config)
 	if err := caddy.StrictUnmarshalJSON(caddy.RemoveMetaFields(text), config); err != nil {
 		return nil, err
@@ -61,10 +60,11 @@ func Inspect(text []byte) ([]status.Status, error) {
 	if err != nil {
 		return nil, err
 	}
+	c.Keeper.Recall(ctx, func(*mount.State) bool { return true })
 	for _, f := range c.onCommit {
 		f()
 	}
-	return registry.Statuses(c.Sources()...), nil
+	return c, nil
 }
 
 // withoutWriters takes out of an app's JSON what Caddy writes to as it is provisioned.

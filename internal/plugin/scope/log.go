@@ -95,11 +95,16 @@ func headline(change status.Change) (zapcore.Level, string) {
 	case status.Expired:
 		return zap.ErrorLevel, "what is served has expired"
 	}
+	if change.Gone {
+		return zap.InfoLevel, "the tenant is gone, and will be removed"
+	}
 	switch state {
 	case status.Pending:
 		return zap.WarnLevel, "rejected until its start date"
 	case status.Bootstrap:
 		return zap.WarnLevel, "serving a self-signed certificate until a real one arrives"
+	case status.Current:
+		return zap.ErrorLevel, "rejected, but served for lack of a better pair"
 	case status.Failed:
 		return zap.ErrorLevel, "rejected; there is nothing to serve"
 	default:

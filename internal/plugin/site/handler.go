@@ -13,10 +13,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
-	"github.com/caddyserver/certmagic"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
@@ -34,7 +31,7 @@ type Handler struct {
 	// an HTTP address.
 	OwnPolicy []string `json:"own_policy,omitempty"`
 
-	mounts []*Source
+	sources []*Source
 }
 
 // CaddyModule returns the Caddy module information.
@@ -55,10 +52,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	x := scope.Value[index](config)
 	for _, tag := range h.Tags {
 		// The admin API may have removed a mount, and the site then does without it.
-		h.mounts = append(h.mounts, x.byTag[tag]...)
+		h.sources = append(h.sources, x.byTag[tag]...)
 	}
 	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if !ok || len(server.TLSConnPolicies) == 0 || x.servers == nil {
+	if !ok || len(server.TLSConnPolicies) == 0 || x.hooked == nil {
 		return nil
 	}
 	if len(h.OwnPolicy) > 0 {
@@ -67,10 +64,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 			server.TLSConnPolicies = slices.Insert(server.TLSConnPolicies, i, own)
 		}
 	}
-	if _, hooked := x.servers[server]; hooked {
+	if _, hooked := x.hooked[server]; hooked {
 		return nil
 	}
-	x.servers[server] = nil
+	x.hooked[server] = nil
 	hook := &caddytls.ConnectionPolicy{Drop: true, MatchersRaw: caddy.ModuleMap{Hook{}.CaddyModule().ID.Name(): json.RawMessage("{}")}}
 	server.TLSConnPolicies = append(server.TLSConnPolicies, hook)
 	return nil
@@ -104,11 +101,11 @@ func (Hook) Provision(ctx caddy.Context) error {
 	}
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	x := scope.Value[index](config)
-	if _, hooked := x.servers[server]; !hooked {
+	if _, hooked := x.hooked[server]; !hooked {
 		return errors.New("this matcher is for the tls_mount handler's own use")
 	}
 	sites := x.indexRoutes(server)
-	x.servers[server] = sites
+	x.hooked[server] = sites
 	sites.announce = slices.ContainsFunc(config.Events.Subscriptions, func(sub *caddyevents.Subscription) bool {
 		return len(sub.Events) == 0 || slices.Contains(sub.Events, "") || slices.Contains(sub.Events, "tls_get_certificate")
 	})
@@ -122,46 +119,12 @@ func (Hook) Provision(ctx caddy.Context) error {
 		}
 		policy.TLSConfig.GetCertificate = sites.wrap(policy, policy.TLSConfig.GetCertificate)
 	}
-	return errors.Join(sites.leaveUnmanaged(ctx), sites.keepManaged(ctx, server))
-}
-
-// keepManaged undoes automatic HTTPS where it gives up a certificate of the last
-// config for a pair that does not work.
-func (s *serverSites) keepManaged(ctx caddy.Context, server *caddyhttp.Server) error {
 	app, err := ctx.App("http")
-	auto := server.AutoHTTPS
-	for host, own := range s.byHost {
-		if err != nil || len(own.mounts) > 0 || auto == nil || auto.Disabled || auto.DisableCerts {
-			continue
-		}
-		x := own.index
-		shared := slices.Collect(x.shared(host))
-		if len(shared) == 0 || slices.ContainsFunc(shared, func(served *mount.Served) bool { return served.Standing != mount.Broken }) ||
-			slices.Contains(auto.Skip, host) || slices.Contains(auto.SkipCerts, host) || !x.cache.Manages(host) {
-			continue
-		}
-		// It is too late for the policy that Caddy makes for an internal name.
-		if p := automationPolicy(x.tls, host); certmagic.SubjectQualifiesForPublicCert(host) || p != nil && slices.Contains(p.Subjects(), host) {
-			err = private.KeepManaged(app.(*caddyhttp.App), host)
-		}
+	if err != nil {
+		return err
 	}
-	return err
-}
-
-// leaveUnmanaged keeps automatic HTTPS from the hosts that their own site's glob
-// serves. It has not seen those pairs that are not in the cache.
-func (s *serverSites) leaveUnmanaged(ctx caddy.Context) error {
-	app, err := ctx.App("http")
-	for host, own := range s.byHost {
-		if err != nil || !own.hasGlob {
-			continue
-		}
-		served, givesWay := own.choose(host, func(*tls.Certificate) bool { return true })
-		if served != nil && (!givesWay || len(own.index.cached(host)) == 0) {
-			err = private.LeaveUnmanaged(app.(*caddyhttp.App), host)
-		}
-	}
-	return err
+	x.http = app.(*caddyhttp.App)
+	return sites.leaveUnmanaged(x.http)
 }
 
 func isMarker(p *caddytls.CustomCertSelectionPolicy) bool {

@@ -2,114 +2,157 @@ package site
 
 import (
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
-	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
 type getCertificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
 
+// A request is what the choice of a certificate depends on.
+type request struct {
+	name string
+	// limits are those of the site, and supports is also the client's view.
+	limits   keyLimits
+	supports func(*tls.Certificate) bool
+	// fallback is the policy's fallback_sni. hasSelection is set if the policy has a
+	// certificate_selection, as for a site that has `tls <cert> <key>` too.
+	fallback     string
+	hasSelection bool
+	// askCaddy is Caddy's own lookup.
+	askCaddy func() (*tls.Certificate, error)
+}
+
+// A choice is the certificate for a request, or an error.
+type choice struct {
+	cert *tls.Certificate
+	err  error
+	// pair is nil unless the certificate is a mount's.
+	pair *candidate
+}
+
+func chosen(c *candidate) choice { return choice{cert: c.Certificate(), pair: c} }
+
 // wrap puts the mounts of a handshake's site ahead of Caddy's own lookup.
-func (s *serverSites) wrap(p *caddytls.ConnectionPolicy, askCaddy getCertificate) getCertificate {
+func (s *server) wrap(p *caddytls.ConnectionPolicy, askCaddy getCertificate) getCertificate {
+	limits := limitsOf(p)
 	return func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 		if slices.Equal(hello.SupportedProtos, []string{"acme-tls/1"}) {
 			return askCaddy(hello)
 		}
-		return s.certificate(p, hello, askCaddy)
+		r := request{
+			name: s.nameOf(hello, p), limits: limits, fallback: p.FallbackSNI, hasSelection: p.CertSelection != nil,
+			supports: func(cert *tls.Certificate) bool { return supports(p, hello, cert) },
+			askCaddy: func() (*tls.Certificate, error) { return askCaddy(hello) },
+		}
+		c := s.pick(r)
+		if c.cert == nil && !errors.Is(c.err, caddy.ErrEventAborted) {
+			if next := s.successor(); next != nil {
+				c = next.pick(r)
+			}
+		}
+		return c.cert, c.err
 	}
 }
 
-func (s *serverSites) certificate(p *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo, askCaddy getCertificate) (*tls.Certificate, error) {
-	sites, name := s.lookup(make([]*site, 0, 3), hello, p)
-	supports := func(cert *tls.Certificate) bool {
-		anyName := *hello
-		anyName.ServerName = ""
-		return anyName.SupportsCertificate(cert) == nil || supportsCurve(p, hello, cert)
-	}
-	var (
-		served   *mount.Served
-		givesWay bool
-	)
+// pick returns the certificate for a name. Handshakes, explain and status all ask it.
+func (s *server) pick(r request) choice {
+	sites := s.lookup(make([]*site, 0, 3), r.name)
+	var own *candidate
+	givesWay := false
 	if len(sites) > 0 {
-		served, givesWay = sites[0].choose(name, supports)
-		// A policy with a selection belongs to a site that has `tls <cert> <key>` too.
-		if served == nil && !sites[0].hasGlob && p.CertSelection == nil {
-			served = sites[0].fixed(supports)
+		own = sites[0].best(r)
+		givesWay = own != nil && sites[0].mayGiveWay(own, r)
+		if own == nil && !sites[0].hasGlob && !r.hasSelection {
+			own = sites[0].bestDefault(r)
 		}
 	}
-	if served != nil && !givesWay && !s.announce {
-		return served.Certificate(), nil
+	if own != nil && !givesWay && !s.announce {
+		return chosen(own)
 	}
 
-	cert, err := askCaddy(hello)
-	found := err == nil && len(cert.Certificate) > 0
-	if found && len(sites) > 0 && p.CertSelection == nil {
-		cert = sites[0].index.passOverBroken(cert, name, supports)
-	}
-	isBetter := found && givesWay && sites[0].prefers(cert, name, served) && (supports(cert) || !supports(&served.Pair.TLS))
+	caddys := s.index.askCaddy(r)
 	switch {
-	case errors.Is(err, caddy.ErrEventAborted), found && served == nil, isBetter:
-		return cert, err
-	case served == nil:
-		served = s.lastResort(sites, name, p, supports)
+	case errors.Is(caddys.err, caddy.ErrEventAborted):
+		return caddys
+	case caddys.cert != nil && (own == nil || givesWay && s.index.isBetter(caddys, own, r)):
+		return caddys
+	case own == nil:
+		own = s.lastResort(sites, r)
 	}
-	if served != nil {
-		return served.Certificate(), nil
+	if own == nil {
+		return caddys
 	}
-	if next := s.successor(); next != nil {
-		return next.certificate(p, hello, askCaddy)
-	}
-	return cert, err
+	return chosen(own)
 }
 
-// successor returns the sites at the same address, once this config has been replaced.
-// A handshake that began under it may find that its globs have closed.
-func (s *serverSites) successor() *serverSites {
-	if s.index.config == nil || s.index.config.Running.Err() == nil {
+// best returns the site's best pair for a name, or nil.
+func (s *site) best(r request) *candidate { return first(s.candidates(r.name, r.limits, true), r) }
+
+func (s *site) bestDefault(r request) *candidate { return first(s.defaults(r.name, r.limits), r) }
+
+func first(candidates []candidate, r request) *candidate {
+	if len(candidates) == 0 {
 		return nil
 	}
-	for server, next := range scope.Value[index](s.index.config.Successor()).servers {
-		if slices.ContainsFunc(server.Listen, func(address string) bool { return slices.Contains(s.listen, address) }) {
-			return next
+	rank(candidates, r.supports)
+	return &candidates[0]
+}
+
+// mayGiveWay reports whether Caddy may have a better certificate than the site's own. Only
+// a site with a glob looks. Asking Caddy may obtain one on demand, so a pair that works is
+// first compared with the cache.
+func (s *site) mayGiveWay(own *candidate, r request) bool {
+	switch {
+	case !s.hasGlob:
+		return false
+	case !own.Sound():
+		return own.claim.Options().Glob
+	case own.isLastResort(), own.needsVouching():
+		return slices.ContainsFunc(s.index.cached(r), func(c choice) bool { return s.index.isBetter(c, own, r) })
+	}
+	return false
+}
+
+// lastResort is for a name that neither its site nor Caddy has a certificate for.
+// The closest site with a mount is then the default.
+func (s *server) lastResort(sites []*site, r request) *candidate {
+	fallback := r
+	fallback.name = policy.Normal(r.fallback)
+	if site := s.closest(fallback.name); site != nil && fallback.name != "" {
+		if c := site.best(fallback); c != nil {
+			return c
+		}
+	}
+	for _, further := range sites {
+		if c := further.best(r); c != nil && !c.claim.IsUnverifiedTenant(c.Entry) {
+			return c
+		}
+		if c := further.bestDefault(r); c != nil {
+			return c
 		}
 	}
 	return nil
 }
 
-// supportsCurve is for an ECDSA key whose curve the policy leaves out of the key
-// exchange. SupportsCertificate refuses that in TLS 1.2, and a handshake does not.
-func supportsCurve(p *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo, cert *tls.Certificate) bool {
-	if len(p.Curves) == 0 || cert.Leaf == nil || cert.Leaf.PublicKeyAlgorithm != x509.ECDSA || !keysOf(p, 0).ecdsa {
-		return false
+// successor returns the server at the same address, once this config has been replaced.
+// A handshake that began under this config may find that its globs have closed.
+func (s *server) successor() *server {
+	if s.index.config == nil || s.index.config.Running.Err() == nil {
+		return nil
 	}
-	client := tls.ClientHelloInfo{
-		CipherSuites: hello.CipherSuites, SupportedCurves: hello.SupportedCurves, SupportedPoints: hello.SupportedPoints,
-		SignatureSchemes: hello.SignatureSchemes, SupportedVersions: []uint16{tls.VersionTLS12},
+	next := scope.Value[index](s.index.config.Successor())
+	if next.config == nil {
+		return nil
 	}
-	return client.SupportsCertificate(cert) == nil
-}
-
-// lastResort is for a name that neither its site nor Caddy has a certificate for.
-// The closest site with a mount is then the default.
-func (s *serverSites) lastResort(sites []*site, name string, p *caddytls.ConnectionPolicy, supports supportsFunc) *mount.Served {
-	if fallback := policy.Normal(p.FallbackSNI); fallback != "" && s.closest(fallback) != nil {
-		if served, _ := s.closest(fallback).choose(fallback, supports); served != nil {
-			return served
-		}
-	}
-	for _, further := range sites {
-		if served, _ := further.choose(name, supports); served != nil && !served.IsUnverifiedTenant() {
-			return served
-		}
-		if served := further.fixed(supports); served != nil {
-			return served
+	for _, other := range next.sites().servers {
+		if slices.ContainsFunc(other.http.Listen, func(address string) bool { return slices.Contains(s.http.Listen, address) }) {
+			return other
 		}
 	}
 	return nil

@@ -1,6 +1,9 @@
 package site
 
 import (
+	"crypto"
+	"crypto/ecdsa"
+	"crypto/rsa"
 	"crypto/tls"
 	"crypto/x509"
 	"math"
@@ -14,16 +17,38 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 )
 
-// An orderedPolicy is a connection policy's place in its server, and the keys that it can use.
+// keyLimits are the types of key that a connection policy cannot use.
+type keyLimits struct{ noRSA, noECDSA bool }
+
+func (k keyLimits) fits(key x509.PublicKeyAlgorithm) bool {
+	if key == x509.RSA {
+		return !k.noRSA
+	}
+	return !k.noECDSA // the ECDSA suites take Ed25519 too
+}
+
+// limitsOf looks at the suites of TLS 1.2, each of which is for one type of key.
+// TLS 1.3 can use any.
+func limitsOf(p *caddytls.ConnectionPolicy) keyLimits {
+	if p.ProtocolMax != "tls1.2" || len(p.CipherSuites) == 0 {
+		return keyLimits{}
+	}
+	lacks := func(key string) bool {
+		return !slices.ContainsFunc(p.CipherSuites, func(suite string) bool { return strings.Contains(suite, key) })
+	}
+	return keyLimits{noRSA: lacks("_RSA_"), noECDSA: lacks("_ECDSA_")}
+}
+
+// An orderedPolicy is a connection policy's place in its server, and its limits.
 type orderedPolicy struct {
-	place      int
-	rsa, ecdsa bool
+	place int
+	keyLimits
 }
 
 // indexPolicies leaves out those that match by more than the server name, since
 // they do not decide for every client.
-func (s *serverSites) indexPolicies(policies caddytls.ConnectionPolicies) {
-	if !slices.ContainsFunc(policies, func(p *caddytls.ConnectionPolicy) bool { return keysOf(p, 0) != keysOf(nil, 0) }) {
+func (s *server) indexPolicies(policies caddytls.ConnectionPolicies) {
+	if !slices.ContainsFunc(policies, func(p *caddytls.ConnectionPolicy) bool { return limitsOf(p) != keyLimits{} }) {
 		return
 	}
 	s.policies = make(map[string]orderedPolicy)
@@ -41,35 +66,62 @@ func (s *serverSites) indexPolicies(policies caddytls.ConnectionPolicies) {
 			names = resolve.Hosts(*byName)
 		}
 		for _, name := range names {
-			s.policies[name] = keysOf(p, place)
+			s.policies[name] = orderedPolicy{place, limitsOf(p)}
 		}
 	}
 }
 
-// keysOf looks at the suites of TLS 1.2, each of which is for one type of key.
-// TLS 1.3 can use any.
-func keysOf(p *caddytls.ConnectionPolicy, place int) orderedPolicy {
-	if p == nil || p.TLSConfig == nil || p.TLSConfig.MaxVersion == 0 || p.TLSConfig.MaxVersion >= tls.VersionTLS13 {
-		return orderedPolicy{place, true, true}
-	}
-	keys := orderedPolicy{place: place}
-	for _, suite := range p.TLSConfig.CipherSuites {
-		name := tls.CipherSuiteName(suite)
-		keys.rsa, keys.ecdsa = keys.rsa || strings.Contains(name, "_RSA_"), keys.ecdsa || strings.Contains(name, "_ECDSA_")
-	}
-	return keys
-}
-
-// keyFits reports whether the policy for a name can use a leaf's key.
-func (s *serverSites) keyFits(name string, leaf *x509.Certificate) bool {
-	first := keysOf(nil, math.MaxInt)
+// limitsFor returns those of the policy for a name.
+func (s *server) limitsFor(name string) keyLimits {
+	first := orderedPolicy{place: math.MaxInt}
 	for _, pattern := range []string{name, policy.Wildcard(name), ""} {
 		if p, ok := s.policies[pattern]; ok && p.place < first.place {
 			first = p
 		}
 	}
-	if leaf.PublicKeyAlgorithm == x509.RSA {
-		return first.rsa
+	return first.keyLimits
+}
+
+// limitsFor returns the limits that any server has for a name.
+func (all *allSites) limitsFor(name string) (limits keyLimits) {
+	for _, s := range all.servers {
+		if s.policies != nil && s.closest(name) != nil {
+			own := s.limitsFor(name)
+			limits = keyLimits{limits.noRSA || own.noRSA, limits.noECDSA || own.noECDSA}
+		}
 	}
-	return first.ecdsa // those suites take Ed25519 too
+	return limits
+}
+
+// supports reports whether a client and a policy can use a certificate's key.
+func supports(p *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo, cert *tls.Certificate) bool {
+	anyName := *hello
+	anyName.ServerName = ""
+	if anyName.SupportsCertificate(cert) == nil {
+		return true
+	}
+	// In TLS 1.2, SupportsCertificate refuses an ECDSA key whose curve the policy leaves
+	// out of the key exchange. A handshake does not.
+	if _, isECDSA := cert.PrivateKey.(*ecdsa.PrivateKey); !isECDSA || len(p.Curves) == 0 || limitsOf(p).noECDSA {
+		return false
+	}
+	client := tls.ClientHelloInfo{
+		CipherSuites: hello.CipherSuites, SupportedCurves: hello.SupportedCurves, SupportedPoints: hello.SupportedPoints,
+		SignatureSchemes: hello.SignatureSchemes, SupportedVersions: []uint16{tls.VersionTLS12},
+	}
+	return client.SupportsCertificate(cert) == nil
+}
+
+func keyTypeOf(cert *tls.Certificate) x509.PublicKeyAlgorithm {
+	signer, ok := cert.PrivateKey.(crypto.Signer)
+	if !ok {
+		return x509.UnknownPublicKeyAlgorithm
+	}
+	switch signer.Public().(type) {
+	case *rsa.PublicKey:
+		return x509.RSA
+	case *ecdsa.PublicKey:
+		return x509.ECDSA
+	}
+	return x509.Ed25519
 }

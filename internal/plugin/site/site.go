@@ -1,113 +1,199 @@
-// Package site ties the sites of a config to their mounts, and picks the
-// certificate of a handshake.
 package site
 
 import (
-	"encoding/json"
-	"regexp"
+	"cmp"
+	"crypto/x509"
 	"slices"
-	"strings"
 	"sync"
-
-	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"github.com/caddyserver/caddy/v2/modules/caddytls"
+	"sync/atomic"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// TagPrefix begins the tags by which a Caddyfile's sites name their mounts.
-const TagPrefix = "certmount:"
+// maxShortRow is the longest row of the table that a site goes through at each lookup.
+const maxShortRow = 8
 
-// A Source is a server mount or a glob that a config has opened.
-type Source struct {
-	Pairs
-	Tags []string
-	// inSite is set if a handler names it.
-	inSite bool
-}
-
-// Pairs is what a mount and a glob have in common.
-type Pairs interface {
-	Subscribe(func(*mount.Pair)) (cancel func())
-	Group() *mount.Group
-	SetUse(mount.Use)
-}
-
-// Equal reports whether two configs have the same source.
-func (s *Source) Equal(other *Source) bool {
-	return s.Pairs == other.Pairs && s.inSite == other.inSite && slices.Equal(s.Tags, other.Tags)
-}
-
-func (s *Source) isGlob() bool { return s.Group().Options().Glob }
-
-// KeepsToItsSite reports whether a pair stays out of Caddy's cache, where it could
-// take the handshakes of other sites and keep them from automatic HTTPS.
-func (s *Source) KeepsToItsSite(served *mount.Served) bool {
-	return s.inSite && s.isGlob() && (!served.Verified || served.Standing == mount.Broken)
-}
-
-// An index knows how one config uses its server mounts. It changes only until the
-// config is committed.
-type index struct {
-	config  *scope.Config
+// A site is the sources of a host, in order. It may have none.
+type site struct {
+	index   *index
 	sources []*Source
-	tls     *caddytls.TLS
-	cache   *private.Cache
-	byTag   map[string][]*Source
-	// all is the sources as one site, for the names that are found in Caddy's cache.
-	all     *site
-	servers map[*caddyhttp.Server]*serverSites
-	// order has the place of each group in each of its sites.
-	order map[membership]int
-	// verified has the paths of certificates in Caddy's cache, by a weak pointer to their leaf.
-	verified sync.Map
+	hasGlob bool
+	// shortlists has the result of claims for long rows, by name. It is made when first needed.
+	shortlists atomic.Pointer[sync.Map]
 }
 
-type membership struct {
-	site  *site
-	group *mount.Group
-}
-
-// Register makes the server mounts of a config known to its sites.
-func Register(ctx caddy.Context, config *scope.Config, sources []*Source, app *caddytls.TLS, cache *private.Cache) error {
-	x := scope.Value[index](config)
-	x.config, x.sources, x.tls, x.cache = config, sources, app, cache
-	x.byTag, x.servers, x.order = make(map[string][]*Source), make(map[*caddyhttp.Server]*serverSites), make(map[membership]int)
-	x.all = &site{index: x}
-	x.all.add(sources)
-	for _, m := range sources {
-		for _, tag := range m.Tags {
-			x.byTag[tag] = append(x.byTag[tag], m)
-			m.inSite = m.inSite || strings.HasPrefix(tag, TagPrefix)
+func (s *site) add(sources ...*Source) {
+	for _, source := range sources {
+		if !s.has(source.Source) {
+			s.index.order[membership{s, source.Source}] = len(s.sources)
+			s.sources, s.hasGlob = append(s.sources, source), s.hasGlob || source.Options().Glob
 		}
 	}
-	if config.First {
-		awaitReadiness(sources)
-	}
-	config.OnCommit(func() { x.tellMounts(ctx) })
-	return x.findSiteGlobs(ctx)
 }
 
-var handlerJSON = regexp.MustCompile(`\{[^{}]*"handler"\s*:\s*"tls_mount"[^{}]*\}`)
+func (s *site) has(source *mount.Source) bool {
+	_, ok := s.index.order[membership{s, source}]
+	return ok
+}
 
-// findSiteGlobs is for JSON that names a glob by a tag of its own. Automatic HTTPS
-// looks in the cache before any handler is provisioned, so their text is searched.
-func (x *index) findSiteGlobs(ctx caddy.Context) error {
-	if !slices.ContainsFunc(x.sources, func(m *Source) bool { return m.isGlob() && !m.inSite && len(m.Tags) > 0 }) {
-		return nil
-	}
-	raw, err := private.RawApp(ctx, "http")
-	for _, text := range handlerJSON.FindAll(raw, -1) {
-		var h Handler
-		_ = json.Unmarshal(text, &h) // Caddy reports the error
-		for _, tag := range h.Tags {
-			for _, m := range x.byTag[tag] {
-				m.inSite = true
+// candidates returns the site's pairs that may be served for a name, in no order. Without
+// standIns it leaves out earlier pairs and departed tenants, and so needs no other site.
+func (s *site) candidates(name string, limits keyLimits, standIns bool) (candidates []candidate) {
+	wildcard := policy.Wildcard(name)
+	exact, above := s.claims(name), s.claims(wildcard)
+	add := func(claim mount.Claim, row string) {
+		order, isOwn := s.index.order[membership{s, claim.Mount.Source()}]
+		if !isOwn {
+			return
+		}
+		if !claim.Departed && claim.Newest.IsFiledUnder(row) {
+			candidates = append(candidates, candidate{Entry: claim.Newest, claim: claim, exact: row == name, order: order})
+		}
+		if standIns && (claim.Departed || len(claim.Earlier) > 0) {
+			for _, c := range s.index.standIns(claim, name, limits) {
+				if c.exact == (row == name) {
+					c.order = order
+					candidates = append(candidates, c)
+				}
 			}
 		}
 	}
-	return err
+	for _, claim := range exact {
+		if _, withheld := heldBy(claim, name, exact, above); !withheld {
+			add(claim, name)
+		}
+	}
+	for _, claim := range above {
+		if _, withheld := heldBy(claim, wildcard, above); !withheld && wildcard != name {
+			add(claim, wildcard)
+		}
+	}
+	return candidates
+}
+
+// standIns returns the pairs of a mount that are in use for a name though they are not
+// the newest on disk: of each type of key, the most recent that covers the name.
+func (x *index) standIns(claim mount.Claim, name string, limits keyLimits) (candidates []candidate) {
+	for i, e := range claim.Served() {
+		var reason fault.Reason
+		switch {
+		case !e.Names.Covers(name), !e.Sound():
+		case slices.ContainsFunc(candidates, func(c candidate) bool { return c.KeyType == e.KeyType }):
+		case claim.Departed:
+			if x.isExactHost(claim.State, name) {
+				reason = fault.LostName
+			}
+		case i > 0:
+			reason = inUse(claim.State, e, name, x.sites().hasHost(name), limits)
+		}
+		if reason != "" {
+			candidates = append(candidates, candidate{Entry: e, claim: claim, standsIn: reason, exact: e.Names.Has(name)})
+		}
+	}
+	return candidates
+}
+
+// defaults returns what the site serves outside its globs to a name that no pair covers.
+func (s *site) defaults(name string, limits keyLimits) (candidates []candidate) {
+	for order, source := range s.sources {
+		m := source.Single()
+		if m == nil || m.State().Newest == nil {
+			continue
+		}
+		claim := mount.Claim{State: m.State()}
+		candidates = append(candidates, candidate{Entry: claim.Newest, claim: claim, order: order})
+		for _, e := range claim.Earlier {
+			if reason := inUse(claim.State, e, name, true, limits); reason != "" && (e.OnlySPIFFE || !claim.Newest.Sound()) {
+				candidates = append(candidates, candidate{Entry: e, claim: claim, standsIn: reason, order: order})
+			}
+		}
+		if claim.Newest.Sound() && len(candidates) > maxShortRow {
+			break // a site may have thousands of mounts, and any name may be asked for
+		}
+	}
+	// A leaf with only a SPIFFE ID covers every host of its site.
+	if isSPIFFE := func(c candidate) bool { return c.OnlySPIFFE }; slices.ContainsFunc(candidates, isSPIFFE) {
+		return slices.DeleteFunc(candidates, func(c candidate) bool { return !c.OnlySPIFFE })
+	}
+	return candidates
+}
+
+// A shortlist is the claims of a long row that can come first on a site.
+type shortlist struct{ row, claims []mount.Claim }
+
+// claims returns the row of a name, which may have claims of other sites. Of a long row it
+// returns only those that matter here, so that thousands of tenants can share a name.
+func (s *site) claims(name string) []mount.Claim {
+	row := scope.Table().Lookup(name)
+	if len(row) <= maxShortRow {
+		return row
+	}
+	s.shortlists.CompareAndSwap(nil, new(sync.Map))
+	if last, ok := s.shortlists.Load().Load(name); ok && &last.(shortlist).row[0] == &row[0] {
+		return last.(shortlist).claims
+	}
+	claims := s.shorten(row, name)
+	s.shortlists.Load().Store(name, shortlist{row, claims})
+	return claims
+}
+
+// A class is claims that only their order, their dates and their age can tell apart.
+type class struct {
+	// source is nil for the single mounts that no tag can select.
+	source                             *mount.Source
+	key                                x509.PublicKeyAlgorithm
+	holds, inDate, doubted, isVerified bool
+}
+
+// shorten keeps of each class the first claim and the one that was issued last.
+func (s *site) shorten(row []mount.Claim, name string) (kept []mount.Claim) {
+	type leaders struct {
+		first, latest mount.Claim
+		order         int
+	}
+	classes := make(map[class]*leaders)
+	var inOrder []*leaders
+	for _, claim := range row {
+		order, isOwn := s.index.order[membership{s, claim.Mount.Source()}]
+		if !isOwn {
+			continue
+		}
+		e, source := claim.Newest, s.sources[order]
+		if len(claim.Earlier) > 0 {
+			kept = append(kept, claim)
+			continue
+		}
+		c := class{key: e.KeyType, holds: claim.Holds(name), inDate: e.InDate, doubted: e.Doubt != nil, isVerified: e.Verified}
+		if source.Options().Glob || len(source.Tags) > 0 && !source.inSite {
+			c.source = source.Source
+		}
+		l := classes[c]
+		switch {
+		case l == nil:
+			classes[c] = &leaders{claim, claim, order}
+			inOrder = append(inOrder, classes[c])
+			continue
+		case order < l.order, order == l.order && claim.Since < l.first.Since:
+			l.first, l.order = claim, order
+		}
+		if cmp.Or(e.NotBefore.Compare(l.latest.Newest.NotBefore), cmp.Compare(l.latest.Since, claim.Since)) > 0 {
+			l.latest = claim
+		}
+	}
+	for _, l := range inOrder {
+		kept = append(kept, l.first)
+		if l.latest != l.first {
+			kept = append(kept, l.latest)
+		}
+	}
+	return kept
+}
+
+// isExactHost reports whether a name is itself a host of a mount, or of any site.
+func (x *index) isExactHost(state *mount.State, name string) bool {
+	_, isSites := x.sites().hosts[name]
+	return isSites || state.Options().Hosts.Has(name)
 }

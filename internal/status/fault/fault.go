@@ -87,6 +87,12 @@ func (f *Fault) Fix(remedy string) *Fault {
 	return f
 }
 
+// In returns a copy that names a file.
+func (f Fault) In(file string) *Fault {
+	f.File = file
+	return &f
+}
+
 // Absent reports whether the fault is only that nothing has arrived yet.
 func (f *Fault) Absent() bool {
 	return f != nil && (f.Reason == Missing || f.Reason == Empty)

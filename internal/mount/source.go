@@ -1,0 +1,103 @@
+package mount
+
+import (
+	"sync"
+
+	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// A Source is one configured path of pairs: a single mount, or a glob of them.
+type Source struct {
+	members
+	env         Env
+	options     PairOptions
+	layout      *layout.PairConfig
+	subscribers subscribers[func(old, next *State)]
+	roots       roots
+	// large lets one mount at a time parse large files, so that however many there
+	// are, they leave the other cores free. No mount with small files takes it.
+	large sync.Mutex
+}
+
+// NewSource returns a source that does nothing until Read. It inherits from old, which
+// may be nil and otherwise has the same key.
+func NewSource(env Env, options PairOptions, old *Source) *Source {
+	s := &Source{env: env, options: options, layout: options.layout()}
+	if options.Role != status.RoleServer {
+		s.env.Table = nil
+	}
+	var inherited members
+	if old != nil {
+		inherited = old.members
+	}
+	newMount := func(path string, pool *watch.Pool, seat seat, old member) member {
+		predecessor, _ := old.(*Mount)
+		return s.newMount(path, pool, seat, predecessor)
+	}
+	s.members = newMembers(globConfig{&s.env, options.MountKey(), &s.options.Timing, options.RemoveAfter, newMount}, options.Glob, inherited)
+	return s
+}
+
+// Read starts the work of the source, and returns when it has read its files. Nothing is
+// served or reported until Start. It fails only if a glob has too many matches.
+func (s *Source) Read() error {
+	s.followTrust()
+	return s.read()
+}
+
+// Start begins to serve, also if there is nothing to serve yet. In a glob, each contested
+// name goes to the mount whose path holders has for it.
+func (s *Source) Start(holders map[string]string) {
+	held := make(map[string][]string)
+	for name, path := range holders {
+		held[path] = append(held[path], name)
+	}
+	for path, names := range held {
+		if m := s.Mount(path); m != nil {
+			m.claimFirst(names)
+		}
+	}
+	s.start()
+}
+
+// Options returns those of the source. Nobody may change them.
+func (s *Source) Options() *PairOptions { return &s.options }
+
+// Mount returns the mount that has a path, or nil.
+func (s *Source) Mount(path string) *Mount {
+	m, _ := s.member(path).(*Mount)
+	return m
+}
+
+// Single returns the one mount of a source, or nil for a glob.
+func (s *Source) Single() *Mount {
+	m, _ := s.single.(*Mount)
+	return m
+}
+
+// Mounts returns them all, in no order.
+func (s *Source) Mounts() []*Mount { return as[*Mount](s.all()) }
+
+// Troubled is Mounts without the healthy mounts of a glob.
+func (s *Source) Troubled() []*Mount { return as[*Mount](s.troubled()) }
+
+// OnChange calls f with a mount's old and new state whenever its pairs have changed. f must
+// be quick, and is called under the mount's lock. The old state is never nil.
+func (s *Source) OnChange(f func(old, next *State)) (cancel func()) { return s.subscribers.add(f) }
+
+// Subscribe is OnChange, but first calls f with the present state of each mount.
+func (s *Source) Subscribe(f func(old, next *State)) (cancel func()) {
+	cancel = s.OnChange(f)
+	for _, m := range s.Mounts() {
+		m.replay(f)
+	}
+	return cancel
+}
+
+// Close implements registry.Source. The mounts keep their last state.
+func (s *Source) Close() {
+	s.unfollowTrust()
+	s.close()
+}

@@ -1,0 +1,98 @@
+package site
+
+import (
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/registry"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+// Statuses returns one status for each row of a config, in order: the mount's own, with
+// the findings laid over it. With onlyTroubled it leaves out the healthy mounts of globs.
+func Statuses(config *scope.Config, onlyTroubled bool) (statuses []status.Status) {
+	if config == nil {
+		return []status.Status{}
+	}
+	x := scope.Value[index](config)
+	for _, opened := range config.Sources() {
+		pairs, _ := opened.(*mount.Source)
+		switch source := x.sources[pairs]; {
+		case source != nil:
+			statuses = append(statuses, x.statuses(source, onlyTroubled)...)
+		case onlyTroubled:
+			statuses = append(statuses, opened.Probe()...)
+		default:
+			statuses = append(statuses, opened.Statuses()...)
+		}
+	}
+	return status.Fold(statuses)
+}
+
+func (x *index) statuses(source *Source, onlyTroubled bool) (statuses []status.Status) {
+	var mounts []*mount.Mount
+	if onlyTroubled && source.Options().Glob {
+		// Status folds a mount that is in both lists.
+		mounts = slices.DeleteFunc(append(source.Troubled(), x.auditor.watchedMounts()...), func(m *mount.Mount) bool { return m.Source() != source.Source })
+	} else {
+		mounts = source.Mounts()
+	}
+	for _, m := range mounts {
+		if s, ok := x.status(m); ok {
+			statuses = append(statuses, s)
+		}
+	}
+
+	row, isGlob := source.GlobStatus()
+	if !isGlob {
+		return statuses
+	}
+	if f := x.examineGlob(source); f != nil && row.Reason == "" {
+		row.Serving, row.Reason, row.Error = false, f.Reason, f.Message(row.Path)
+	}
+	if onlyTroubled || row.Reason != "" || len(row.Warnings) > 0 {
+		statuses = append(statuses, row)
+	}
+	return statuses
+}
+
+func (x *index) status(m *mount.Mount) (status.Status, bool) {
+	state := m.State()
+	s, ok := m.Status()
+	for ok && state != m.State() { // both parts must be of one moment
+		state = m.State()
+		s, ok = m.Status()
+	}
+	if !ok {
+		return s, false
+	}
+	p := x.auditor.ledger.read(m)
+	x.examine(state, p.adopted).layOver(&s)
+	for reason, count := range p.rejections {
+		if s.Rejections == nil {
+			s.Rejections = make(map[fault.Reason]uint64)
+		}
+		s.Rejections[reason] += count
+	}
+	return s, true
+}
+
+// Inspect returns the statuses of a source with no config, as the only one of a site for any name.
+func Inspect(source *mount.Source) []status.Status {
+	if source.Options().Role != status.RoleServer {
+		return status.Fold(source.Statuses())
+	}
+	x := new(index)
+	x.init(caddy.Context{}, nil, nil)
+	x.config = &scope.Config{Scope: &registry.Scope{Lenient: true}}
+	x.add(&Source{Source: source, inSite: true})
+	x.auditor.ledger = new(ledger)
+	only := &server{index: x, http: new(caddyhttp.Server), byHost: map[string]*site{"": x.all}}
+	x.sites = func() *allSites { return &allSites{servers: []*server{only}} }
+	return status.Fold(x.statuses(x.sources[source], false))
+}
