@@ -42,6 +42,8 @@ type Entry struct {
 	OnlySPIFFE bool
 	// Bootstrap is set for the self-signed pair of the bootstrap option.
 	Bootstrap bool
+	// Unrelated is set for an earlier pair that shares no name with the newest.
+	Unrelated bool
 	// OCSP is nil until the responder has answered.
 	OCSP *OCSP
 

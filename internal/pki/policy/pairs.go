@@ -41,6 +41,9 @@ func Decide(before Pairs, onDisk *certfile.Pair, rules Rules, roots *Roots, now 
 		p.offer(Check(before.entryOf(onDisk), rules, roots, p.LastGood, now), rules, now)
 	}
 	p.Earlier = Keep(p.Newest, p.Earlier, rules)
+	for _, e := range p.Earlier { // Check has made these copies
+		e.Unrelated = !e.Names.Overlaps(p.Newest.Names)
+	}
 	return p
 }
 

@@ -36,7 +36,9 @@ func compare(next *Entry, before []*Entry, rules Rules, now time.Time) (notes []
 		return nil
 	}
 	old, pair := before[i], next.Pair
-	if dropped := old.Names.Without(next.Names); len(dropped) > 0 && !rules.Allows(fault.LostName) {
+	// A lost host is a finding of its own.
+	dropped := slices.DeleteFunc(old.Names.Without(next.Names), rules.Hosts.Has)
+	if len(dropped) > 0 && !rules.Allows(fault.LostName) {
 		notes = append(notes, droppedNames+Abridge(dropped))
 	}
 	if next.KeyType == x509.Ed25519 && old.KeyType != x509.Ed25519 {

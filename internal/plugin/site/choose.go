@@ -117,7 +117,7 @@ func inUse(state *mount.State, earlier *policy.Entry, name string, isHost bool, 
 			return fault.WrongKeyType
 		}
 	case o.Allows(fault.LostName):
-	case isHost, o.Hosts.Covers(name), len(o.Hosts) == 0 && !newest.Names.Overlaps(earlier.Names):
+	case isHost, o.Hosts.Covers(name), len(o.Hosts) == 0 && earlier.Unrelated:
 		return fault.LostName
 	}
 	return ""
