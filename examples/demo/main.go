@@ -1,5 +1,5 @@
-// Command demo runs a Caddy that has the plugin through rotations and bad
-// updates, under traffic, and prints what a client sees. Usage: demo <caddy>
+// Command demo runs a Caddy that has the plugin through a renewal, wrong deliveries
+// and a deliberate change, under traffic, and prints what a client sees. Usage: demo <caddy>
 package main
 
 import (
@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"time"
@@ -35,7 +36,8 @@ app.test:%d {
 type demo struct {
 	caddy, dir, mount string
 	admin, site       *net.TCPAddr
-	ca                *pki.Cert
+	// Clients trust both CAs. Caddy's system trusts only ca, as it would a public CA.
+	ca, privateCA *pki.Cert
 }
 
 func main() {
@@ -54,14 +56,15 @@ func run(caddy string) error {
 	defer stop()
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	d := demo{caddy: pki.Must(filepath.Abs(caddy)), dir: pki.Must(os.MkdirTemp("", "demo")), ca: pki.NewCA("Demo CA")}
+	d := demo{caddy: pki.Must(filepath.Abs(caddy)), dir: pki.Must(os.MkdirTemp("", "demo"))}
 	defer os.RemoveAll(d.dir)
+	d.ca, d.privateCA = pki.NewCA("Demo CA"), pki.NewCA("Private CA")
 	d.mount = filepath.Join(d.dir, "tls")
 	d.admin, d.site = freeAddresses()
 
 	first := d.ca.Leaf()
 	first.Secret().Publish(d.mount)
-	pki.Files{"Caddyfile": fmt.Appendf(nil, caddyfile, d.site.Port, d.mount)}.Write(d.dir)
+	pki.Files{"Caddyfile": fmt.Appendf(nil, caddyfile, d.site.Port, d.mount), "system.crt": pki.Bundle(d.ca)}.Write(d.dir)
 	var log strings.Builder
 	server := d.command(ctx, "run")
 	server.Stderr = &log
@@ -109,6 +112,9 @@ func (d demo) play(ctx context.Context, served *pki.Cert) error {
 			return err
 		}
 	}
+	if err := d.changeCA(ctx, served); err != nil {
+		return err
+	}
 	requests, err := endTraffic()
 	if err == nil {
 		fmt.Printf("\n%d requests ran alongside, each on a new, verified connection. None failed.\n", requests)
@@ -116,11 +122,35 @@ func (d demo) play(ctx context.Context, served *pki.Cert) error {
 	return err
 }
 
+// changeCA makes a change that is meant, but that Caddy cannot tell from a mistake.
+func (d demo) changeCA(ctx context.Context, served *pki.Cert) error {
+	if runtime.GOOS == "darwin" || runtime.GOOS == "windows" {
+		return nil // they ignore SSL_CERT_FILE, so the demo cannot pose as a public CA
+	}
+	next := d.privateCA.Leaf()
+	fmt.Printf("\nThe site moves to a private CA, on purpose: serial %x is on disk.\n", next.SerialNumber)
+	next.Secret().Publish(d.mount)
+	if err := d.showStatus(ctx, "untrusted"); err != nil {
+		return err
+	}
+	if err := d.await(ctx, served); err != nil {
+		return err
+	}
+
+	fmt.Println("\nThe operator says that it is meant.")
+	output, err := d.command(ctx, "certmount", "accept", "--path", d.mount).CombinedOutput()
+	show("caddy certmount accept --path "+d.mount, output)
+	if err != nil {
+		return fmt.Errorf("accept: %w", err)
+	}
+	return d.await(ctx, next)
+}
+
 // request returns the serial that a new client is shown.
 func (d demo) request() (int64, error) {
 	client := http.Client{Timeout: 30 * time.Second, Transport: &http.Transport{
 		DisableKeepAlives: true,
-		TLSClientConfig:   &tls.Config{ServerName: pki.Name, RootCAs: pki.Pool(d.ca)},
+		TLSClientConfig:   &tls.Config{ServerName: pki.Name, RootCAs: pki.Pool(d.ca, d.privateCA)},
 	}}
 	resp, err := client.Get("https://" + d.site.String())
 	if err != nil {
@@ -150,14 +180,18 @@ func (d demo) showStatus(ctx context.Context, reason string) error {
 	for ctx.Err() == nil {
 		table, _ := d.command(ctx, "certmount", "status").Output() // it fails while a mount is stale
 		if strings.Contains(string(table), "("+reason+")") {
-			fmt.Println("  $ caddy certmount status")
-			for line := range strings.Lines(string(table)) {
-				fmt.Print("  ", line)
-			}
+			show("caddy certmount status", table)
 			return nil
 		}
 	}
 	return fmt.Errorf("the status never showed %s", reason)
+}
+
+func show(command string, output []byte) {
+	fmt.Println("  $", command)
+	for line := range strings.Lines(string(output)) {
+		fmt.Print("  ", line)
+	}
 }
 
 func (d demo) traffic() (end func() (requests int, err error)) {
@@ -183,6 +217,7 @@ func (d demo) command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, d.caddy, args...)
 	cmd.Dir = d.dir
 	cmd.Env = append(os.Environ(), "XDG_DATA_HOME="+d.dir, "XDG_CONFIG_HOME="+d.dir, "CADDY_ADMIN="+d.admin.String())
+	cmd.Env = append(cmd.Env, "SSL_CERT_FILE="+filepath.Join(d.dir, "system.crt"))
 	return cmd
 }
 
