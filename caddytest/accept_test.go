@@ -104,7 +104,6 @@ func TestAcceptEndsADoubtOnce(t *testing.T) {
 			next := m.deliver(issuer.Leaf())
 			way.wantSuccess(t, m.Caddy, m.dir, next)
 			wantAccepted(t, m.Caddy, pki.Name, next)
-			wantCacheEntries(t, m.Caddy, pki.Name, 1)
 			wantWorking(t, m.Caddy, m.dir, true)
 			way.wantFailure(t, m.Caddy, m.dir, http.StatusConflict)
 

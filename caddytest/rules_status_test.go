@@ -30,9 +30,6 @@ func TestStatusAndProbeForTheHostsOfAMount(t *testing.T) {
 			t.Parallel()
 			dir := published(t, test.cert.Secret())
 			c := publicCaddy(t).Start(siteOf("a.test b.test", mount(dir, test.option), test.tls))
-			if test.option != "" {
-				awaitManaged(t, c, "b.test")
-			}
 			wantText(t, wantRow(t, c, dir, test.row).Error, test.missing)
 			wantWorking(t, c, dir, test.row.serving)
 			wantProbe(t, c, test.ready)

@@ -138,7 +138,7 @@ func (d demo) changeCA(ctx context.Context, served *pki.Cert) error {
 	}
 
 	fmt.Println("\nThe operator says that it is meant.")
-	output, err := d.command(ctx, "certmount", "accept", "--path", d.mount).CombinedOutput()
+	output, err := d.command(ctx, "certmount", "accept", "--path", d.mount).Output()
 	show("caddy certmount accept --path "+d.mount, output)
 	if err != nil {
 		return fmt.Errorf("accept: %w", err)
