@@ -127,6 +127,106 @@ tests:
               summary: A revocation list of /overdue is past its next update
               action: Publish the current list.
 
+  - name: peers that no CRL covers, one such refusal, and other reasons
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_peer_refusals_total{path="/locked",role="trust",reason="no_crl"}
+        values: "0+1x15 15x15"
+      - series: caddy_certmount_peer_refusals_total{path="/once",role="trust",reason="no_crl"}
+        values: "0 1x29"
+      - series: caddy_certmount_peer_refusals_total{path="/strangers",role="trust",reason="untrusted"}
+        values: "0+600x30"
+      - series: caddy_certmount_peer_refusals_total{path="/strangers",role="trust",reason="expired"}
+        values: "0+600x30"
+    alert_rule_test:
+      - {eval_time: 5m, alertname: CertmountPeersLockedOut, exp_alerts: []}
+      - eval_time: 7m
+        alertname: CertmountPeersLockedOut
+        exp_alerts:
+          - exp_labels: {path: /locked, role: trust, severity: critical}
+            exp_annotations:
+              summary: /locked refuses peers because no valid CRL covers them
+              action: Publish the CA's current CRL. `caddy certmount status` names the CA.
+      - {eval_time: 21m, alertname: CertmountPeersLockedOut, exp_alerts: []}
+
+  - name: peers that keep trying, a short burst, a restart, and refusals that are meant
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_peer_refusals_total{path="/seldom",role="trust",reason="expired"}
+        values: "0x4 1x4 2x4 3x4 4x4"
+      - series: caddy_certmount_peer_refusals_total{path="/config",role="trust",reason="wrong_name"}
+        values: "0+5x25"
+      - series: caddy_certmount_peer_refusals_total{path="/config",role="trust",reason="wrong_usage"}
+        values: "0+5x25"
+      - series: caddy_certmount_peer_refusals_total{path="/burst",role="trust",reason="expired"}
+        values: "0 100 200x23"
+      - series: caddy_certmount_peer_refusals_total{path="/restarted",role="trust",reason="expired"}
+        values: "50x5 0x20"
+      - series: caddy_certmount_peer_refusals_total{path="/meant",role="trust",reason="revoked"}
+        values: "0+60x25"
+      - series: caddy_certmount_peer_refusals_total{path="/meant",role="trust",reason="denied"}
+        values: "0+60x25"
+      - series: caddy_certmount_peer_refusals_total{path="/strangers",role="trust",reason="untrusted"}
+        values: "0+60x25"
+    alert_rule_test:
+      - {eval_time: 15m, alertname: CertmountPeersRefused, exp_alerts: []}
+      - eval_time: 21m
+        alertname: CertmountPeersRefused
+        exp_alerts:
+          - exp_labels: {path: /seldom, role: trust, reason: expired, severity: warning}
+            exp_annotations:
+              summary: /seldom keeps refusing peers as expired
+              action: Look for "refused a peer" in Caddy's log, which names each peer.
+          - exp_labels: {path: /config, role: trust, reason: wrong_name, severity: warning}
+            exp_annotations:
+              summary: /config keeps refusing peers as wrong_name
+              action: Look for "refused a peer" in Caddy's log, which names each peer.
+          - exp_labels: {path: /config, role: trust, reason: wrong_usage, severity: warning}
+            exp_annotations:
+              summary: /config keeps refusing peers as wrong_usage
+              action: Look for "refused a peer" in Caddy's log, which names each peer.
+
+  - name: after a day, a CA is removed too early, beside steady strangers, a few, and a short scan
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_peer_refusals_total{path="/quiet",role="trust",reason="untrusted"}
+        values: "0x1500 30+30x29"
+      - series: caddy_certmount_peer_refusals_total{path="/noisy",role="trust",reason="untrusted"}
+        values: "0+5x1500 7800+300x29"
+      - series: caddy_certmount_peer_refusals_total{path="/steady",role="trust",reason="untrusted"}
+        values: "0+60x1530"
+      - series: caddy_certmount_peer_refusals_total{path="/few",role="trust",reason="untrusted"}
+        values: "0x1500 1x2 2x2 3x2 4x2 5x2 6x2 7x2 8x2"
+      - series: caddy_certmount_peer_refusals_total{path="/scanned",role="trust",reason="untrusted"}
+        values: "0x1500 1000x29"
+    alert_rule_test:
+      - {eval_time: 25h14m, alertname: CertmountUntrustedPeersSurge, exp_alerts: []}
+      - eval_time: 25h20m
+        alertname: CertmountUntrustedPeersSurge
+        exp_alerts:
+          - exp_labels: {path: /quiet, role: trust, reason: untrusted, severity: warning}
+            exp_annotations:
+              summary: /quiet refuses far more peers as untrusted than usual
+              action: Look for "refused a peer" in Caddy's log. If the issuer is one of your CAs, add it to the bundle.
+          - exp_labels: {path: /noisy, role: trust, reason: untrusted, severity: warning}
+            exp_annotations:
+              summary: /noisy refuses far more peers as untrusted than usual
+              action: Look for "refused a peer" in Caddy's log. If the issuer is one of your CAs, add it to the bundle.
+
+  - name: a new replica has no day to compare with
+    interval: 1m
+    input_series:
+      - series: caddy_certmount_peer_refusals_total{path="/new",role="trust",reason="untrusted"}
+        values: "0+30x20"
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: CertmountUntrustedPeersSurge
+        exp_alerts:
+          - exp_labels: {path: /new, role: trust, reason: untrusted, severity: warning}
+            exp_annotations:
+              summary: /new refuses far more peers as untrusted than usual
+              action: Look for "refused a peer" in Caddy's log. If the issuer is one of your CAs, add it to the bundle.
+
   - name: a replica that is left behind, one that is a little late, and mounts that are not replicas
     interval: 1m
     input_series:
