@@ -259,7 +259,11 @@ func (l *listing) dropGone(m member) (dropped bool) {
 	below, _ := filepath.Rel(l.base, m.Path()) // the listing made the path
 	name, _, _ := strings.Cut(filepath.ToSlash(below), "/")
 	e := l.entries[name]
-	if e == nil || e.mount != m || !m.presence().isAbsent() {
+	if e == nil || e.mount != m {
+		return false
+	}
+	// The listing may miss a directory before its mount has read again.
+	if listed := e.round == l.round; listed && !m.presence().isAbsent() {
 		return false
 	}
 	l.drop(name, e)
