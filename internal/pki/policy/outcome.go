@@ -72,6 +72,8 @@ func (o *Outcome) addProblem(p Pairs, path, file string) {
 		problem = WithEarlier(WithOverrides(problem, path, file), main, main.Names)
 	case problem == p.Newest.Doubt:
 		problem = WithOverrides(problem, path, file)
+	case problem.Reason == fault.Untrusted: // nothing is held back, so accept would change nothing
+		problem = problem.In(file).Fix(problem.Remedy + "; if clients trust it as it is, set allow untrusted")
 	default:
 		problem = problem.In(file)
 	}

@@ -140,7 +140,10 @@ func (f *findings) examineHosts(x *index, source *Source, state *mount.State, ad
 
 	if len(uncovered) > 0 {
 		problem := lostName(slices.Compact(uncovered), state.Newest)
-		problem.Remedy += "; if the site has addresses that the certificate is not meant for, set hosts or allow lost_name"
+		problem.Remedy += "; if the site has addresses that the certificate is not meant for, set hosts"
+		if !o.Allows(fault.LostName) {
+			problem.Remedy += " or allow lost_name"
+		}
 		f.noteFailure(state, problem)
 	}
 	if len(misfits) > 0 {
@@ -149,11 +152,15 @@ func (f *findings) examineHosts(x *index, source *Source, state *mount.State, ad
 	}
 }
 
+// noteFailure records that the clients of a host cannot connect. If its reason is allowed,
+// that is only a warning.
 func (f *findings) noteFailure(state *mount.State, problem *fault.Fault) {
-	if !state.Options().Allows(problem.Reason) {
-		f.failing = true
-		f.note(state, problem, status.Current)
+	if state.Options().Allows(problem.Reason) {
+		f.warnings = append(f.warnings, problem.Message(state.Mount.Path()))
+		return
 	}
+	f.failing = true
+	f.note(state, problem, status.Current)
 }
 
 // isBesideGlob reports whether a source shares a host's site with a glob, which answers for the host.

@@ -1,8 +1,10 @@
 package site
 
 import (
+	"cmp"
 	"crypto/tls"
 	"errors"
+	"net"
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
@@ -94,7 +96,23 @@ func (s *server) pick(r request) choice {
 // best returns the site's best pair for a name, or nil.
 func (s *site) best(r request) *candidate { return first(s.candidates(r.name, r.limits, true), r) }
 
-func (s *site) bestDefault(r request) *candidate { return first(s.defaults(r.name, r.limits), r) }
+// bestDefault returns the site's pair for a name that none of its pairs covers, or nil.
+func (s *site) bestDefault(r request) *candidate {
+	own := first(s.defaults(r.name, r.limits), r)
+	if own == nil || len(own.claim.Earlier) == 0 || !isAddress(r.name) {
+		return own
+	}
+	// A client that dials an address sends no name, and behind NAT that address is not ours.
+	// It is likely to be one of the mount's hosts, which only an earlier pair may still cover.
+	hosts := own.claim.Options().Hosts
+	if i := slices.IndexFunc(hosts, func(host string) bool { return isAddress(host) && !own.Names.Has(host) }); i >= 0 {
+		r.name = hosts[i]
+		return cmp.Or(s.best(r), own)
+	}
+	return own
+}
+
+func isAddress(name string) bool { return net.ParseIP(name) != nil }
 
 func first(candidates []candidate, r request) *candidate {
 	if len(candidates) == 0 {
