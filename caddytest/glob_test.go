@@ -115,9 +115,12 @@ func TestCertbotLineages(t *testing.T) {
 func TestNoTenantTakesAnothersName(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	thief, owner := tenant(dir, 0), tenant(dir, 1)
+	tenant(dir, 0)
+	owner := tenant(dir, 1)
 	c := Start(t, site("", mount(dir+"/*", "exclusive_names")))
-	Issuer.Leaf(pki.Names(tenantName(0), tenantName(1))).Secret().Publish(dir + "/" + tenantName(0))
+	// The thief's pair is served for its first name, which nobody contests.
+	thief := Issuer.Leaf(pki.Names(tenantName(0), tenantName(1)))
+	thief.Secret().Publish(dir + "/" + tenantName(0))
 	wantText(t, c.AwaitState(dir+"/"+tenantName(0), "stale", "name_conflict").Error, dir+"/"+tenantName(1))
 	c.WantServed(thief, owner)
 	c.AwaitServed(tenant(dir, 1))

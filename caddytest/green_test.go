@@ -170,9 +170,13 @@ func TestHostsInJSON(t *testing.T) {
 
 	// Other hosts make no other mount, which would start from the files.
 	c.Load(config(`"b.test"`))
-	c.WantServed(good)
-	c.Load(config(`"a.test","never.test"`))
-	c.AwaitServed(next)
+	wantAccepted(t, c, "b.test", good)
+	wantAccepted(t, c, "a.test", next)
+
+	c.Load(config(`"a.test"`))
+	c.WantServed(next)
+	wantRow(t, c, v.dir, greenRow)
+	Eventually(t, "b.test, which is no longer a host, gets no certificate", func() bool { return refused(c, "b.test") })
 }
 
 func TestTrustOption(t *testing.T) {
@@ -244,17 +248,18 @@ func TestLikelyFailureIsServedWithAWarning(t *testing.T) {
 	}
 }
 
-func TestHostThatNoMountCoversIsAWarning(t *testing.T) {
+func TestUncoveredHostIsAWarningWithAllowLostName(t *testing.T) {
 	t.Parallel()
 	a, _ := issued(t, pki.Names("a.test"))
 	b, _ := issued(t, pki.Names("b.test"))
 	c := New(t)
 	c.Globals = "auto_https off"
 	const hosts = "a.test:{$PORT}, b.test"
-	c.Start(site(hosts, mount(a.dir)))
+	c.Start(site(hosts, mount(a.dir, "allow lost_name")))
 	wantText(t, strings.Join(decided(c, a.dir).Warnings, "\n"), "b.test")
+	wantWorking(t, c, a.dir, true)
 
-	c.Load(site(hosts, mount(a.dir), mount(b.dir)))
+	c.Load(site(hosts, mount(a.dir, "allow lost_name"), mount(b.dir)))
 	for _, s := range c.Recheck() {
 		if len(s.Warnings) > 0 {
 			t.Errorf("each host has a mount, and %s warns: %q", s.Path, s.Warnings)

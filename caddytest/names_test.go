@@ -3,7 +3,6 @@ package caddytest
 import (
 	"crypto/x509"
 	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -92,10 +91,7 @@ func TestPairForUnrelatedNamesLeavesTheOldOnesServed(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			c, base, old := replace(t, pattern, false)
 			c.WantServed(old)
-			s := decided(c, base+"/a")
-			wantState(t, s, "current", "")
-			wantText(t, strings.Join(s.Warnings, "\n"), oldName)
-			wantWorking(t, c, base+"/a", true)
+			wantText(t, wantRow(t, c, base+"/a", guardedRow("lost_name")).Error, oldName)
 
 			c.Load(site("https://", mount(base+pattern, "settle 1s")))
 			c.WantServed(old)
@@ -126,7 +122,7 @@ func TestSiteWithUncoveredHosts(t *testing.T) {
 		covered, pattern, globals, reason string
 	}{
 		"no host is covered":             {"other.test", "/tenant", "", "lost_name"},
-		"one host is covered":            {"a.test", "/tenant", "", ""},
+		"one host is covered":            {"a.test", "/tenant", "", "lost_name"},
 		"a glob's host is managed":       {"a.test", "/*", "", ""},
 		"a glob's host gets none at all": {"a.test", "/*", "auto_https disable_certs", "lost_name"},
 	} {
@@ -188,7 +184,7 @@ func TestGlobOnAnotherPortHidesNoUncoveredHost(t *testing.T) {
 	t.Parallel()
 	v, _ := issued(t, pki.Names("a.test"))
 	c := publicCaddy(t).Start(site("a.test:{$PORT}, b.test", mount(v.dir)) + "https://:" + FreePort() + " {\n" + mount(t.TempDir()+"/*") + "\n}")
-	wantText(t, strings.Join(decided(c, v.dir).Warnings, "\n"), "covers its host b.test")
+	wantText(t, wantRow(t, c, v.dir, exposedRow("lost_name")).Error, "does not cover b.test")
 }
 
 func TestPairForItsOwnHostReplacesABrokenWildcard(t *testing.T) {
@@ -201,20 +197,6 @@ func TestPairForItsOwnHostReplacesABrokenWildcard(t *testing.T) {
 	wantAccepted(t, c, own, next)
 }
 
-func TestHostThatAFailedMountReservesIsItsOwn(t *testing.T) {
-	t.Parallel()
-	const own, neighbour = "a.shop.test", "b.shop.test"
-	v, good := issued(t, pki.Names("*.shop.test"))
-	config := site(own, mount(v.dir)) + site(neighbour)
-	c := publicCaddy(t).Start(config)
-	awaitStoredChain(c, good)
-	c.Kill()
-	v.put(junk)
-	c.Start(config)
-	v.rotate(pki.Names(own))
-	wantState(t, decided(c, v.dir), "current", "lost_name")
-}
-
 func TestBrokenPairTakesNoManagedHost(t *testing.T) {
 	t.Parallel()
 	const host = "www.shop.test"
@@ -225,15 +207,20 @@ func TestBrokenPairTakesNoManagedHost(t *testing.T) {
 		t.Parallel()
 		awaitConnects(t, publicCaddy(t).Start(app(published(t, broken(host).Secret()))+site("*.shop.test")), host)
 	})
-	t.Run("by a wildcard, at a reload", func(t *testing.T) {
+	t.Run("by a wildcard, while the config runs", func(t *testing.T) {
 		t.Parallel()
 		dir := published(t, broken("other.test").Secret())
 		config := app(dir) + site(host, "tls internal")
 		c := publicCaddy(t).Start(config)
 		awaitConnects(t, c, host)
 		upload(c, dir, broken("*.shop.test"))
+		wantConnects(t, c, host, "after the delivery")
+
+		// As in stock Caddy, a reload leaves the host to the newest pair. Status must show that.
 		c.Load(config)
-		wantConnects(t, c, host, "after a reload")
+		wantOutput(t, c, false, []string{"status"}, "wrong_usage")
+		renewed := upload(c, dir, Issuer.Leaf(pki.Names(pki.Name, "*.shop.test")))
+		wantAccepted(t, c, host, renewed)
 	})
 }
 

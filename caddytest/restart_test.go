@@ -121,25 +121,21 @@ func TestMountThatStorageDoesNotKnowFailsTheConfig(t *testing.T) {
 
 func TestRestartKeepsTheHolderOfAName(t *testing.T) {
 	t.Parallel()
-	for name, test := range map[string]struct{ held, option, reason string }{
-		"with exclusive_names": {pki.Name, "exclusive_names", "name_conflict"},
-		"by a wildcard":        {"*.shop.test", "exclusive_names", "name_conflict"},
-		"by serving it first":  {pki.Name, "", ""},
-	} {
+	for name, held := range map[string]string{"by the exact name": pki.Name, "by a wildcard": "*.shop.test"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			host := strings.Replace(test.held, "*", "www", 1)
-			base, holder := t.TempDir(), leafOf(test.held)
+			host := strings.Replace(held, "*", "www", 1)
+			base, holder := t.TempDir(), leafOf(held)
 			holder.Secret().Publish(base + "/z")
-			config := site("", mount(base+"/*", test.option))
+			config := site("", mount(base+"/*", "exclusive_names"))
 			c := publicCaddy(t).Start(config)
 			claimant := upload(c, base+"/a", Issuer.Leaf(pki.Names(host), pki.Valid(-time.Minute, 365*24*time.Hour)))
 			awaitValue(c, "holders", []byte(base+"/z"))
 			for _, end := range []func(){c.Kill, c.Stop} {
 				end()
 				wantAccepted(t, c.Start(config), host, holder)
-				if s := decided(c, base+"/a"); s.Reason != test.reason {
-					t.Fatalf("the claimant's reason is %q, want %q", s.Reason, test.reason)
+				if s := decided(c, base+"/a"); s.Reason != "name_conflict" {
+					t.Fatalf("the claimant's reason is %q, want name_conflict", s.Reason)
 				}
 			}
 			c.Stop()

@@ -282,35 +282,48 @@ func TestPrivateChainReachesAsFarAsItsValidCAs(t *testing.T) {
 	}
 }
 
-func TestPairThatItsSiteCannotUseIsNoMeasure(t *testing.T) {
+func TestLastGoodChainNeedNotCoverAHost(t *testing.T) {
 	t.Parallel()
 	v, _ := issued(t, pki.Names("elsewhere.test"))
 	c := publicCaddy(t).Start(app(v.dir))
 	private := pki.NewCA("private root").Leaf()
 	v.put(private.Secret())
-	wantState(t, decided(c, v.dir), "current", "")
+	if s := decided(c, v.dir); s.Reason != "untrusted" {
+		t.Errorf("the reason is %q, want untrusted", s.Reason)
+	}
 	wantAccepted(t, c, pki.Name, private)
+	wantProbe(t, c, true)
+
+	acceptByRoute.wantSuccess(t, c, v.dir, private)
+	wantRow(t, c, v.dir, greenRow)
 }
 
 func TestPersistedPairOutlastsFilesThatItsSitesCannotUse(t *testing.T) {
 	t.Parallel()
 	const own, neighbour = "a.shop.test", "b.shop.test"
 	const onlyECDSA = "tls {\nprotocols tls1.2 tls1.2\nciphers TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256\n}"
-	for reason, next := range map[string]*pki.Cert{
-		"wrong_key_type": Issuer.Leaf(pki.Names("*.shop.test"), rsaKeyOf(2048)),
-		"lost_name":      leafOf(own),
+	for reason, test := range map[string]struct {
+		next *pki.Cert
+		// kept is the host that needs the persisted pair, and renewed the one that gets next.
+		kept, renewed string
+	}{
+		"wrong_key_type": {Issuer.Leaf(pki.Names("*.shop.test"), rsaKeyOf(2048)), own, neighbour},
+		"lost_name":      {leafOf(own), neighbour, own},
 	} {
 		t.Run(reason, func(t *testing.T) {
 			t.Parallel()
 			v, good := issued(t, pki.Names("*.shop.test"))
 			config := site(own, mount(v.dir, "persist"), onlyECDSA) + site(neighbour)
-			c := publicCaddy(t).Start(config)
+			c := publicCaddy(t)
+			c.Globals += "auto_https disable_certs" // a managed certificate would come before the persisted pair
+			c.Start(config)
+			awaitStored(c, good)
 			awaitStoredChain(c, good)
 			c.Kill()
-			v.put(next.Secret())
+			v.put(test.next.Secret())
 			wantState(t, decided(c.Start(config), v.dir), "stale", reason)
-			wantAccepted(t, c, own, good)
-			wantAccepted(t, c, neighbour, good)
+			wantAccepted(t, c, test.kept, good)
+			wantAccepted(t, c, test.renewed, test.next)
 		})
 	}
 }
