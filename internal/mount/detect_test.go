@@ -43,12 +43,11 @@ func TestDetection(t *testing.T) {
 		} {
 			dir := r.TempDir()
 			c.files.Write(dir)
-			m := NewPair(r.env, r.options(func(o *PairOptions) { o.Path = dir }), nil)
-			_ = m.Start()
-			m.StartDegraded()
+			m := r.read(nil, func(o *PairOptions) { o.Path = dir })
+			m.Start(nil)
 			m.Close()
 			s := m.Statuses()[0]
-			if served, _ := m.Served(); s.Reason != c.reason || c.reason == "" && (!slices.Equal(s.Files, c.chosen) || !served.Equal(pairOf(issued))) {
+			if s.Reason != c.reason || c.reason == "" && (!slices.Equal(s.Files, c.chosen) || !served(m).Equal(pairOf(issued))) {
 				r.Errorf("%s: chose %q: %s", name, s.Files, s.Error)
 			}
 			if c.reason == fault.Ambiguous && !strings.Contains(s.Error, "a.crt with a.key, b.crt with b.key") {

@@ -11,43 +11,44 @@ import (
 	"testing"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
-	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/testrig"
 )
 
-func (r *rig) glob(old *Glob, edits ...func(*PairOptions)) *Glob {
+func (r *rig) glob(edits ...func(*PairOptions)) *Source {
 	o := PairOptions{
-		Role: status.RoleServer, Path: r.Dir + "/*", RemoveAfter: time.Minute,
+		Rules: policy.Rules{Role: status.RoleServer}, Path: r.Dir + "/*", Glob: true, RemoveAfter: time.Minute,
 		Timing: Timing{PollInterval: testrig.Poll, PollOnly: true, Settle: 100 * time.Millisecond},
 	}
 	for _, edit := range edits {
 		edit(&o)
 	}
-	g := NewGlob(Env{Hub: r.Hub, Report: r.Report}, o, old)
+	g := NewSource(r.env, o, nil)
 	r.Cleanup(g.Close)
 	return g
 }
 
-// A fleet is a glob of the rig's directory, and what it has published.
+// A fleet is a glob of the rig's directory, and what it has published. It has no table
+// of names, so no host keeps a departed tenant. Package site tests that.
 type fleet struct {
 	*rig
-	*Glob
+	*Source
 	servedMu sync.Mutex
 	served   map[string]bool
 }
 
-func (r *rig) fleet(old *Glob, edits ...func(*PairOptions)) *fleet {
-	f := &fleet{rig: r, Glob: r.glob(old, edits...), served: make(map[string]bool)}
-	pki.Check(f.Start(nil))
-	f.Subscribe(func(m *Pair) {
+func (r *rig) fleet(edits ...func(*PairOptions)) *fleet {
+	f := &fleet{rig: r, Source: r.glob(edits...), served: make(map[string]bool)}
+	pki.Check(f.Read())
+	f.Start(nil)
+	f.Subscribe(func(_, next *State) {
 		f.servedMu.Lock()
 		defer f.servedMu.Unlock()
-		name := m.Path()[len(r.Dir)+1:]
+		name := next.Mount.Path()[len(r.Dir)+1:]
 		f.served[name] = true
-		if m.Current() == nil {
+		if next.Newest == nil {
 			delete(f.served, name)
 		}
 	})
@@ -75,7 +76,7 @@ func (f *fleet) statusOf(dir string) status.Status {
 
 func TestGlobFollowsItsDirectories(t *testing.T) {
 	onFakeClock(t, func(r *rig) {
-		f := r.fleet(nil)
+		f := r.fleet()
 		r.WantReported(status.Warned, status.Following)
 		r.tenant("a")
 		r.tenant("b")
@@ -107,7 +108,7 @@ func TestGlobFollowsItsDirectories(t *testing.T) {
 func TestFailedListingRemovesNothing(t *testing.T) {
 	onFakeClock(t, func(r *rig) {
 		r.tenant("a")
-		f := r.fleet(nil)
+		f := r.fleet()
 		pki.Check(os.RemoveAll(r.Dir))
 		r.Pass(time.Hour)
 		f.wantServed("a")
@@ -120,7 +121,7 @@ func TestFailedListingRemovesNothing(t *testing.T) {
 func TestGlobWithDirectoriesBelowTheWildcard(t *testing.T) {
 	onFakeClock(t, func(r *rig) {
 		r.tenant("x/certs/a")
-		f := r.fleet(nil, func(o *PairOptions) { o.Path = r.Dir + "/*/certs/*" })
+		f := r.fleet(func(o *PairOptions) { o.Path = r.Dir + "/*/certs/*" })
 		r.tenant("x/certs/b")
 		r.tenant("y/other/c")
 		r.Pass(testrig.Poll + time.Second)
@@ -133,57 +134,10 @@ func TestGlobRefusesMoreThanItsLimit(t *testing.T) {
 		for _, dir := range []string{"a", "b", "c"} {
 			r.tenant(dir)
 		}
-		g := r.glob(nil)
-		g.limit = 2
-		if err := g.Start(nil); err == nil || !strings.Contains(err.Error(), "more than 2 directories") {
+		g := r.glob()
+		g.glob.limit = 2
+		if err := g.Read(); err == nil || !strings.Contains(err.Error(), "more than 2 directories") {
 			r.Fatalf("got %v", err)
-		}
-	})
-}
-
-func TestExclusiveNames(t *testing.T) {
-	onFakeClock(t, func(r *rig) {
-		exclusive := func(o *PairOptions) { o.ExclusiveNames = true }
-		conflicts := func(f *fleet, dir string, want bool) {
-			r.Helper()
-			f.Check(r.Context(), "", watch.Requested)
-			if s := f.statusOf(dir); (s.Reason == fault.NameConflict) != want {
-				r.Fatalf("%s is %s: %s", dir, s.State, s.Error)
-			}
-		}
-		r.tenant("b", pki.Names("shop.test"), pki.Valid(-time.Hour, time.Hour))
-		r.tenant("c", pki.Names("shop.test"))
-		r.tenant("w", pki.Names("*.wild.test"))
-		f := r.fleet(nil, exclusive)
-		f.wantServed("b", "w")
-
-		r.tenant("a", pki.Names("SHOP.test", "a.test"))
-		conflicts(f, "a", true)
-		r.tenant("a", pki.Names("x.wild.test"))
-		conflicts(f, "a", true)
-		r.tenant("b", pki.Names("shop.test"), pki.Valid(-time.Hour, time.Hour))
-		conflicts(f, "b", false)
-
-		// Path order decides only at start-up: a reload hands no name over.
-		r.tenant("a", pki.Names("shop.test"))
-		next := r.fleet(f.Glob, exclusive, func(o *PairOptions) { o.RemoveAfter = time.Hour })
-		f.Close()
-		next.wantServed("b", "w")
-
-		r.tenant("a")
-		r.Pass(time.Hour + testrig.Poll)
-		conflicts(next, "c", false)
-	})
-}
-
-func TestTwinsAreWarnedOf(t *testing.T) {
-	onFakeClock(t, func(r *rig) {
-		r.tenant("a", pki.Names("shop.test"))
-		r.tenant("b", pki.Names("shop.test"))
-		f := r.fleet(nil)
-		f.wantServed("a", "b")
-		if warning := r.WantReported(status.Warned, status.Following)[0].Warning; !strings.Contains(warning, "/a also offers shop.test") {
-			r.Fatal(warning)
 		}
 	})
 }
@@ -192,7 +146,7 @@ func TestProbeDoesNoWorkForHealthyTenants(t *testing.T) {
 	onFakeClock(t, func(r *rig) {
 		pki.Files{"broken/tls.crt": []byte("junk")}.Write(r.Dir)
 		r.tenant("a")
-		f := r.fleet(nil)
+		f := r.fleet()
 		allocations := func() float64 { return testing.AllocsPerRun(5, func() { f.Probe() }) }
 		before := allocations()
 		for i := range 100 {

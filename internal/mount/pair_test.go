@@ -182,7 +182,7 @@ func TestFilesThatNeverRestAreUnstable(t *testing.T) {
 		m := r.start()
 		for i := range 30 {
 			next.Secret().With("tls.crt", append(next.ChainPEM(), strings.Repeat("\n", i)...)).Write(r.Dir)
-			m.Wake()
+			wakeUp(m)
 			r.Pass(timing.Settle / 2)
 		}
 		r.want(m, old, status.Stale, fault.Unstable)
@@ -200,19 +200,18 @@ func TestLastGoodOutlivesAChangeOfOptions(t *testing.T) {
 		r.deliver(old, pki.Files{})
 		r.Reported()
 
-		m := NewPair(r.env, r.options(func(o *PairOptions) { o.PollInterval = time.Minute }), old)
-		defer m.Close()
-		if err := m.Start(); err != nil {
+		m := r.read(old, func(o *PairOptions) { o.PollInterval = time.Minute })
+		if err := m.Single().Unusable(); err != nil {
 			r.Fatal(err)
 		}
+		m.Start(nil)
 		if s := r.want(m, cert, status.Stale, fault.Missing); s.Rejections[fault.Missing] != 1 {
 			r.Fatalf("got %+v", s)
 		}
 		r.WantReported()
 
-		fresh := NewPair(r.env, r.options(), nil)
-		defer fresh.Close()
-		if err, ok := errors.AsType[*StartError](fresh.Start()); !ok || err.Fault.Reason != fault.Missing {
+		fresh := r.read(nil).Single()
+		if err, ok := errors.AsType[*StartError](fresh.Unusable()); !ok || err.Fault.Reason != fault.Missing {
 			r.Fatalf("got %v", err)
 		}
 	})

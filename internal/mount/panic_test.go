@@ -22,7 +22,7 @@ func TestAPanicIsAFaultUntilTheNextPoll(t *testing.T) {
 	onFakeClock(t, func(r *rig) {
 		r.CA.Leaf().Secret().Publish(r.Dir)
 		m, armed := r.start(), false
-		defer m.Subscribe(func(*Pair) {
+		defer m.Subscribe(func(_, _ *State) {
 			if armed {
 				armed = false
 				panic("a bug")

@@ -49,7 +49,7 @@ func (w *walk) onDisk() *pki.Cert {
 	return nil
 }
 
-func (w *walk) step(m *Pair) {
+func (w *walk) step(m *Source) {
 	name := []string{"tls.crt", "tls.key"}[w.random.IntN(2)]
 	path, recent := filepath.Join(w.Dir, name), w.certs[max(0, len(w.certs)-1-w.random.IntN(2))].Secret()
 	replace := func(content []byte) {
@@ -84,7 +84,7 @@ func (w *walk) step(m *Pair) {
 		w.whole[cert.SerialNumber.String()] = true
 	}
 	if w.random.IntN(3) > 0 { // some events are lost
-		m.Wake()
+		wakeUp(m)
 	}
 }
 
@@ -97,8 +97,8 @@ func TestAnyHistoryServesAWholePairAndSettlesOnTheNewest(t *testing.T) {
 				first.Secret().Publish(r.Dir)
 				m := r.start()
 				var published []*certfile.Pair
-				cancel := m.Subscribe(func(m *Pair) {
-					pair := m.Current().Pair
+				cancel := m.Subscribe(func(_, next *State) {
+					pair := next.Main().Pair
 					if n := len(published); n > 0 && certfile.InDate(published[n-1].Leaf(), time.Now()) && !certfile.InDate(pair.Leaf(), time.Now()) {
 						r.Errorf("a pair outside its validity period displaced a valid one")
 					}

@@ -18,9 +18,10 @@ func TestFilesAreRereadEvenIfTheirMetadataSaysNothing(t *testing.T) {
 		m := r.start()
 		r.Pass(time.Second)
 		// As on a file system that caches metadata, no stat shows the change.
-		m.mu.Lock() // the next poll takes the lock before it uses the records
-		m.reader.records = nil
-		m.mu.Unlock()
+		single := m.Single()
+		single.mu.Lock() // the next poll takes the lock before it uses the records
+		single.reader.records = nil
+		single.mu.Unlock()
 		next.Secret().Publish(r.Dir)
 
 		r.Pass(rereadInterval - 2*testrig.Poll)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
@@ -30,21 +31,41 @@ func onFakeClock(t *testing.T, test func(*rig)) {
 }
 
 func (r *rig) options(edits ...func(*PairOptions)) PairOptions {
-	o := PairOptions{Role: status.RoleServer, Path: r.Dir, Timing: timing}
+	o := PairOptions{Rules: policy.Rules{Role: status.RoleServer}, Path: r.Dir, Timing: timing}
 	for _, edit := range edits {
 		edit(&o)
 	}
 	return o
 }
 
-func (r *rig) start(edits ...func(*PairOptions)) *Pair {
+// read returns a source that has read its files, and has not started.
+func (r *rig) read(old *Source, edits ...func(*PairOptions)) *Source {
+	s := NewSource(r.env, r.options(edits...), old)
+	r.Cleanup(s.Close)
+	pki.Check(s.Read())
+	return s
+}
+
+// start starts a single mount, which must have something to serve.
+func (r *rig) start(edits ...func(*PairOptions)) *Source {
 	r.Helper()
-	m := NewPair(r.env, r.options(edits...), nil)
-	r.Cleanup(m.Close)
-	if err := m.Start(); err != nil {
+	s := r.read(nil, edits...)
+	if err := s.Single().Unusable(); err != nil {
 		r.Fatal(err)
 	}
-	return m
+	s.Start(nil)
+	return s
+}
+
+// wakeUp has a single mount read its files as an event would, and does not wait for that.
+func wakeUp(s *Source) { s.Single().reader.task.Wake() }
+
+// served returns the pair that stands for a single mount, or nil.
+func served(s *Source) *certfile.Pair {
+	if main := s.Single().State().Main(); main != nil {
+		return main.Pair
+	}
+	return nil
 }
 
 type checker interface {
@@ -59,10 +80,10 @@ func (r *rig) deliver(m checker, files pki.Files) {
 	r.check(m)
 }
 
-func (r *rig) want(m *Pair, cert *pki.Cert, state status.State, reason fault.Reason) status.Status {
+func (r *rig) want(m *Source, cert *pki.Cert, state status.State, reason fault.Reason) status.Status {
 	r.Helper()
 	s := m.Statuses()[0]
-	if served, _ := m.Served(); !served.Equal(pairOf(cert)) || s.State != state || s.Reason != reason {
+	if !served(m).Equal(pairOf(cert)) || s.State != state || s.Reason != reason {
 		r.Fatalf("serving %+v as %s (%s), want serial %x as %s (%s)", s.Served, s.State, s.Error, cert.SerialNumber, state, reason)
 	}
 	return s

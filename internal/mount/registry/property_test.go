@@ -15,6 +15,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/testrig"
@@ -25,11 +26,11 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // A config is a scope, and the handles that its modules hold.
 type config struct {
 	scope   *Scope
-	handles []*Handle[*mount.Pair]
+	handles []*Handle[*mount.Source]
 }
 
 func (c *config) uses(dir string) bool {
-	return c != nil && slices.ContainsFunc(c.handles, func(h *Handle[*mount.Pair]) bool { return h.Source.Path() == dir })
+	return c != nil && slices.ContainsFunc(c.handles, func(h *Handle[*mount.Source]) bool { return h.Source.Options().Path == dir })
 }
 
 // A walk is a random life of a process, and a model of what it must show.
@@ -43,7 +44,7 @@ type walk struct {
 	// replaced is the config before the active one. Caddy closes it, a module at
 	// a time, before the next load.
 	replaced *config
-	opened   []*Handle[*mount.Pair]
+	opened   []*Handle[*mount.Source]
 
 	lastGood map[string]*pki.Cert
 	broken   map[string]bool
@@ -73,7 +74,7 @@ func (w *walk) open() {
 	}
 	dir := w.anyDir()
 	timing := mount.Timing{PollInterval: testrig.Poll, PollOnly: true, Settle: time.Duration(1+w.random.IntN(3)) * time.Millisecond}
-	h, err := w.loading.scope.OpenPair(w.Context(), mount.PairOptions{Role: status.RoleServer, Path: dir, Timing: timing}, store.NewKeeper(&certmagic.FileStorage{Path: dir + "/.storage"}, nil), w.Report)
+	h, err := w.loading.scope.OpenSource(w.Context(), mount.PairOptions{Rules: policy.Rules{Role: status.RoleServer}, Path: dir, Timing: timing}, store.NewKeeper(&certmagic.FileStorage{Path: dir + "/.storage"}, nil), w.Report)
 	switch {
 	case err == nil && w.broken[dir] && !w.active.uses(dir) && !w.loading.uses(dir):
 		w.Fatal("a new mount opened on broken files")
@@ -125,8 +126,8 @@ func (w *walk) closeReplaced() {
 	}
 	want := make(map[string]status.Kind)
 	for _, h := range w.replaced.handles {
-		if h.Close(); !w.active.uses(h.Source.Path()) {
-			want[h.Source.Path()] = status.Removed
+		if h.Close(); !w.active.uses(h.Source.Options().Path) {
+			want[h.Source.Options().Path] = status.Removed
 		}
 	}
 	w.replaced = nil
@@ -166,12 +167,12 @@ func (w *walk) checkState() {
 
 	// Any handle, however old, either follows its directory or says that it cannot.
 	for _, h := range w.opened {
-		dir := h.Source.Path()
+		dir := h.Source.Options().Path
 		source, err := h.Current()
 		switch {
 		case errors.Is(err, ErrNotFollowed) && w.active.uses(dir):
 			w.Fatalf("a handle lost %s, which the active config follows", dir)
-		case err == nil && !source.Current().Pair.Leaf().Equal(w.lastGood[dir].Certificate):
+		case err == nil && !source.Single().State().Main().Pair.Leaf().Equal(w.lastGood[dir].Certificate):
 			w.Fatalf("a handle is frozen on an old pair of %s", dir)
 		case h.entry.closed.Load() != !w.holds(h.entry):
 			w.Fatalf("a mount of %s is leaked, or closed while in use", dir)
@@ -181,7 +182,7 @@ func (w *walk) checkState() {
 
 func (w *walk) holds(e *entry) bool {
 	return slices.ContainsFunc([]*config{w.active, w.loading, w.replaced}, func(c *config) bool {
-		return c != nil && slices.ContainsFunc(c.handles, func(h *Handle[*mount.Pair]) bool { return h.entry == e })
+		return c != nil && slices.ContainsFunc(c.handles, func(h *Handle[*mount.Source]) bool { return h.entry == e })
 	})
 }
 

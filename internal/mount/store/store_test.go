@@ -13,6 +13,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
@@ -87,28 +88,33 @@ func onFakeClock(t *testing.T, test func(rig)) {
 }
 
 // start starts a replica, and follow has it use storage.
-func (r rig) start(purpose string) (m *mount.Pair, follow func(), err error) {
+func (r rig) start(purpose string) (m *mount.Mount, follow func(), err error) {
 	o := mount.PairOptions{
-		Role: status.RoleServer, Path: r.dir, Names: []string{pki.Name},
+		Rules: policy.Rules{Role: status.RoleServer, Names: []string{pki.Name}}, Path: r.dir,
 		Timing:  mount.Timing{PollInterval: 10 * time.Minute, PollOnly: true},
 		Persist: purpose == persist, Bootstrap: purpose == bootstrap,
 	}
-	m = mount.NewPair(mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}}, o, nil)
-	r.Cleanup(m.Close)
+	source := mount.NewSource(mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}}, o, nil)
+	r.Cleanup(source.Close)
+	pki.Check(source.Read())
+	m = source.Single()
 	keeper := NewKeeper(r.memory, func(_ string, err error) { r.with(func() { r.warnings = append(r.warnings, err.Error()) }) })
-	stored := keeper.Pair(o)
+	stored := keeper.Pair(&o)
 	follow = func() {
 		var group sync.WaitGroup
 		stored.Follow(m)
 		group.Go(func() { keeper.Run(r.Context(), func() bool { return false }) })
 		r.Cleanup(group.Wait)
 	}
-	return m, follow, stored.Start(r.Context(), m)
+	if err = stored.Prepare(r.Context(), m); err == nil {
+		source.Start(nil)
+	}
+	return m, follow, err
 }
 
 const persist, bootstrap = "persist", "bootstrap"
 
-func (r rig) replica(purpose string) *mount.Pair {
+func (r rig) replica(purpose string) *mount.Mount {
 	r.Helper()
 	m, follow, err := r.start(purpose)
 	if err != nil {
@@ -129,14 +135,11 @@ func (r rig) after(d time.Duration, stores, warnings int) {
 	}
 }
 
-func served(m *mount.Pair) *certfile.Pair {
-	pair, _ := m.Served()
-	return pair
-}
+func served(m *mount.Mount) *certfile.Pair { return m.State().Main().Pair }
 
 func TestReplicasShareAndRenewOneBootstrapPair(t *testing.T) {
 	onFakeClock(t, func(r rig) {
-		replicas := []*mount.Pair{r.replica(bootstrap), r.replica(bootstrap), r.replica(bootstrap)}
+		replicas := []*mount.Mount{r.replica(bootstrap), r.replica(bootstrap), r.replica(bootstrap)}
 		agreed := func() *certfile.Pair {
 			r.Helper()
 			for _, replica := range replicas {
@@ -228,7 +231,7 @@ func TestPersistTriesAgain(t *testing.T) {
 func TestFormatVersion1(t *testing.T) {
 	identity := mount.PairOptions{Path: "/etc/tls", Key: "k.pem", GivenNames: []string{"b.test", "a.test"}}
 	const key = "certmount/v1/persist/ff786f54b36f1f4f57f08bcdb48b82b99573a12cbd52df9616b2c6eeff1ad786.pem"
-	if got := NewKeeper(nil, nil).Pair(identity).value(persist).key(); got != key {
+	if got := NewKeeper(nil, nil).Pair(&identity).value(persist).key(); got != key {
 		t.Fatalf("got %s, want %s", got, key)
 	}
 
@@ -260,7 +263,7 @@ func TestFollowWaitsForACallToStorage(t *testing.T) {
 		ctx, cancel := context.WithCancel(r.Context())
 		time.AfterFunc(time.Second/2, cancel) // a write takes a second
 		keeper := NewKeeper(r.memory, nil)
-		keeper.Pair(mount.PairOptions{}).Follow(m)
+		keeper.Pair(m.Source().Options()).Follow(m)
 		keeper.Run(ctx, func() bool { return false })
 		r.after(0, 1, 0)
 	})

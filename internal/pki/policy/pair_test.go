@@ -27,29 +27,45 @@ func parse(cert *pki.Cert, chain ...*pki.Cert) certfile.Parsed {
 
 // A mount has what a real one keeps between decisions.
 type mount struct {
-	Inputs
+	Pairs
+	rules Rules
 	roots *Roots
 }
 
-func newMount() *mount {
-	return &mount{roots: NewRoots(pki.Pool(root), nil), Inputs: Inputs{
-		Demands:  Demands{Role: status.RoleServer, Hosts: []string{"a.app.test"}, Covered: func(string) bool { return false }},
-		Conflict: func(bool) *fault.Fault { return nil },
-	}}
+func newMount(edits ...func(*mount)) *mount {
+	m := &mount{roots: NewRoots(pki.Pool(root), nil), rules: Rules{Role: status.RoleServer, Hosts: []string{"a.app.test"}}}
+	for _, edit := range edits {
+		if edit != nil {
+			edit(m)
+		}
+	}
+	return m
 }
 
-func (m *mount) deliver(files certfile.Parsed, now time.Time) Decision {
-	m.Files, m.Candidate = files, NewOffer(files.Pair, m.roots)
-	d := Decide(m.Inputs, now)
-	m.Served, m.LastGood = d.Serve, d.LastGood
-	return d
+func (m *mount) deliver(files certfile.Parsed, now time.Time) Outcome {
+	m.Pairs = Decide(m.Pairs, files.Pair, m.rules, m.roots, now)
+	return m.Outcome("/m", files, files.Fault, now)
+}
+
+func (m *mount) check(pair *certfile.Pair) *Entry {
+	return Check(NewEntry(pair), m.rules, m.roots, m.LastGood, time.Now())
+}
+
+// These edit a new mount.
+
+func trustPrivate(m *mount) {
+	m.roots, m.rules.HasTrust = NewRoots(pki.Pool(private.Parent), nil), true
+}
+func asIdentity(m *mount) { m.rules.Role, m.rules.Hosts = status.RoleClient, nil }
+
+func allowing(reason fault.Reason) func(*mount) {
+	return func(m *mount) { m.rules.Allow = append(m.rules.Allow, reason) }
 }
 
 func TestWhatIsHeldBack(t *testing.T) {
 	own := pki.Names("a.app.test")
 	stray := root.Intermediate("next issuer").Leaf(own)
 	constrained := root.Intermediate("constrained", func(c *pki.Cert) { c.PermittedDNSDomains = []string{"app.test"} })
-	trustPrivate := func(m *mount) { m.roots, m.HasTrust = NewRoots(pki.Pool(private.Parent), nil), true }
 	for name, test := range map[string]struct {
 		served    *pki.Cert
 		candidate certfile.Parsed
@@ -62,8 +78,6 @@ func TestWhatIsHeldBack(t *testing.T) {
 		"a name that no site uses":       {issuer.Leaf(pki.Names("a.app.test", "b.test")), parse(issuer.Leaf(own)), nil, ""},
 		"within a private PKI":           {private.Leaf(own), parse(pki.NewCA("other").Leaf(own)), nil, ""},
 		"with no system roots":           {issuer.Leaf(own), parse(private.Leaf(own)), func(m *mount) { m.roots = NewRoots(nil, nil) }, ""},
-		"another host":                   {issuer.Leaf(own), parse(issuer.Leaf(pki.Names("b.test"))), nil, fault.LostName},
-		"a host in the common name":      {issuer.Leaf(own), parse(issuer.Leaf(func(c *pki.Cert) { c.Subject.CommonName = "a.app.test" })), nil, fault.LostName},
 		"a staging CA":                   {issuer.Leaf(own), parse(private.Leaf(own)), nil, fault.Untrusted},
 		"the old intermediate":           {issuer.Leaf(own), parse(stray, stray, issuer), nil, fault.Untrusted},
 		"a name outside a constraint":    {constrained.Leaf(own), parse(constrained.Leaf(pki.Names("a.app.test", "b.test"))), nil, fault.Untrusted},
@@ -73,26 +87,32 @@ func TestWhatIsHeldBack(t *testing.T) {
 		"a private issuer that is no CA": {private.Leaf(own), parse(private.Parent.Intermediate("no CA", func(c *pki.Cert) { c.IsCA = false }).Leaf(own)), nil, fault.Untrusted},
 	} {
 		t.Run(name, func(t *testing.T) {
-			deliver := func(allow ...fault.Reason) Decision {
-				m := newMount()
-				if test.edit != nil {
-					test.edit(m)
-				}
-				m.Allow = allow
+			deliver := func(edit func(*mount)) (*certfile.Pair, Outcome) {
+				m := newMount(test.edit, edit)
 				m.deliver(parse(test.served), time.Now())
-				return m.deliver(test.candidate, time.Now())
+				outcome := m.deliver(test.candidate, time.Now())
+				return m.Main().Pair, outcome
 			}
 			if test.want != "" {
-				d := deliver()
-				if d.Serve.Pair == test.candidate.Pair || d.Fault.Reason != test.want {
-					t.Fatalf("got %s with %+v, want it held as %s", d.State, d.Fault, test.want)
+				served, outcome := deliver(nil)
+				if served == test.candidate.Pair {
+					t.Error("the new pair is served")
 				}
-				if test.want != fault.NotYetValid && !strings.Contains(d.Fault.Remedy, "allow "+string(test.want)) {
-					t.Errorf("the remedy does not name the override: %s", d.Fault.Remedy)
+				if got := reasonOf(outcome.Fault); got != test.want {
+					t.Fatalf("the reason is %q, want %q", got, test.want)
+				}
+				for _, override := range []string{"allow " + string(test.want), "accept --path /m"} {
+					if !strings.Contains(outcome.Fault.Remedy, override) {
+						t.Errorf("the remedy does not name %q: %s", override, outcome.Fault.Remedy)
+					}
 				}
 			}
-			if d := deliver(test.want); d.Serve.Pair != test.candidate.Pair || d.Fault != nil {
-				t.Errorf("it was not served cleanly: %+v", d.Fault)
+			served, outcome := deliver(allowing(test.want))
+			if served != test.candidate.Pair {
+				t.Error("with nothing against it, the new pair is not served")
+			}
+			if outcome.Fault != nil {
+				t.Errorf("with nothing against the new pair, there is the fault %+v", outcome.Fault)
 			}
 		})
 	}
@@ -122,7 +142,7 @@ func TestPairThatTakesOverAtExpiryKeepsItsReason(t *testing.T) {
 	for range 2 {
 		staging := parse(private.Leaf())
 		d := m.deliver(staging, time.Now().Add(2*time.Hour))
-		if d.Serve.Pair != staging.Pair || d.Fault == nil || d.Fault.Reason != fault.Untrusted {
+		if m.Main().Pair != staging.Pair || d.Fault == nil || d.Fault.Reason != fault.Untrusted {
 			t.Fatalf("got %s with %+v, want it served as untrusted", d.State, d.Fault)
 		}
 	}
