@@ -80,11 +80,15 @@ func (r *rig) restart() {
 	r.client.Transport = r
 }
 
-// RoundTrip serves the issuer at ca.test, hangs at hung.test, and is a responder elsewhere.
+// RoundTrip serves the issuer at ca.test and junk at junk.test, hangs at hung.test, and is a responder elsewhere.
 func (r *rig) RoundTrip(req *http.Request) (*http.Response, error) {
 	w := httptest.NewRecorder()
 	if req.URL.Host == "ca.test" {
 		pki.Must(w.Write(r.ca.Raw))
+		return w.Result(), nil
+	}
+	if req.URL.Host == "junk.test" {
+		pki.Must(w.WriteString("junk"))
 		return w.Result(), nil
 	}
 	r.mu.Lock()

@@ -234,6 +234,7 @@ func TestCertMagicFindsTheStoredStaple(t *testing.T) {
 		"DNS names":     pki.Names("z.test", "a.test"),
 		"a common name": func(c *pki.Cert) { c.Subject.CommonName = "Common.test" },
 		"an IP address": pki.Names("127.0.0.1"),
+		"only a URI":    pki.Names("spiffe://prod/web"),
 	} {
 		t.Run(name, func(t *testing.T) {
 			run(t, func(t *testing.T, r *rig) {
@@ -247,7 +248,7 @@ func TestCertMagicFindsTheStoredStaple(t *testing.T) {
 				defer cache.Stop()
 				config := certmagic.New(cache, certmagic.Config{Storage: r.storage, Logger: zap.NewNop()})
 				pki.Must(config.CacheUnmanagedTLSCertificate(t.Context(), cert.TLS(), nil))
-				cached := cache.AllMatchingCertificates(append(cert.DNSNames, "127.0.0.1")[0])
+				cached := cache.AllMatchingCertificates(policy.CoverageOf(cert.Certificate)[0])
 				if got := cached[0].OCSPStaple; got == nil || !bytes.Equal(got, want) {
 					t.Error("CertMagic does not have the stored staple")
 				}
