@@ -55,8 +55,8 @@ func (r *rig) fleet(edits ...func(*PairOptions)) *fleet {
 	return f
 }
 
-func (r *rig) tenant(dir string, options ...pki.Option) {
-	cert := r.CA.Leaf(slices.Insert(options, 0, pki.Names(filepath.Base(dir)+".test"))...)
+func (r *rig) tenant(dir string) {
+	cert := r.CA.Leaf(pki.Names(filepath.Base(dir) + ".test"))
 	cert.Secret().Publish(filepath.Join(r.Dir, dir))
 }
 

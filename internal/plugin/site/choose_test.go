@@ -45,16 +45,16 @@ func TestWhichPairANameGets(t *testing.T) {
 		"4 with no other, the earlier one": {pairs: []pair{in("a").as("earlier"), in("a", otherName)}, want: "earlier"},
 
 		"5 the exact name":           {pairs: []pair{in("a", wildcard), in("b")}, want: "b"},
-		"5 the exact name in a glob": {pairs: []pair{in("t/a", wildcard), in("t/b", issuedAgo(9*time.Hour))}, want: "t/b"},
+		"5 the exact name in a glob": {pairs: []pair{in("t/a", wildcard), in("t/b", issuedEarlier)}, want: "t/b"},
 
-		"6 first in the config":   {pairs: []pair{in("b"), in("a", issuedAgo(9*time.Hour))}, want: "a"},
-		"6 a mount before a glob": {pairs: []pair{in("t/a"), in("b", issuedAgo(9*time.Hour))}, want: "b"},
+		"6 first in the config":   {pairs: []pair{in("b"), in("a", issuedEarlier)}, want: "a"},
+		"6 a mount before a glob": {pairs: []pair{in("t/a"), in("b", issuedEarlier)}, want: "b"},
 
-		"7 issued last, and delivered last":  {pairs: []pair{in("t/a", issuedAgo(9*time.Hour)), in("t/b")}, want: "t/b"},
-		"7 issued last, and delivered first": {pairs: []pair{in("t/b"), in("t/a", issuedAgo(9*time.Hour))}, want: "t/b"},
-		"7 the first unverified pair":        {pairs: []pair{in("t/b", issuedAgo(9*time.Hour)).private(), in("t/a").private()}, want: "t/b"},
+		"7 issued last, and delivered last":  {pairs: []pair{in("t/a", issuedEarlier), in("t/b")}, want: "t/b"},
+		"7 issued last, and delivered first": {pairs: []pair{in("t/b"), in("t/a", issuedEarlier)}, want: "t/b"},
+		"7 the first unverified pair":        {pairs: []pair{in("t/b", issuedEarlier).private(), in("t/a").private()}, want: "t/b"},
 		"7 the first keeps it as it renews":  {pairs: []pair{in("t/b").private(), in("t/a").private(), in("t/b").private().as("renewed")}, want: "renewed"},
-		"7 the first with exclusive_names":   {pairs: []pair{in("t/b", issuedAgo(9*time.Hour)), in("t/a")}, option: exclusive, want: "t/b"},
+		"7 the first with exclusive_names":   {pairs: []pair{in("t/b", issuedEarlier), in("t/a")}, option: exclusive, want: "t/b"},
 	} {
 		// A long row of the table is shortened before the steps, which must change no choice.
 		for row, bystanders := range map[string]int{"short row": 0, "long row": maxShortRow} {
@@ -121,11 +121,11 @@ func TestWhenAnEarlierPairIsInUse(t *testing.T) {
 		"hosts, and no name in common":    {pairs: []pair{earlier, onlyWWW}, option: hosts("www.test")},
 
 		"the most recent of two": {
-			pairs: []pair{in("a", pki.Names(pki.Name, "b.test")), in("a", issuedAgo(9*time.Hour)).as("recent"), onlyWWW},
+			pairs: []pair{in("a", pki.Names(pki.Name, "b.test")), in("a", issuedEarlier).as("recent"), onlyWWW},
 			want:  "recent", reason: fault.LostName,
 		},
 		"the most recent of two types of key": {
-			pairs: []pair{in("a", withRSA), in("a", issuedAgo(9*time.Hour)).as("recent"), onlyWWW},
+			pairs: []pair{in("a", withRSA), in("a", issuedEarlier).as("recent"), onlyWWW},
 			want:  "recent", reason: fault.LostName,
 		},
 		"the most recent that the client supports": {

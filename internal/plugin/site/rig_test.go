@@ -67,7 +67,8 @@ var (
 	oneHour    = pki.Valid(-time.Hour, time.Hour)
 )
 
-func issuedAgo(d time.Duration) pki.Option { return pki.Valid(-d, 1000*time.Hour) }
+// issuedEarlier dates a certificate before any that has the default dates.
+var issuedEarlier = pki.Valid(-9*time.Hour, 1000*time.Hour)
 
 // An option edits those of a source.
 type option = func(*mount.PairOptions)
