@@ -47,8 +47,8 @@ type PairMount struct {
 	Allow []string `json:"allow,omitempty"`
 
 	// The CAs that each chain must verify against, or be held back. With
-	// `system_roots` the path may be left out. Default: a chain is held back
-	// only if the served one verifies against the system's CAs and it does not.
+	// `system_roots` the path may be left out. Without this option, a server's
+	// chain that no longer verifies against the system's CAs is only doubted.
 	Trust *UpstreamTrust `json:"trust,omitempty"`
 
 	Timing

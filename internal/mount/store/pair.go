@@ -193,7 +193,8 @@ var ErrNotStored = errors.New("the files are accepted in memory, but storage cou
 // accept is [mount.Mount.Accept], in storage too.
 func (p *PairRecord) accept(ctx context.Context) (*policy.Entry, error) {
 	s, _ := p.recall(ctx, p.mount) // if storage is down, sync says so
-	// A stored pair that is later than ours is another replica's renewal, and stays.
+	// A stored pair that is later than ours is another replica's renewal. It is no reason to
+	// accept, since our new files may just not have arrived yet.
 	own := p.mount.State().Newest
 	storedDiffers := s.pair != nil && own != nil && p.coversMoreHosts(s.pair, own) && !s.pair.Leaf().NotBefore.After(own.NotBefore)
 	accepted, err := p.mount.Accept(storedDiffers)

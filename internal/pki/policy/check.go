@@ -1,8 +1,6 @@
 package policy
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/x509"
 	"fmt"
 	"time"
@@ -38,7 +36,6 @@ func Check(entry *Entry, rules Rules, roots *Roots, lastGood Chain, now time.Tim
 		wrongUsage(leaf, path.cas, rules.Role),
 		e.nameless(rules.Role),
 		e.untrusted(path, rules),
-		unusableKey(leaf),
 		notYetValid(outOfDate, leaf, now),
 		e.noStaple(rules),
 	} {
@@ -119,13 +116,6 @@ func (e *Entry) untrusted(path partialPath, rules Rules) *fault.Fault {
 			Fix("have it issued again")
 	}
 	return nil
-}
-
-func unusableKey(leaf *x509.Certificate) *fault.Fault {
-	if key, ok := leaf.PublicKey.(*ecdsa.PublicKey); !ok || key.Curve != elliptic.P224() {
-		return nil
-	}
-	return fault.New(fault.WrongKeyType, "", "TLS cannot use its %s key", certfile.KeyType(leaf)).Fix("issue it for another type of key")
 }
 
 func (e *Entry) noStaple(rules Rules) *fault.Fault {

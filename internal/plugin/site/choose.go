@@ -46,6 +46,9 @@ var steps = []step{
 	{func(a, b *candidate) int { return cmp.Compare(a.claim.Since, b.claim.Since) }, "the other served the name first"},
 }
 
+// stepsBeforeVouching counts the steps before the one for givesWay.
+const stepsBeforeVouching = 4
+
 func lastIf(isWorse func(*candidate) bool) func(a, b *candidate) int {
 	return func(a, b *candidate) int {
 		switch worse := isWorse(a); {
@@ -61,20 +64,30 @@ func lastIf(isWorse func(*candidate) bool) func(a, b *candidate) int {
 // byIssue puts the later of two verified tenants first. Anyone can date a certificate
 // that no CA vouches for, so those keep the order in which they came.
 func byIssue(a, b *candidate) int {
-	if !a.Verified || !b.Verified || a.claim.Options().ExclusiveNames {
+	if !a.Verified || !b.Verified || a.claim.Options().ExclusiveNames || a.claim.Mount == b.claim.Mount {
 		return 0
 	}
 	return b.NotBefore.Compare(a.NotBefore)
 }
 
-// compare returns the order of two candidates, and the step that decides it.
-func compare(a, b *candidate) (int, step) {
+// compareBy returns the order of two candidates by the first of some steps that tells them apart.
+func compareBy(steps []step, a, b *candidate) int {
 	for _, s := range steps {
 		if order := s.compare(a, b); order != 0 {
-			return order, s
+			return order
 		}
 	}
-	return 0, steps[len(steps)-1]
+	return 0
+}
+
+// decisive returns the step that tells two candidates apart.
+func decisive(a, b *candidate) step {
+	for _, s := range steps {
+		if s.compare(a, b) != 0 {
+			return s
+		}
+	}
+	return steps[len(steps)-1]
 }
 
 // rank sorts candidates, the best first.
@@ -82,19 +95,16 @@ func rank(candidates []candidate, supports func(*tls.Certificate) bool) {
 	if len(candidates) < 2 {
 		return
 	}
-	hasVerified := false
 	for i := range candidates {
-		c := &candidates[i]
-		c.unsupported = !supports(&c.Pair.TLS)
-		hasVerified = hasVerified || c.Verified && !c.unsupported && c.Fault() == nil
+		candidates[i].unsupported = !supports(&candidates[i].Pair.TLS)
 	}
+	// A tenant gives way only to a verified pair that the steps before have left.
+	best := slices.MinFunc(candidates, func(a, b candidate) int { return compareBy(steps[:stepsBeforeVouching], &a, &b) })
+	hasVerified := slices.ContainsFunc(candidates, func(c candidate) bool { return c.Verified && compareBy(steps[:stepsBeforeVouching], &c, &best) == 0 })
 	for i := range candidates {
 		candidates[i].givesWay = hasVerified && candidates[i].needsVouching()
 	}
-	slices.SortStableFunc(candidates, func(a, b candidate) int {
-		order, _ := compare(&a, &b)
-		return order
-	})
+	slices.SortStableFunc(candidates, func(a, b candidate) int { return compareBy(steps, &a, &b) })
 }
 
 // needsVouching reports whether the pair is a tenant's that gives way to any verified certificate.

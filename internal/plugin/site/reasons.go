@@ -77,6 +77,5 @@ func (c *candidate) whyNot(winner *candidate, own *site, name string, limits key
 	case !winner.isMounted():
 		return "it comes later in Caddy's cache"
 	}
-	_, decisive := compare(winner, c)
-	return decisive.loses
+	return decisive(winner, c).loses
 }
