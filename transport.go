@@ -19,7 +19,8 @@ import (
 // Transport is the `http` transport, with all its options, whose trusted CAs
 // and client certificate follow mounts. After a change, new requests use new
 // connections; those in flight finish on the old ones. It also follows the files of
-// the `http` transport's own client certificate, and of its `file` trust pool.
+// the `http` transport's own client certificate, of its `file` trust pool, and of
+// `root_ca_pem_files`.
 type Transport struct {
 	reverseproxy.HTTPTransport
 
@@ -49,7 +50,10 @@ func (t *Transport) Provision(ctx caddy.Context) error {
 	if err := t.HTTPTransport.Provision(ctx); err != nil || t.Trust == nil && t.Identity == nil {
 		return err
 	}
-	t.upstream = mtls.NewUpstream(ctx, &t.HTTPTransport)
+	var err error
+	if t.upstream, err = mtls.NewUpstream(ctx, &t.HTTPTransport); err != nil {
+		return err
+	}
 	if t.Trust != nil {
 		if err := t.upstream.FollowTrust(ctx, t.Trust.options(), mtls.Rules(t.Trust.PeerRules)); err != nil {
 			return fmt.Errorf("trust: %w", err)
@@ -85,11 +89,21 @@ func (t *Transport) followStockFiles() (err error) {
 		Files    []string `json:"pem_files"`
 	}
 	_ = json.Unmarshal(c.CARaw, &pool) // Caddy reports the error
-	if t.Trust == nil && pool.Provider == "file" && len(pool.Files) > 0 && !c.InsecureSkipVerify {
-		t.Trust, c.CARaw = &UpstreamTrust{TrustMount: TrustMount{literal: true}}, nil
-		t.Trust.addPaths(pool.Files)
+	//nolint:staticcheck // tls_trusted_ca_certs is deprecated, and still honoured
+	switch files := c.RootCAPEMFiles; {
+	case t.Trust != nil, c.InsecureSkipVerify, len(c.RootCAPool) > 0:
+	case pool.Provider == "file" && len(pool.Files) > 0 && len(files) == 0:
+		t.Trust, c.CARaw = trustInFiles(pool.Files), nil
+	case c.CARaw == nil && len(files) > 0:
+		t.Trust, c.RootCAPEMFiles = trustInFiles(files), nil
 	}
 	return err
+}
+
+func trustInFiles(files []string) *UpstreamTrust {
+	trust := &UpstreamTrust{TrustMount: TrustMount{literal: true}}
+	trust.addPaths(files)
+	return trust
 }
 
 // validate refuses what would leave a mount without effect.

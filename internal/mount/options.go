@@ -20,8 +20,6 @@ type Env struct {
 	Report func(status.Change)
 	// Trust is the running mount for PairOptions.Trust.
 	Trust *Trust
-	// ActiveTrusts, if not nil, returns the trust mounts of the active config.
-	ActiveTrusts func() []*Trust
 }
 
 // A Key is the options that make a mount the same mount. The last good content

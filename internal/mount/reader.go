@@ -60,6 +60,12 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	renamed := r.task.Renamed()
 	snap := snapshot.Take(r.task, r.path, func(s *snapshot.Snapshot) { selection = r.owner.selectFiles(s) })
 	now, digest := time.Now(), snap.Digest()
+	if until := snap.OpenUntil(); digest != r.digest && !until.IsZero() {
+		r.settler = snapshot.Settler{}
+		r.task.WakeAt(until) // closing the file is an event, and comes first
+		r.follow(snap, false)
+		return false
+	}
 	if digest == r.digest || renamed != "" && !snap.Atomic() && r.owner.isWhole(selection, snap, renamed) {
 		r.settler = snapshot.Settler{}
 	} else if wait, gaveUp := r.settler.Wait(snap, r.timing.Settle, now, r.readAt.IsZero()); wait > 0 {

@@ -31,7 +31,7 @@ func (s *Source) followTrust() {
 	if s.env.Trust == nil {
 		return
 	}
-	s.roots.unsubscribe = s.env.Trust.subscribers.add(func(*trust.Trust) {
+	s.roots.unsubscribe = s.env.Trust.source.subscribers.add(func(_, _ *TrustState) {
 		panics.Go(func() { // the trust mount's lock comes after a glob's
 			for _, m := range s.Mounts() {
 				m.reader.task.Poll()
@@ -51,7 +51,7 @@ func (s *Source) currentRoots() *policy.Roots {
 	if s.env.Trust == nil {
 		return SystemRoots().Roots
 	}
-	now := joinedRoots{trust: s.env.Trust.Current()}
+	now := joinedRoots{trust: s.env.Trust.State().ForPeers}
 	if s.options.SystemRoots {
 		now.system = SystemRoots().Pool
 	}
@@ -73,6 +73,6 @@ func (m *Mount) awaitTrust(next *certfile.Pair) {
 	if a, b := served.Pair.Leaf(), next.Leaf(); !bytes.Equal(a.RawIssuer, b.RawIssuer) || !bytes.Equal(a.AuthorityKeyId, b.AuthorityKeyId) {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second/2)
 		defer cancel()
-		m.source.env.Trust.Check(ctx, "", watch.Polled)
+		m.source.env.Trust.Check(ctx, watch.Polled)
 	}
 }

@@ -3,291 +3,128 @@ package mount
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
-	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// patience is how long a change of the bundles waits for the lists to be read
-// again, or the other way round, beyond the time to settle.
-const patience = 300 * time.Millisecond
-
-// TrustOptions configure a Trust.
-type TrustOptions struct {
-	Path, Bundle, CRL string
-	MorePaths         []string
-	// Literal is set if the paths are no globs, whatever their characters.
-	Literal bool
-	Timing
-	// Optional lets the mount serve no CAs until its first good bundle.
-	Optional bool
-	// SystemRoots is set if the system's CAs are trusted beside the mount's.
-	SystemRoots bool
-	// Degraded lets the mount start with no CAs whatever its fault.
-	Degraded bool
-	// RequireCRL makes a fault of a list that is missing or overdue.
-	RequireCRL bool
-}
-
-// MountKey returns the key of the mount.
-func (o TrustOptions) MountKey() Key {
-	return Key{status.RoleTrust, o.Path, o.Bundle, strings.Join(append([]string{o.CRL}, o.MorePaths...), "\x00")}
+// A TrustState is what a trust mount serves at one moment. It never changes.
+type TrustState struct {
+	Mount *Trust
+	// ForPeers is what peers are judged by. It is nil while the mount has nothing to serve.
+	ForPeers *trust.Trust
+	// Noted also has the signers that peers have presented. It is for status and storage.
+	Noted *trust.Trust
+	// System is nil unless the system's CAs are trusted too.
+	System *System
+	// Bundle is the absolute path, or glob, of the bundle.
+	Bundle string
 }
 
 // A Trust is a mount of CAs and revocation lists.
 type Trust struct {
-	env         Env
-	options     TrustOptions
-	files       [parts]trustFiles
-	served      atomic.Pointer[trust.Trust]
-	subscribers subscribers[func(*trust.Trust)]
-	// bundle is the absolute path of the bundle, or its glob.
-	bundle atomic.Pointer[string]
+	source *TrustSource
+	path   string
+	files  [parts]trustFiles
+	state  atomic.Pointer[TrustState] // never nil
+	notes  notes
 
 	mu       sync.Mutex
 	progress progress
+	seat     seat
 	plan     layout.TrustPlan
-	listsDue time.Time
-	// system is what subscribers have last seen of the system's CAs.
-	system *System
-	// stored are lists that the next decision takes in, and recalled is set once storage has answered.
-	stored   trust.Stored
-	recalled bool
-	// taught is set while subscribers have not seen what a handshake taught.
-	taught bool
-	// notes are warnings from the modules that use the mount.
-	notes []*func() string
+	// last is the latest decision that was published.
+	last   trust.Decision
+	memory trustMemory
 	// changes counts the reads that found new bundles or lists.
 	changes uint64
 	// pendingUntil is set while a change waits for the other part.
 	pendingUntil time.Time
 }
 
-// NewTrust returns a mount that is yet to start. It inherits from old, which may
-// be nil and otherwise has the same key.
-func NewTrust(env Env, options TrustOptions, old *Trust) *Trust {
-	m := &Trust{env: env, options: options, plan: layout.TrustPlan{Bundle: options.Bundle, CRL: options.CRL, MorePaths: options.MorePaths}}
+func (s *TrustSource) newTrust(path string, pool *watch.Pool, seat seat, old *Trust) *Trust {
+	o := &s.options
+	m := &Trust{source: s, path: path, seat: seat, plan: layout.TrustPlan{Bundle: o.Bundle, CRL: o.CRL, MorePaths: o.MorePaths}}
 	m.files[bundles].candidate.Bundles = []trust.BundleFile{{Fault: errUnread}}
+	m.state.Store(&TrustState{Mount: m})
 	if old != nil {
-		old.mu.Lock()
-		if served := old.Current(); served != nil && (len(served.CAs) > 0 || options.Optional) {
-			m.progress.inherit(&old.progress)
-			m.plan, m.recalled = old.plan, old.recalled
-			for p := range parts {
-				m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
-			}
-			m.served.Store(served)
-		}
-		old.mu.Unlock()
+		m.inherit(old)
 	}
-	pool := watch.NewPool(int(parts))
 	for p := range parts {
 		f := &m.files[p]
 		f.mount, f.part = m, p
-		f.reader = reader[trustSelection]{owner: f, path: options.Path, timing: &m.options.Timing, digest: f.lastRead.digest}
-		f.reader.task = env.Hub.NewTask(pool, &f.reader, options.Period(), nil)
+		f.reader = reader[trustSelection]{owner: f, path: path, timing: &o.Timing, digest: f.lastRead.digest}
+		f.reader.task = s.env.Hub.NewTask(pool, &f.reader, o.Period(), nil)
 	}
 	return m
 }
 
-// Start reads the mount and begins to serve it. If there is nothing to serve it
-// returns a *StartError, and can then be closed, or started degraded.
-func (m *Trust) Start() error {
-	m.files[bundles].reader.task.Start()
-	m.files[lists].reader.task.Start()
-	m.read(context.Background(), watch.Requested)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if d := m.decision(time.Now()); d.Serve == nil && !m.options.Degraded {
-		return &StartError{Path: m.options.Path, Fault: d.Fault}
-	}
-	m.start()
-	return nil
-}
-
-func (m *Trust) start() {
-	m.progress.started = true
-	m.decide()
-	if m.progress.faulty() { // a mount with a fault watches more files
-		m.files[bundles].reader.task.Poll()
-		m.files[lists].reader.task.Poll()
-	}
-}
-
-// Current returns the trust that is served. It takes no lock.
-func (m *Trust) Current() *trust.Trust { return m.served.Load() }
-
-// Subscribe calls f with the trust of now, and then with each replacement. f
-// must be quick, and must not call the mount, but for Current.
-func (m *Trust) Subscribe(f func(*trust.Trust)) (cancel func()) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	f(m.Current())
-	return m.subscribers.add(f)
-}
-
-// Check implements registry.Source.
-func (m *Trust) Check(ctx context.Context, path string, cause watch.Cause) {
-	if !m.options.MountKey().Status().Matches(path) {
+func (m *Trust) inherit(old *Trust) {
+	old.mu.Lock()
+	defer old.mu.Unlock()
+	state := *old.State()
+	if state.Noted == nil || len(state.Noted.CAs) == 0 && !m.source.options.Optional {
 		return
 	}
-	m.read(ctx, cause)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if !m.pendingUntil.IsZero() && ctx.Err() == nil {
-		m.decide()
-	}
-}
-
-func (m *Trust) read(ctx context.Context, cause watch.Cause) {
-	watch.Check(ctx, cause, m.files[bundles].reader.task, m.files[lists].reader.task)
-}
-
-// Statuses implements registry.Source.
-func (m *Trust) Statuses() []status.Status {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return []status.Status{m.describe()}
-}
-
-// Probe implements registry.Source.
-func (m *Trust) Probe() []status.Status { return m.Statuses() }
-
-// Close implements registry.Source.
-func (m *Trust) Close() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.progress.closed = true
+	m.progress.inherit(&old.progress)
+	m.seat.setFound(m, old.seat.found)
+	m.plan, m.memory = old.plan, old.memory
+	m.notes.lastRefusal.Store(old.notes.lastRefusal.Load())
 	for p := range parts {
-		m.files[p].reader.task.Close()
+		m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
 	}
+	state.Mount = m
+	m.state.Store(&state)
+}
+
+// Path returns the mount's directory or file.
+func (m *Trust) Path() string { return m.path }
+
+// Source returns the configured path that the mount belongs to.
+func (m *Trust) Source() *TrustSource { return m.source }
+
+// State returns what the mount serves. It takes no lock.
+func (m *Trust) State() *TrustState { return m.state.Load() }
+
+// Unusable returns a *StartError if the mount would have nothing to serve.
+func (m *Trust) Unusable() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if d := m.decision(m.candidate(), m.State().Noted, trust.News{Stored: m.memory.stored}, time.Now()); d.Serve == nil {
+		return &StartError{Path: m.path, Fault: d.Fault}
+	}
+	return nil
 }
 
 // Panicked makes a fault of a panic in any work for the mount.
 func (m *Trust) Panicked(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.env.reportAll(m.progress.recordPanic(err, m.Current() != nil), m.describe)
-}
-
-// awaitOther has the lists read again after a change of the bundles, or the
-// other way round. So one update of both is one rotation, and a new CA is not
-// trusted ahead of its list.
-func (m *Trust) awaitOther(changed part) {
-	m.changes++
-	if m.pendingUntil.IsZero() {
-		m.pendingUntil = time.Now().Add(m.options.Settle + patience)
-	}
-	m.files[bundles+lists-changed].reader.task.Wake()
-}
-
-// decideTogether decides unless a change is still waiting for the other part.
-// Parsing always ends, so only reading is given a limit.
-func (m *Trust) decideTogether() {
-	for _, p := range []part{bundles, lists} {
-		f := &m.files[p]
-		if m.pendingUntil.IsZero() || f.seen == m.changes || f.hanging {
-			continue
-		}
-		if f.parsing {
-			return
-		}
-		if time.Now().Before(m.pendingUntil) {
-			m.files[bundles+lists-p].reader.task.WakeAt(m.pendingUntil)
-			return
-		}
-	}
-	m.decide()
-}
-
-// candidate joins the parts. One that hangs counts as a file with that fault.
-func (m *Trust) candidate() trust.Candidate {
-	c := trust.Candidate{Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists}
-	if m.files[bundles].hanging {
-		c.Bundles = []trust.BundleFile{{Fault: errHanging}}
-	}
-	if m.files[lists].hanging {
-		f := *errHanging
-		f.File = m.options.CRL
-		c.Lists = append([]trust.ListFile{{Fault: &f, Required: true}}, c.Lists...)
-	}
-	return c
-}
-
-func (m *Trust) decision(now time.Time) trust.Decision {
-	o, served, stored := m.options, m.Current(), m.stored
-	if served == nil {
-		stored = stored.With(m.earlier())
-	}
-	return trust.Decide(m.candidate(), served, stored, trust.Options{Path: o.Path, OptionalBundle: o.Optional, RequireCRL: o.RequireCRL}, now)
-}
-
-// decide makes a decision, publishes it and reports it. The caller holds the lock.
-func (m *Trust) decide() {
-	if !m.progress.started || m.progress.closed {
-		return
-	}
-	now := time.Now()
-	d := m.decision(now)
-	m.pendingUntil, m.listsDue = time.Time{}, d.ListsDue
-	if d.Serve != nil {
-		m.stored = trust.Stored{}
-	}
-	m.bundle.Store(new(m.bundlePath()))
-	old := m.served.Swap(d.Serve)
-	if system := m.systemRoots(); d.Serve != old || system != m.system || m.taught {
-		m.system, m.taught = system, false
-		for _, subscriber := range m.subscribers.all() {
-			(*subscriber)(d.Serve)
-		}
-	}
-	m.files[bundles].reader.task.WakeAt(d.Next)
-
-	outcome := policy.Outcome{State: status.Current}
-	if d.Fault != nil {
-		outcome.State, outcome.Fault = policy.StateOf(d.Fault, d.Serve != nil), d.Fault
-	}
-	outcome.Warnings, outcome.ExpiredWarning, outcome.Next = slices.Concat(d.Warnings, m.noted()), d.ExpiredWarning, d.Next
-	a, b := m.files[bundles].lastRead, m.files[lists].lastRead
-	m.progress.lastRead = readResult{
-		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
-		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
-	}
-	changes := m.progress.record(outcome, transition{replaced: d.Serve != old && !d.Serve.SameFiles(old), renewed: old != nil}, now)
-	if len(changes) > 0 && changes[0].Kind == status.Rotated {
-		changes[0].Added, changes[0].Removed = d.Serve.Beyond(old), old.Beyond(d.Serve)
-	}
-	m.env.reportAll(changes, m.describe)
-}
-
-// systemRoots returns nil unless the mount is used beside the system's CAs.
-func (m *Trust) systemRoots() *System {
-	if !m.options.SystemRoots {
-		return nil
-	}
-	return SystemRoots()
+	m.source.env.reportAll(m.progress.recordPanic(err, m.State().Noted != nil), m.describe)
 }
 
 func (m *Trust) describe() status.Status {
+	o := &m.source.options
 	m.progress.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
-	s := m.progress.status(m.options.MountKey())
-	if served := m.Current(); served != nil {
-		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.listsDue
-		now := time.Now()
-		s.Serving = len(served.CAs) == 0 && m.options.Optional || !now.Before(s.Served.NotBefore) && !now.After(s.Served.NotAfter)
+	s := m.progress.status(Key{Role: status.RoleTrust, Path: m.path, File: o.Bundle})
+	s.Glob, s.LastRefusal = m.seat.glob(), m.notes.lastRefusal.Load()
+	if err := m.memory.trouble; err != nil { // the keeper has logged it
+		s.Warnings = append(s.Warnings, "the revocation lists may not outlive a restart, since storage fails: "+fault.BriefError(err))
 	}
-	c := trust.Candidate{Bundles: m.files[bundles].candidate.Bundles, Lists: m.files[lists].candidate.Lists}
+	if served := m.State().Noted; served != nil {
+		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.last.ListsDue
+		now := time.Now()
+		inDate := !now.Before(s.Served.NotBefore) && !now.After(s.Served.NotAfter)
+		s.Serving = !m.last.LocksOut && (inDate || len(served.CAs) == 0 && o.Optional)
+	}
+	c := m.onDisk()
 	if cas, crls := c.Content(); len(cas) > 0 {
 		s.OnDisk = trust.Summarize(cas, crls)
 	}
@@ -304,10 +141,78 @@ func (m *Trust) describe() status.Status {
 	return s
 }
 
-// HasBundleInFirstPath reports whether any trusted CA came from the first path.
-func (m *Trust) HasBundleInFirstPath() bool {
-	served := m.Current()
-	return served != nil && slices.ContainsFunc(served.BundleFiles(), func(name string) bool {
-		return !filepath.IsAbs(name) || name == m.options.Path || filepath.Dir(name) == filepath.Dir(m.options.Bundle)
-	})
+// replay calls a subscriber with the present state, in order with its other calls.
+func (m *Trust) replay(f func(old, next *TrustState)) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	f(&TrustState{Mount: m}, m.State())
+}
+
+// Check reads the files, and decides without waiting any longer for one part.
+func (m *Trust) Check(ctx context.Context, cause watch.Cause) {
+	watch.Check(ctx, cause, m.tasks()...)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.pendingUntil.IsZero() && ctx.Err() == nil {
+		m.decide()
+	}
+}
+
+// The methods below implement member.
+
+// Status describes the mount.
+func (m *Trust) Status() (status.Status, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.progress.started || !m.seat.isShown() {
+		return status.Status{}, false
+	}
+	m.refresh(time.Now())
+	return m.describe(), true
+}
+
+func (m *Trust) tasks() []*watch.Task {
+	return []*watch.Task{m.files[bundles].reader.task, m.files[lists].reader.task}
+}
+
+func (m *Trust) start() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.progress.started, m.seat.arrived = true, !m.seat.isShown()
+	m.decide()
+	if m.progress.faulty() || !m.seat.isShown() { // a mount with a fault watches more files
+		for _, task := range m.tasks() {
+			task.Poll()
+		}
+	}
+}
+
+func (m *Trust) presence() presence {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.seat.presence
+}
+
+func (*Trust) depart() bool { return true }
+
+func (m *Trust) remove() {
+	m.close()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.seat.found {
+		return
+	}
+	last := m.describe()
+	m.seat.setFound(m, false)
+	m.tell(&TrustState{Mount: m})
+	m.source.env.Report(status.Change{Kind: status.Removed, Status: last})
+}
+
+func (m *Trust) close() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.progress.closed = true
+	for _, task := range m.tasks() {
+		task.Close()
+	}
 }

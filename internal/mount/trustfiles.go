@@ -20,6 +20,13 @@ const (
 	parts
 )
 
+func (p part) other() part {
+	if p == bundles {
+		return lists
+	}
+	return bundles
+}
+
 // trustFiles follows one part. The mount's lock guards partState.
 type trustFiles struct {
 	mount  *Trust
@@ -35,24 +42,30 @@ type partState struct {
 	// seen is the mount's count of changes when the last read began.
 	seen             uint64
 	parsing, hanging bool
-	watchErr         error
+	// outdated has the next read parse the files even if they are the same.
+	outdated bool
+	watchErr error
 }
 
+// A trustSelection is the files that were read for one part.
 type trustSelection struct {
-	layout.TrustSelection
+	bundles []layout.BundleSelection
+	lists   layout.Selection
+	// plan is for the next read.
+	plan layout.TrustPlan
+	// changes and accepts are the mount's counts when the read began.
 	changes uint64
+	accepts int
 }
 
 func (f *trustFiles) poll(now time.Time) bool {
 	m := f.mount
-	if m.options.SystemRoots {
+	if m.source.options.SystemRoots {
 		pollSystemRoots(now)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.progress.due(now) || m.system != m.systemRoots() || !m.pendingUntil.IsZero() {
-		m.decideTogether()
-	}
+	m.refresh(now)
 	m.files[bundles].reader.task.WakeAt(m.progress.outcome.Next)
 	return f.faulty()
 }
@@ -62,32 +75,45 @@ func (f *trustFiles) faulty() bool { return f.hanging || f.mount.progress.faulty
 func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
 	m := f.mount
 	m.mu.Lock()
-	plan, changes := m.plan, m.changes
+	sel := trustSelection{plan: m.plan, changes: m.changes, accepts: m.memory.accepts}
 	m.mu.Unlock()
 	if f.part == bundles {
-		return trustSelection{plan.ReadBundles(s), changes}
+		sel.bundles, sel.plan = sel.plan.ReadBundles(s)
+	} else {
+		sel.lists = sel.plan.ReadLists(s)
 	}
-	return trustSelection{plan.ReadLists(s), changes}
+	return sel
 }
 
-func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, result readResult) bool {
+// lacksFiles reports whether any name or glob found nothing. A snapshot's digest leaves out why.
+func (sel trustSelection) lacksFiles() bool {
+	isEmpty := func(b layout.BundleSelection) bool { return len(b.Names) == 0 }
+	return slices.ContainsFunc(sel.bundles, isEmpty) || sel.bundles == nil && len(sel.lists.Names) == 0
+}
+
+func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result readResult) bool {
 	m := f.mount
 	m.mu.Lock()
-	c := f.candidate
+	c, outdated := f.candidate, f.outdated
 	f.parsing = true
 	m.mu.Unlock()
-	// The digest leaves out why there are no files.
-	if result.changed || len(selection.Names) == 0 {
-		c = f.parse(selection.TrustSelection, snap)
+	if result.changed || outdated || sel.lacksFiles() {
+		c = sel.parse(snap)
 	}
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	f.candidate, f.lastRead, f.parsing, f.hanging = c, result, false, false
-	if f.part == bundles {
-		m.plan = selection.Plan
+	f.parsing, f.hanging = false, false
+	f.outdated = sel.accepts != m.memory.accepts
+	if f.outdated { // the read went by the plan from before the accept
+		f.reader.task.Wake()
+		return f.faulty()
 	}
-	upToDate := selection.changes == m.changes
+	f.candidate, f.lastRead = c, result
+	if f.part == bundles {
+		m.plan = sel.plan
+	}
+	upToDate := sel.changes == m.changes
 	if result.changed && m.progress.started {
 		m.awaitOther(f.part)
 	}
@@ -98,38 +124,56 @@ func (f *trustFiles) update(selection trustSelection, snap *snapshot.Snapshot, r
 	return f.faulty()
 }
 
-func (f *trustFiles) parse(selection layout.TrustSelection, snap *snapshot.Snapshot) (c trust.Candidate) {
-	// A glob such as *.pem also finds keys, and CAs and lists find each other.
-	glob, files := selection.Glob != "", selection.Files(snap)
-	if f.part == bundles {
-		for _, file := range files {
-			parsed := trust.ParseBundleFile(file)
-			parsed.Required = !glob
-			parsed.Foreign = glob && parsed.Fault != nil && certfile.HoldsNoCA(file)
-			if parsed.Foreign && !certfile.HoldsNoCRL(file) {
-				parsed.Lists = trust.ParseListFile(file)
-			}
-			c.Bundles = append(c.Bundles, parsed)
-		}
-		if !slices.ContainsFunc(c.Bundles, func(file trust.BundleFile) bool { return !file.Foreign }) {
-			nothing := trust.ParseBundleFile(selection.Nothing())
-			nothing.Withdrawn = glob && selection.Fault == nil
-			c.Bundles = append(c.Bundles, nothing)
-		}
-		return c
+func (sel trustSelection) parse(snap *snapshot.Snapshot) (c trust.Candidate) {
+	if sel.bundles == nil {
+		c.Lists = parseLists(sel.lists, sel.plan, snap)
 	}
-	named := selection.Plan.CRL != ""
-	for _, file := range files {
-		if parsed := trust.ParseListFile(file); !glob || !named || parsed.Fault == nil || !certfile.HoldsNoCRL(file) {
-			parsed.Required = selection.Plan.IsRequired(file.Name)
-			c.Lists = append(c.Lists, parsed)
+	for path, b := range sel.bundles {
+		c.Bundles = append(c.Bundles, parseBundles(b.Selection, path, snap)...)
+		if b.AtRestart != nil {
+			c.AtRestart = append(c.AtRestart, parseBundles(*b.AtRestart, path, snap)...)
 		}
-	}
-	if len(c.Lists) == 0 && named {
-		c.Lists = []trust.ListFile{trust.ParseListFile(selection.Nothing())}
-		c.Lists[0].Required = true
 	}
 	return c
+}
+
+// parseBundles passes over the keys and the lists that a glob such as *.pem also finds.
+func parseBundles(sel layout.Selection, path int, snap *snapshot.Snapshot) (files []trust.BundleFile) {
+	isGlob := sel.Glob != ""
+	for _, file := range sel.Files(snap) {
+		parsed := trust.ParseBundleFile(file)
+		parsed.Path, parsed.Required, parsed.Listed = path, !isGlob, isGlob
+		parsed.Foreign = isGlob && parsed.Fault != nil && certfile.HoldsNoCA(file)
+		if parsed.Foreign && !certfile.HoldsNoCRL(file) {
+			parsed.Lists = trust.ParseListFile(file)
+		}
+		files = append(files, parsed)
+	}
+	if !slices.ContainsFunc(files, func(file trust.BundleFile) bool { return !file.Foreign }) {
+		nothing := trust.ParseBundleFile(sel.Nothing())
+		nothing.Path, nothing.Required, nothing.Withdrawn = path, !isGlob, isGlob && sel.Fault == nil
+		files = append(files, nothing)
+	}
+	return files
+}
+
+// parseLists passes over the other files that the glob of a crl option finds.
+func parseLists(sel layout.Selection, plan layout.TrustPlan, snap *snapshot.Snapshot) (files []trust.ListFile) {
+	isNamed := plan.CRL != ""
+	for _, file := range sel.Files(snap) {
+		parsed := trust.ParseListFile(file)
+		if isNamed && sel.Glob != "" && parsed.Fault != nil && certfile.HoldsNoCRL(file) {
+			continue
+		}
+		parsed.Required = plan.IsRequired(file.Name)
+		files = append(files, parsed)
+	}
+	if len(files) == 0 && isNamed {
+		nothing := trust.ParseListFile(sel.Nothing())
+		nothing.Required = true
+		files = append(files, nothing)
+	}
+	return files
 }
 
 // isWhole is false, since a bundle may be followed by its lists.

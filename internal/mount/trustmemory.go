@@ -1,80 +1,102 @@
 package mount
 
 import (
-	"crypto/x509"
-	"slices"
+	"fmt"
+	"maps"
 	"time"
 
-	"github.com/certmount/caddy-certmount/internal/disk/layout"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// This file has what a trust mount is told, beside what it reads.
+// This file has what a trust mount is handed from above: stored lists and accept.
 
-// Recall puts stored lists in force.
-func (m *Trust) Recall(stored trust.Stored) {
+// trustMemory is how a trust mount stands with storage. It is inherited.
+type trustMemory struct {
+	// stored are lists that the next decision takes in.
+	stored trust.Stored
+	// recalled is set once storage has answered.
+	recalled bool
+	// trouble is why the lists could not be loaded or stored the last time, or nil.
+	trouble error
+	// accepts counts the calls of Accept that changed something.
+	accepts int
+	// forgotten are the lists that those have dropped, and that another replica may store
+	// again. The map is never changed in place.
+	forgotten map[trust.ListID]bool
+}
+
+// Recall puts stored lists in force. It returns those of them that accept has not dropped.
+func (m *Trust) Recall(stored trust.Stored) trust.Stored {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.stored, m.recalled = m.stored.With(stored), true
+	m.memory.recalled = true
+	return m.adopt(stored)
+}
+
+// Adopt puts the lists in force that a mount with other options had for the same bundle,
+// so that a change of options lifts no revocation. It is for a mount that has not started.
+func (m *Trust) Adopt(others []*TrustState) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, other := range others {
+		if m.State().Noted == nil && other.Noted != nil && other.Bundle == m.plan.FirstBundle(m.path) {
+			m.adopt(other.Noted.Adopted())
+		}
+	}
+}
+
+func (m *Trust) adopt(stored trust.Stored) trust.Stored {
+	stored = stored.Without(m.memory.forgotten)
+	m.memory.stored = m.memory.stored.With(stored)
 	m.decideTogether()
+	return stored
 }
 
 // HasRecalled reports whether Recall has been called, also of a mount that this one inherits from.
 func (m *Trust) HasRecalled() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.recalled
+	return m.memory.recalled
 }
 
-// Teach keeps the CAs that a peer was verified with, unless the trust has changed since.
-func (m *Trust) Teach(against *trust.Trust, lessons []*x509.Certificate) {
+// SetStorageError says why the lists could not be loaded or stored, or with nil that they could.
+func (m *Trust) SetStorageError(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if served := m.Current(); served.SameFiles(against) {
-		m.served.Store(served.Learn(lessons, time.Now()))
-		m.taught = true
-		m.decideTogether()
-	}
+	m.memory.trouble = err
 }
 
-func (m *Trust) bundlePath() string { return layout.Absolute(m.options.Path, m.plan.Bundle) }
+// Accept forgets the lists and the CAs that are no longer on disk, and serves the files as a
+// new mount would.
+func (m *Trust) Accept() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now, old, c := time.Now(), m.State().Noted, m.candidate()
+	d := m.decision(c.Restarted(), nil, trust.News{}, now)
+	if d.Serve == nil {
+		return &StartError{Path: m.path, Fault: d.Fault}
+	}
+	var dropped []trust.ListID
+	if old != nil {
+		dropped = old.ListsBeyond(d.Serve)
+	}
+	isUnsaved := m.memory.accepts > 0 && m.memory.trouble != nil
+	if len(dropped)+len(c.AtRestart) == 0 && !d.Serve.Adds(old) && !isUnsaved {
+		return fmt.Errorf("%s: %w", fault.Printable(m.path), ErrNothingToAccept)
+	}
 
-// earlier returns the lists that the config before this one has for the same bundle,
-// so that a change of options lifts no revocation.
-func (m *Trust) earlier() (stored trust.Stored) {
-	if m.env.ActiveTrusts == nil {
-		return stored
+	forgotten := make(map[trust.ListID]bool)
+	maps.Copy(forgotten, m.memory.forgotten)
+	for _, id := range dropped {
+		forgotten[id] = true
 	}
-	for _, other := range m.env.ActiveTrusts() {
-		if served := other.Current(); served != nil && *other.bundle.Load() == m.bundlePath() {
-			stored = stored.With(served.Adopted())
-		}
-	}
-	return stored
-}
-
-// AddWarning lets a module add to the mount's warnings whatever f returns, if
-// anything. f is held to the same rules as a subscriber.
-func (m *Trust) AddWarning(f func() string) (cancel func()) {
-	edit := func(change func()) {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		change()
-		if f() != "" {
-			m.decideTogether()
-		}
-	}
-	edit(func() { m.notes = append(m.notes, &f) })
-	return func() {
-		edit(func() { m.notes = slices.DeleteFunc(m.notes, func(note *func() string) bool { return note == &f }) })
-	}
-}
-
-func (m *Trust) noted() (warnings []string) {
-	for _, note := range m.notes {
-		if warning := (*note)(); warning != "" && !slices.Contains(warnings, warning) {
-			warnings = append(warnings, warning)
-		}
-	}
-	return warnings
+	m.memory.forgotten = forgotten
+	m.memory.accepts++
+	m.plan = m.plan.Restarted()
+	f := &m.files[bundles]
+	f.candidate, f.outdated = f.candidate.Restarted(), true
+	f.reader.task.Wake()
+	m.publish(d, now)
+	return nil
 }

@@ -54,10 +54,20 @@ type Status struct {
 	// Files are those that were chosen.
 	Files []string `json:"files,omitempty"`
 
+	// LastRefusal is the latest peer that a trust mount's CAs or rules refused.
+	LastRefusal *Refusal `json:"last_refusal,omitempty"`
+
 	// ListsDue is the earliest next update of the revocation lists, or zero.
 	ListsDue   time.Time               `json:"-"`
 	Rotations  uint64                  `json:"-"`
 	Rejections map[fault.Reason]uint64 `json:"-"`
+}
+
+// A Refusal is a peer that did not get in.
+type Refusal struct {
+	Time    time.Time `json:"time"`
+	Reason  string    `json:"reason"`
+	Subject string    `json:"subject"`
 }
 
 // Matches reports whether a path picks the mount: its own, its glob's, or "".
@@ -128,6 +138,9 @@ func Fold(statuses []Status) []Status {
 		}
 		if kept.ListsDue.IsZero() || !s.ListsDue.IsZero() && s.ListsDue.Before(kept.ListsDue) {
 			kept.ListsDue = s.ListsDue
+		}
+		if kept.LastRefusal == nil || s.LastRefusal != nil && s.LastRefusal.Time.After(kept.LastRefusal.Time) {
+			kept.LastRefusal = s.LastRefusal
 		}
 		kept.Rotations = max(kept.Rotations, s.Rotations)
 		for reason, n := range s.Rejections {

@@ -21,27 +21,39 @@ var defaultLists = []string{"ca.crl", "crl.pem", "*.crl"}
 const maxTrustEntries = 4096
 
 // A TrustPlan says which files of a mount hold its CAs and revocation lists.
-// Each may be a glob.
 type TrustPlan struct {
-	// Bundle is named by the configuration, or chosen once and for good.
-	Bundle string
-	// CRL is named by the configuration, or empty for the defaults.
-	CRL string
+	// Bundle and CRL are the options. Each may be a glob, or empty for the default names.
+	Bundle, CRL string
 	// MorePaths are further bundle files or directories.
 	MorePaths []string
 
-	volume snapshot.Volume // of a glob of bundles
+	// chosen has the bundle of each path, the mount's own first. It is never changed in place.
+	chosen []chosenBundle
 }
 
-// A TrustSelection is the files that were read for one part of a trust mount.
-type TrustSelection struct {
-	// Plan is the plan for the next read.
-	Plan  TrustPlan
+// A chosenBundle stays the same while a mount runs, so that a file which appears, or a
+// directory which vanishes, does not change whom it trusts.
+type chosenBundle struct {
+	// name is empty until the path has had a bundle. It is the path itself if that is a file.
+	name   string
+	isFile bool
+	volume snapshot.Volume // of a glob
+}
+
+// A Selection is the files that were read for one name or glob.
+type Selection struct {
 	Names []string
 	// Glob is the pattern that found the names, if any.
 	Glob string
 	// Fault says why there are no names. Without one, a glob has no match.
 	Fault *fault.Fault
+}
+
+// A BundleSelection is the files of CAs in one path.
+type BundleSelection struct {
+	Selection
+	// AtRestart is nil unless a new mount would choose other files.
+	AtRestart *Selection
 }
 
 // FindBundle returns the first match of a glob that is a file of CAs, or a directory
@@ -57,9 +69,10 @@ func FindBundle(glob, bundle string) string {
 				if _, size, _ := s.Stat(path); size == 0 {
 					return
 				}
-				plan.Bundle = path
+				plan.Bundle = ""
 			}
-			files = plan.ReadBundles(s).Files(s)
+			selections, _ := plan.ReadBundles(s)
+			files = selections[0].Files(s)
 		})
 		if slices.ContainsFunc(files, holdsCA) {
 			return path
@@ -73,80 +86,154 @@ func holdsCA(file certfile.File) bool {
 	return bundle != nil
 }
 
-// ReadBundles reads the files of CAs.
-func (p TrustPlan) ReadBundles(s *snapshot.Snapshot) TrustSelection {
-	sel := p.readOwnBundles(s)
-	if len(p.MorePaths) > 0 && sel.Plan.Bundle == "" {
-		sel = sel.Plan.readOne(s, bundleNames[0], certfile.MaxBundleFile) // for its fault
+// ReadBundles reads the files of CAs in each path. It also returns the plan for the next read.
+func (p TrustPlan) ReadBundles(s *snapshot.Snapshot) ([]BundleSelection, TrustPlan) {
+	fresh := p.choose(s)
+	next := p
+	next.chosen = slices.Clone(fresh)
+	selections := make([]BundleSelection, len(fresh))
+	for i := range fresh {
+		if i < len(p.chosen) && p.chosen[i].name != "" {
+			next.chosen[i] = p.chosen[i]
+		}
+		selections[i].Selection = p.readBundle(s, i, &next.chosen[i])
+		if name := fresh[i].name; name != "" && name != next.chosen[i].name && s.Exists(name) {
+			selections[i].AtRestart = new(readOne(s, name, certfile.MaxBundleFile))
+		}
+	}
+	return selections, next
+}
+
+// choose returns the bundles that a new mount would take.
+func (p TrustPlan) choose(s *snapshot.Snapshot) []chosenBundle {
+	own := chosenBundle{name: p.Bundle}
+	switch {
+	case p.Bundle != "":
+	case s.IsFile():
+		own = chosenBundle{name: s.Path(), isFile: true}
+	default:
+		own.name = firstExisting(s, ".", bundleNames)
+	}
+
+	chosen := []chosenBundle{own}
+	names := bundleNames
+	if own.name != "" && !own.isFile {
+		names = append([]string{own.name}, names...)
 	}
 	for _, path := range p.MorePaths {
-		if kind, _, _ := s.Stat(path); kind.IsDir() {
-			names := bundleNames
-			if own := sel.Plan.Bundle; own != s.Path() {
-				names = append([]string{own}, names...)
-			}
-			path = filepath.Join(path, names[max(0, slices.IndexFunc(names, func(name string) bool { return s.Exists(filepath.Join(path, name)) }))])
+		var next chosenBundle
+		switch kind, _, err := s.Stat(path); {
+		case err != nil:
+		case !kind.IsDir():
+			next = chosenBundle{name: path, isFile: true}
+		case p.Bundle != "":
+			next.name = cmp.Or(firstExisting(s, path, names), filepath.Join(path, p.Bundle))
+		default:
+			next.name = firstExisting(s, path, names)
 		}
-		if isPattern(s, path) {
-			sel.Names = append(sel.Names, p.readMatches(s, certfile.MaxBundleFile, false, path).Names...)
-		} else {
-			sel.Names = append(sel.Names, p.readOne(s, path, certfile.MaxBundleFile).Names...)
+		chosen = append(chosen, next)
+	}
+	return chosen
+}
+
+// firstExisting returns the first of the names that a directory has, joined to it, or "".
+func firstExisting(s *snapshot.Snapshot, dir string, names []string) string {
+	for _, name := range names {
+		if path := filepath.Join(dir, name); s.Exists(path) {
+			return path
+		}
+	}
+	return ""
+}
+
+// readBundle reads the bundle of the path with an index, and keeps its volume up to date.
+func (p TrustPlan) readBundle(s *snapshot.Snapshot, index int, chosen *chosenBundle) Selection {
+	if chosen.name == "" {
+		f := fault.New(fault.Missing, "", "holds none of %s", strings.Join(bundleNames, ", ")).Fix("supply one, or name the file with the bundle option")
+		if index == 0 {
+			return Selection{Fault: f}
+		}
+		if path := p.MorePaths[index-1]; s.Exists(path) {
+			return Selection{Fault: f.In(path)}
+		}
+		return readOne(s, p.MorePaths[index-1], certfile.MaxBundleFile) // for its fault
+	}
+	if chosen.isFile || !isPattern(s, chosen.name) {
+		return readOne(s, chosen.name, certfile.MaxBundleFile)
+	}
+	// A link that leads nowhere is a file that was removed.
+	sel := readMatches(s, certfile.MaxBundleFile, false, chosen.name)
+	if sel.Fault == nil {
+		dir := filepath.Dir(chosen.name)
+		if err := chosen.volume.Check(s.Listing(dir, sel.Names), Absolute(s.Path(), dir), func(string) bool { return true }); err != nil {
+			sel.Fault = fault.New(fault.Missing, chosen.name, "%v", err).Fix("check that its volume is mounted")
 		}
 	}
 	return sel
 }
 
-func (p TrustPlan) readOwnBundles(s *snapshot.Snapshot) TrustSelection {
-	p = p.locate(s)
-	for _, name := range bundleNames {
-		if p.Bundle == "" && s.Exists(name) {
-			p.Bundle = name
-		}
+// Restarted returns the plan without the choices that it has made.
+func (p TrustPlan) Restarted() TrustPlan {
+	p.chosen = nil
+	return p
+}
+
+// FirstBundle returns the absolute path, or glob, of the bundle of the mount at path.
+func (p TrustPlan) FirstBundle(path string) string {
+	if len(p.chosen) == 0 {
+		return Absolute(path, p.Bundle)
 	}
-	if p.Bundle == "" {
-		return TrustSelection{Plan: p, Fault: fault.New(fault.Missing, "", "holds none of %s", strings.Join(bundleNames, ", ")).
-			Fix("supply one, or name the file with the bundle option")}
-	}
-	if !isPattern(s, p.Bundle) {
-		return p.readOne(s, p.Bundle, certfile.MaxBundleFile)
-	}
-	// A link that leads nowhere is a file that was removed.
-	sel := p.readMatches(s, certfile.MaxBundleFile, false, p.Bundle)
-	if sel.Fault == nil {
-		dir := filepath.Dir(p.Bundle)
-		if err := sel.Plan.volume.Check(s.Listing(dir, sel.Names), Absolute(s.Path(), dir), func(string) bool { return true }); err != nil {
-			sel.Fault = fault.New(fault.Missing, p.Bundle, "%v", err).Fix("check that its volume is mounted")
-		}
-	}
-	return sel
+	return Absolute(path, p.chosen[0].name)
 }
 
 // ReadLists reads the files of revocation lists.
-func (p TrustPlan) ReadLists(s *snapshot.Snapshot) TrustSelection {
-	p = p.locate(s)
-	if name := p.beside(s.Path(), p.CRL); p.CRL != "" && isPattern(s, name) {
-		return p.readMatches(s, certfile.MaxCRLFile, true, name)
-	} else if p.CRL != "" {
-		return p.readOne(s, name, certfile.MaxCRLFile)
+func (p TrustPlan) ReadLists(s *snapshot.Snapshot) Selection {
+	if p.CRL != "" {
+		name := p.Beside(s, p.CRL)
+		if isPattern(s, name) {
+			return readMatches(s, certfile.MaxCRLFile, true, name)
+		}
+		return readOne(s, name, certfile.MaxCRLFile)
 	}
-	sel, dirs := p.readDefaultLists(s, p.beside(s.Path(), ".")), []string{Absolute(s.Path(), p.beside(s.Path(), "."))}
-	for _, dir := range p.MorePaths {
-		if kind, _, _ := s.Stat(dir); !kind.IsDir() {
+	own := p.Beside(s, ".")
+	sel, dirs := readDefaultLists(s, own), []string{Absolute(s.Path(), own)}
+	for i, dir := range p.MorePaths {
+		if p.isFile(s, i+1) {
 			dir = filepath.Dir(dir)
 		}
 		if !slices.Contains(dirs, dir) {
-			sel.Names, dirs = append(sel.Names, p.readDefaultLists(s, dir).Names...), append(dirs, dir)
+			sel.Names, dirs = append(sel.Names, readDefaultLists(s, dir).Names...), append(dirs, dir)
 		}
 	}
 	return sel
 }
 
-func (p TrustPlan) readDefaultLists(s *snapshot.Snapshot, dir string) TrustSelection {
+// isFile reports whether the path with an index is itself a bundle.
+func (p TrustPlan) isFile(s *snapshot.Snapshot, index int) bool {
+	switch {
+	case index < len(p.chosen) && p.chosen[index].name != "":
+		return p.chosen[index].isFile
+	case index == 0:
+		return p.Bundle == "" && s.IsFile()
+	}
+	kind, _, err := s.Stat(p.MorePaths[index-1])
+	return err == nil && !kind.IsDir()
+}
+
+// Beside makes a name relative to the bundle's directory, if the mount's path is the bundle.
+func (p TrustPlan) Beside(s *snapshot.Snapshot, name string) string {
+	if p.isFile(s, 0) && !filepath.IsAbs(name) {
+		return filepath.Join(filepath.Dir(s.Path()), name)
+	}
+	return filepath.Clean(name)
+}
+
+func readDefaultLists(s *snapshot.Snapshot, dir string) Selection {
 	patterns := slices.Clone(defaultLists)
 	for i, name := range patterns {
 		patterns[i] = filepath.Join(dir, name)
 	}
-	sel := p.readMatches(s, certfile.MaxCRLFile, true, patterns...)
+	sel := readMatches(s, certfile.MaxCRLFile, true, patterns...)
 	for _, name := range patterns[:2] { // in a directory that cannot be listed
 		if sel.Fault != nil && s.Exists(name) {
 			s.Read(name, certfile.MaxCRLFile)
@@ -167,84 +254,4 @@ func Absolute(path, name string) string {
 		return filepath.Clean(name)
 	}
 	return filepath.Join(path, name)
-}
-
-// locate notices when the mount's path is the bundle itself.
-func (p TrustPlan) locate(s *snapshot.Snapshot) TrustPlan {
-	if p.Bundle == "" && s.IsFile() {
-		p.Bundle = s.Path()
-	}
-	return p
-}
-
-// beside makes a name relative to the bundle's directory, if the path is the bundle.
-func (p TrustPlan) beside(path, name string) string {
-	if p.Bundle == path && !filepath.IsAbs(name) {
-		return filepath.Join(filepath.Dir(path), name)
-	}
-	return filepath.Clean(name)
-}
-
-// isPattern is false if there is a file of that very name.
-func isPattern(s *snapshot.Snapshot, name string) bool {
-	return strings.ContainsAny(filepath.Base(name), "*?[") && name != s.Path() && !s.Exists(name)
-}
-
-func (p TrustPlan) readOne(s *snapshot.Snapshot, name string, limit int64) TrustSelection {
-	s.Read(name, limit)
-	return TrustSelection{Plan: p, Names: []string{name}}
-}
-
-// readMatches reads the files that match any of the patterns, which are in one directory.
-func (p TrustPlan) readMatches(s *snapshot.Snapshot, limit int64, dangling bool, patterns ...string) TrustSelection {
-	dir, sel := filepath.Dir(patterns[0]), TrustSelection{Plan: p, Glob: patterns[0]}
-	entries, complete, f := s.ListDir(dir, maxTrustEntries)
-	switch {
-	case f != nil:
-		sel.Fault = &fault.Fault{Reason: f.Reason, File: sel.Glob, Cause: "its directory " + f.Cause, Remedy: f.Remedy}
-	case !complete:
-		sel.Fault = fault.New(fault.TooLarge, sel.Glob, "its directory has more than %d entries", maxTrustEntries).Fix("join the files into fewer")
-	}
-	// Kubelet adds and removes links only after its swap. Not waiting for a link
-	// keeps a new CA from being trusted ahead of its list.
-	generation := filepath.Join(dir, "..data")
-	if s.Exists(generation) {
-		inside, _, _ := s.ListDir(generation, maxTrustEntries)
-		entries, dangling = slices.Compact(slices.Sorted(slices.Values(append(entries, inside...)))), false
-	}
-	for _, entry := range entries {
-		if !slices.ContainsFunc(patterns, func(pattern string) bool { return matches(filepath.Base(pattern), entry) }) {
-			continue
-		}
-		name := filepath.Join(dir, entry)
-		if unlinked := filepath.Join(generation, entry); !s.Exists(name) && s.Exists(unlinked) {
-			name = unlinked
-		}
-		if kind, _, _ := s.Stat(name); (dangling || s.Exists(name)) && !kind.IsDir() {
-			s.Read(name, limit)
-			sel.Names = append(sel.Names, name)
-		}
-	}
-	return sel
-}
-
-func matches(pattern, name string) bool {
-	matched, _ := filepath.Match(pattern, name) // a bad pattern matches nothing, which is reported
-	return matched
-}
-
-// Files is called once the snapshot has settled.
-func (sel TrustSelection) Files(s *snapshot.Snapshot) []certfile.File {
-	files := make([]certfile.File, len(sel.Names))
-	for i, name := range sel.Names {
-		files[i] = s.File(name)
-		files[i].Name = strings.Replace(name, filepath.FromSlash("..data/"), "", 1) // as it will be called
-	}
-	return files
-}
-
-// Nothing returns what stands for a selection with no file of the wanted kind.
-func (sel TrustSelection) Nothing() certfile.File {
-	f := fault.New(fault.Missing, sel.Glob, "matches no file of its kind").Fix("wait for the issuer, or check the pattern")
-	return certfile.File{Name: cmp.Or(sel.Glob, sel.Plan.Bundle), Fault: cmp.Or(sel.Fault, f)}
 }

@@ -1,6 +1,9 @@
 package snapshot
 
-import "time"
+import (
+	"path/filepath"
+	"time"
+)
 
 // A Settler waits for files that are written in place to be quiet. It goes by
 // when it saw each change, since a file server's clock may differ from ours.
@@ -53,4 +56,19 @@ func (t *Settler) Wait(s *Snapshot, quiet time.Duration, now time.Time, trustClo
 		}
 	}
 	return wait, gaveUp
+}
+
+// OpenUntil returns until when to wait for a writer that has changed one of the files and
+// not closed it. It returns the zero time if file events show none.
+func (s *Snapshot) OpenUntil() (until time.Time) {
+	if s.task == nil || s.Atomic() {
+		return until
+	}
+	for _, f := range s.files {
+		at := f.resolved
+		if open := s.task.OpenUntil(filepath.Base(at.path), at.metadata.size == 0); open.After(until) {
+			until = open
+		}
+	}
+	return until
 }

@@ -31,7 +31,8 @@ func newBackend(e *events) (*backend, error) {
 
 // add gives the same id for the same directory, under whatever path. It may hang.
 func (b *backend) add(dir string) (id int, err error) {
-	const mask = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_DELETE_SELF | unix.IN_MOVE_SELF
+	const mask = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB |
+		unix.IN_DELETE_SELF | unix.IN_MOVE_SELF
 	id, err = unix.InotifyAddWatch(b.fd, dir, mask)
 	if errors.Is(err, unix.ENOSPC) {
 		err = errors.New("the limit fs.inotify.max_user_watches is reached")
@@ -59,9 +60,22 @@ func (b *backend) read(e *events) {
 				e.overflowed()
 			} else {
 				name := string(bytes.TrimRight(rest[unix.SizeofInotifyEvent:end], "\x00"))
-				e.dispatch(b, id, Event{Name: name, Renamed: mask&unix.IN_MOVED_TO != 0}, mask&unix.IN_IGNORED != 0)
+				e.dispatch(b, id, Event{Name: name, Renamed: mask&unix.IN_MOVED_TO != 0, action: actionOf(mask)}, mask&unix.IN_IGNORED != 0)
 			}
 			rest = rest[end:]
 		}
 	}
+}
+
+func actionOf(mask uint32) action {
+	switch {
+	case mask&unix.IN_ISDIR != 0:
+	case mask&unix.IN_CREATE != 0:
+		return created
+	case mask&unix.IN_MODIFY != 0:
+		return modified
+	case mask&(unix.IN_CLOSE_WRITE|unix.IN_DELETE|unix.IN_MOVE) != 0:
+		return finished
+	}
+	return other
 }

@@ -45,6 +45,8 @@ type directory struct {
 	watch int
 	id    FileID
 	followers
+	// writes are by the name of their file.
+	writes map[string]write
 }
 
 type interest struct {
@@ -165,6 +167,8 @@ type Event struct {
 	Renamed bool
 	// Listed is set if the task follows the directory as a whole.
 	Listed bool
+
+	action action
 }
 
 // dispatch tells the followers of an event. If the
@@ -180,6 +184,7 @@ func (e *events) dispatch(from *backend, watch int, event Event, lost bool) {
 			e.forget(dir)
 		}
 	default:
+		dir.noteAction(event.Name, event.action)
 		dir.notify(event.Name, event)
 		if !strings.HasPrefix(event.Name, "..") {
 			event.Listed = true
@@ -194,6 +199,7 @@ func (e *events) overflowed() {
 	e.mu.Lock()
 	clear(e.byID)
 	for _, dir := range e.byWatch {
+		dir.writes = nil
 		dir.notifyAll()
 	}
 	e.mu.Unlock()

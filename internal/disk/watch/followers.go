@@ -1,6 +1,9 @@
 package watch
 
-import "slices"
+import (
+	"slices"
+	"strings"
+)
 
 // maxFew is the most followers that are kept in a slice. That is much smaller than
 // a map, and enough for the directory of one tenant.
@@ -42,6 +45,13 @@ func (f *followers) leave(name string, t *Task) bool {
 }
 
 func (f *followers) isEmpty() bool { return len(f.few)+len(f.many) == 0 }
+
+// follows reports whether an event for a name may concern any task. Kubelet's own names
+// are left out, since they are no files.
+func (f *followers) follows(name string) bool {
+	isFor := func(other follower) bool { return other.name == name || other.name == "" }
+	return !strings.HasPrefix(name, "..") && (len(f.many[name])+len(f.many[""]) > 0 || slices.ContainsFunc(f.few, isFor))
+}
 
 // notify runs those that follow a name.
 func (f *followers) notify(name string, event Event) {

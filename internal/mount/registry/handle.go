@@ -3,15 +3,14 @@ package registry
 import (
 	"context"
 	"errors"
-	"fmt"
 	"reflect"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
-	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
@@ -25,98 +24,11 @@ type Handle[S Source] struct {
 	scope  *Scope
 	entry  *entry
 	closed atomic.Bool
-	trust  *Handle[*mount.Trust] // for the trust option of a pair
+	trust  *Handle[*mount.TrustSource] // for the trust option of a pair
 }
 
 // options are plain data. Sources are shared if theirs are deeply equal.
 type options interface{ MountKey() mount.Key }
-
-// OpenSource fails if a single mount has nothing to serve and has never had, or if a glob has
-// too many matches. It passes the source's changes to report, which must not call a mount.
-func (s *Scope) OpenSource(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Source], error) {
-	var trust *Handle[*mount.Trust]
-	if o.Trust != nil {
-		var err error
-		if trust, err = s.openTrustOption(ctx, &o, keeper, report); err != nil {
-			return nil, fmt.Errorf("%s: trust: %w", o.Path, err)
-		}
-	}
-	h, err := open(s, o, report, func(env mount.Env, old *mount.Source) (*mount.Source, error) {
-		if trust != nil {
-			env.Trust = trust.Source
-		}
-		source := mount.NewSource(env, o, old)
-		return source, s.start(ctx, source, keeper, old == nil)
-	})
-	if err != nil {
-		trust.Close()
-		return nil, err
-	}
-	h.trust = trust // so that the trust mount runs for as long as the pairs do
-	if o := h.Source.Options(); o.Glob {
-		keeper.Glob(o).Follow(h.Source)
-	} else {
-		keeper.Pair(o).Follow(h.Source.Single())
-	}
-	return h, nil
-}
-
-// start reads a source, gives it what it needs from storage, and lets it serve.
-func (s *Scope) start(ctx context.Context, source *mount.Source, keeper *store.Keeper, isNew bool) error {
-	if err := source.Read(); err != nil {
-		return err
-	}
-	var holders map[string]string
-	if o := source.Options(); !o.Glob {
-		if err := keeper.Pair(o).Prepare(ctx, source.Single()); err != nil && !s.Lenient {
-			return err
-		}
-	} else if isNew {
-		holders = keeper.Glob(o).Holders(ctx)
-	}
-	source.Start(holders)
-	return nil
-}
-
-// openTrustOption opens the trust mount that pairs are verified against. For a mount that
-// fails alone it takes one with no CAs too, and says so in the options.
-func (s *Scope) openTrustOption(ctx context.Context, o *mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Trust], error) {
-	trust, err := s.OpenTrust(ctx, *o.Trust, keeper, report)
-	if err == nil || o.Glob || !keeper.Pair(o).FailsAlone(ctx) {
-		return trust, err
-	}
-	// Other options, so that this mount is shared with no module that needs CAs.
-	degraded := *o.Trust
-	degraded.Degraded, o.Trust = true, &degraded
-	return s.OpenTrust(ctx, degraded, keeper, report)
-}
-
-// OpenTrust fails if the mount has no usable bundle.
-func (s *Scope) OpenTrust(ctx context.Context, o mount.TrustOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Trust], error) {
-	o.Degraded = o.Degraded || s.Lenient
-	stored := keeper.Trust(o)
-	h, err := open(s, o, report, func(env mount.Env, old *mount.Trust) (*mount.Trust, error) {
-		env.ActiveTrusts = s.registry.activeTrusts
-		m := mount.NewTrust(env, o, old)
-		return m, stored.Start(ctx, m)
-	})
-	s.registry.mu.Lock()
-	defer s.registry.mu.Unlock()
-	if err == nil && !slices.Contains(s.trusts, h.Source) {
-		s.trusts = append(s.trusts, h.Source)
-		stored.Follow(h.Source)
-	}
-	return h, err
-}
-
-func (r *Registry) activeTrusts() []*mount.Trust {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.active == nil {
-		return nil
-	}
-	return r.active.trusts
-}
 
 // open calls start unless a source with these options is running. start is given
 // the active scope's source with the same key, or nil.
@@ -181,12 +93,12 @@ func (s *Scope) recheck(source Source) {
 	}
 }
 
-// ErrNotFollowed is the error of a handle whose source has closed with no successor.
+// ErrNotFollowed is the error of a handle whose source has stopped with no successor.
 var ErrNotFollowed = errors.New("the config of this connection was replaced, and no config follows its mount any more")
 
-// Current returns the handle's source while that runs, and then the active
-// scope's source with the same key. A connection can outlive its config, and
-// must never go on with trust that no longer follows the files.
+// Current returns the handle's source while any config uses that. Then it returns the active
+// scope's source with the same key, or else its own for as long as that is held. A connection
+// can outlive its config, and must never go on with trust that no longer follows the files.
 func (h *Handle[S]) Current() (S, error) {
 	if !h.entry.closed.Load() {
 		return h.Source, nil
@@ -195,10 +107,36 @@ func (h *Handle[S]) Current() (S, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	successor, ok := r.activeSource(h.entry.key, h.entry.options).(S)
-	if !ok {
-		return successor, ErrNotFollowed
+	switch {
+	case ok:
+		return successor, nil
+	case h.entry.holds > 0:
+		return h.Source, nil
 	}
-	return successor, nil
+	return successor, ErrNotFollowed
+}
+
+// Hold keeps the source running after the handle is closed, for the connections that outlive
+// its config. Such a source reports nothing, and no new config shares it.
+func (h *Handle[S]) Hold() (release func()) {
+	if h == nil {
+		return func() {}
+	}
+	e, r := h.entry, h.scope.registry
+	releaseTrust := h.trust.Hold()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	e.holds++
+	return sync.OnceFunc(func() {
+		defer releaseTrust()
+		r.mu.Lock()
+		e.holds--
+		isLast := e.holds == 0 && e.closed.Load()
+		r.mu.Unlock()
+		if isLast {
+			h.Source.Close()
+		}
+	})
 }
 
 // Close gives the handle up, and closes the source with its last handle. It
@@ -228,13 +166,17 @@ func (h *Handle[S]) Close() {
 		e.references = slices.DeleteFunc(e.references, func(other *reference) bool { return other == ref })
 	}
 	replaced := s.IsCommitted() && r.active != s
+	isHeld := e.holds > 0
 	r.mu.Unlock()
 
-	if last && e.source != nil {
+	if !last || e.source == nil {
+		return
+	}
+	if !isHeld {
 		h.Source.Close()
-		if replaced {
-			h.reportRemovals()
-		}
+	}
+	if replaced {
+		h.reportRemovals()
 	}
 }
 

@@ -58,7 +58,9 @@ type entry struct {
 	opened chan struct{} // closed once source or err is set
 	source Source
 	err    error
+	// closed is set once no config uses the source. It still runs while it has any holds.
 	closed atomic.Bool
+	holds  int
 
 	references []*reference
 }
@@ -86,9 +88,11 @@ type Scope struct {
 	registry  *Registry
 	committed chan struct{}
 	// eager is set for a scope that reports while it is loading.
-	eager  bool
-	held   []delivery
-	trusts []*mount.Trust
+	eager bool
+	held  []delivery
+	// trusts are the trust sources that it has opened, and activeTrusts those of the config before it.
+	trusts       map[*mount.TrustSource]bool
+	activeTrusts func() []*mount.TrustState
 	// impatient is set once a source has kept the load waiting.
 	impatient atomic.Bool
 	// rows are those of the config that replaced this one.
@@ -98,7 +102,10 @@ type Scope struct {
 // NewScope returns a loading scope. What its new mounts report is held until it
 // is committed, unless it is eager.
 func (r *Registry) NewScope(eager bool) *Scope {
-	return &Scope{registry: r, committed: make(chan struct{}), eager: eager, rows: sync.OnceValue(r.rows)}
+	return &Scope{
+		registry: r, committed: make(chan struct{}), eager: eager, rows: sync.OnceValue(r.rows),
+		trusts: make(map[*mount.TrustSource]bool), activeTrusts: sync.OnceValue(r.activeTrusts),
+	}
 }
 
 // Committed is closed when the scope becomes the active one.
@@ -125,6 +132,7 @@ func (r *Registry) Commit(s *Scope) {
 	r.reporting.Lock()
 	defer r.reporting.Unlock()
 	close(s.committed)
+	s.activeTrusts = nil // it would keep the last config's lists in memory
 	for _, d := range withoutSuperseded(s.held) {
 		r.history.deliver(d)
 	}

@@ -28,7 +28,11 @@ func (r *Registry) route(e *entry, change status.Change) {
 	defer r.reporting.Unlock()
 	r.mu.Lock()
 	ref := cmp.Or(e.referenceOf(r.active), e.references[0])
+	onlyHeld := e.closed.Load() && e.holds > 0
 	r.mu.Unlock()
+	if onlyHeld && change.Kind != status.Removed {
+		return
+	}
 	d := delivery{change, e.id, ref.report}
 	if s := ref.scope; s.eager || s.IsCommitted() {
 		r.history.deliver(d)

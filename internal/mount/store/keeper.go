@@ -3,6 +3,8 @@ package store
 import (
 	"context"
 	"errors"
+	"math/bits"
+	"slices"
 	"sync"
 	"time"
 
@@ -59,6 +61,8 @@ type job struct {
 	// due is set if the record needs a sync that has not begun. busy is set while the
 	// job is in the queue or runs, and failed if its last sync did.
 	due, busy, failed bool
+	// rereads is set if the record is synced from time to time even if nothing changes.
+	rereads bool
 }
 
 // NewKeeper returns a keeper that stores nothing until it runs.
@@ -73,10 +77,22 @@ func (k *Keeper) load(ctx context.Context, key string) ([]byte, error) {
 	return k.client.Load(ctx, key)
 }
 
-func (k *Keeper) add(r record) {
+func (k *Keeper) add(r record) *job {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.jobs = append(k.jobs, &job{record: r})
+	j := &job{record: r}
+	k.jobs = append(k.jobs, j)
+	return j
+}
+
+// jobFor returns the first job whose record is the wanted one, or nil.
+func (k *Keeper) jobFor(isWanted func(record) bool) *job {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if i := slices.IndexFunc(k.jobs, func(j *job) bool { return isWanted(j.record) }); i >= 0 {
+		return k.jobs[i]
+	}
+	return nil
 }
 
 // Run keeps storage up to date. It returns when ctx has ended and no call to storage
@@ -97,12 +113,13 @@ func (k *Keeper) Run(ctx context.Context, exiting func() bool) {
 	pool := newSyncPool()
 	retry := time.NewTicker(retryInterval)
 	defer retry.Stop()
-	for ctx.Err() == nil {
+	for ticks := 0; ctx.Err() == nil; {
 		select {
 		case <-k.wake:
 			k.startQueued(ctx, pool)
 		case <-retry.C:
-			k.retryFailed()
+			ticks++
+			k.retry(isRereadDue(ticks))
 		case <-ctx.Done():
 		}
 	}
@@ -110,7 +127,7 @@ func (k *Keeper) Run(ctx context.Context, exiting func() bool) {
 	if exiting() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), exitBudget)
 		defer cancel()
-		k.retryFailed()
+		k.retry(false)
 		k.startQueued(ctx, pool)
 		pool.wait()
 	}
@@ -123,12 +140,21 @@ func (k *Keeper) changed(j *job) {
 	k.enqueue(j)
 }
 
-func (k *Keeper) retryFailed() {
+// isRereadDue has the pauses between rereads double, from retryInterval up to about ten minutes.
+func isRereadDue(ticks int) bool {
+	const longest = 64
+	return ticks%longest == 0 || bits.OnesCount(uint(ticks)) == 1
+}
+
+// retry queues the jobs that have failed, and with reread those that want that.
+func (k *Keeper) retry(reread bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, j := range k.jobs {
-		j.due = j.due || j.failed && !j.busy
-		k.enqueue(j)
+		if !j.busy && (j.failed || reread && j.rereads) {
+			j.due = true
+			k.enqueue(j)
+		}
 	}
 }
 

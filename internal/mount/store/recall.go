@@ -45,11 +45,13 @@ func (k *Keeper) AwaitRecall(ctx context.Context) {
 // Accept is [mount.Mount.Accept], and also brings storage up to date. If only that fails,
 // it returns the accepted pair beside an error that wraps ErrNotStored.
 func (k *Keeper) Accept(ctx context.Context, m *mount.Mount) (*policy.Entry, error) {
-	for _, j := range k.pairJobs() {
-		if p := j.record.(*PairRecord); p.mount == m {
-			defer k.changed(j) // so that a failed write is tried again
-			return p.accept(ctx)
-		}
+	j := k.jobFor(func(r record) bool {
+		p, ok := r.(*PairRecord)
+		return ok && p.mount == m
+	})
+	if j == nil {
+		return m.Accept(false) // a tenant has nothing in storage
 	}
-	return m.Accept(false) // a tenant has nothing in storage
+	defer k.changed(j) // so that a failed write is tried again
+	return j.record.(*PairRecord).accept(ctx)
 }

@@ -11,7 +11,13 @@ import (
 )
 
 // bundles are the CAs that each file contributes.
-type bundles map[string][]*x509.Certificate
+type bundles map[bundleKey][]*x509.Certificate
+
+// A bundleKey is a file, and the index of the mount's path that it is in.
+type bundleKey struct {
+	path int
+	name string
+}
 
 // union returns the CAs, sorted and distinct. What one file rejects a CA for,
 // no other file grants.
@@ -62,7 +68,7 @@ func domainOf(file string) string {
 func (b bundles) domains() map[string][]string {
 	domains := make(map[string][]string)
 	for file, cas := range b {
-		domain := domainOf(file)
+		domain := domainOf(file.name)
 		for _, ca := range cas {
 			domains[string(ca.Raw)] = append(domains[string(ca.Raw)], domain)
 		}

@@ -23,7 +23,7 @@ type CRL struct {
 	ThisUpdate, NextUpdate time.Time
 
 	der       []byte
-	id        [sha256.Size]byte
+	id        ListID
 	issuer    certfile.Name
 	rawIssuer []byte
 	keyID     []byte

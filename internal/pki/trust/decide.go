@@ -12,7 +12,9 @@ import (
 
 // A BundleFile is what a file of CAs parsed into: a bundle or a fault.
 type BundleFile struct {
-	Name   string
+	Name string
+	// Path is the index of the mount's path that it is in.
+	Path   int
 	Bundle *certfile.Bundle
 	Fault  *fault.Fault
 	// Foreign is set if a glob found the file, and it holds other things than
@@ -20,11 +22,15 @@ type BundleFile struct {
 	Foreign bool
 	// Required is set for a file whose fault fails a start, whatever the others hold.
 	Required bool
+	// Listed is set if a glob found the file, so that the glob's other files are known too.
+	Listed bool
 	// Withdrawn is set for a glob whose directory is there, and has no match.
 	Withdrawn bool
 	// Lists are those inside the file.
 	Lists ListFile
 }
+
+func (file BundleFile) key() bundleKey { return bundleKey{file.Path, file.Name} }
 
 // ParseBundleFile reads every CA of a file, or none.
 func ParseBundleFile(file certfile.File) BundleFile {
@@ -42,6 +48,8 @@ func ParseBundleFile(file certfile.File) BundleFile {
 type Candidate struct {
 	Bundles []BundleFile
 	Lists   []ListFile
+	// AtRestart are the files that a new mount would take in place of the bundles of their paths.
+	AtRestart []BundleFile
 }
 
 // ListFiles returns the files of lists, and the lists inside the bundles.
@@ -60,13 +68,22 @@ func (c Candidate) Content() (cas []*x509.Certificate, lists []*CRL) {
 	files := make(bundles)
 	for _, file := range c.Bundles {
 		if file.Bundle != nil {
-			files[file.Name] = file.Bundle.CAs
+			files[file.key()] = file.Bundle.CAs
 		}
 	}
 	for _, file := range c.ListFiles() {
 		lists = append(lists, file.Lists...)
 	}
 	return files.union(), lists
+}
+
+// Restarted returns the candidate as a new mount would have read it.
+func (c Candidate) Restarted() Candidate {
+	c.Bundles = slices.DeleteFunc(slices.Clone(c.Bundles), func(file BundleFile) bool {
+		return slices.ContainsFunc(c.AtRestart, func(other BundleFile) bool { return other.Path == file.Path })
+	})
+	c.Bundles, c.AtRestart = append(c.Bundles, c.AtRestart...), nil
+	return c
 }
 
 // Options are the parts of the configuration that bear on a decision.
@@ -88,31 +105,40 @@ type Decision struct {
 	Warnings []string
 	// ExpiredWarning is the warning that every CA has expired.
 	ExpiredWarning string
+	// LocksOut is set while a missing, lapsed or damaged list refuses all peers of some CA.
+	LocksOut bool
 	// ListsDue is the earliest next update of the lists that are still published, or zero.
 	ListsDue time.Time
 	// Next is when the decision may change by the clock alone, or zero.
 	Next time.Time
 }
 
+// News is what a mount has been told since its last decision.
+type News struct {
+	// Stored are lists that come into force.
+	Stored Stored
+	// Presented are CAs that verified peers have sent.
+	Presented []*x509.Certificate
+}
+
 // Decide returns what to serve in place of served, which is nil at the start.
-// Each file is validated alone, so that none holds another back. The stored lists
-// are in force too.
-func Decide(c Candidate, served *Trust, stored Stored, o Options, now time.Time) Decision {
+// Each file is validated alone, so that none holds another back.
+func Decide(c Candidate, served *Trust, news News, o Options, now time.Time) Decision {
 	last := cmp.Or(served, new(Trust))
 	files, faults := chooseCAs(c.Bundles, last.files, o.OptionalBundle, now)
 	isFatal := func(file BundleFile) bool { return file.Required && slices.Contains(faults, file.Fault) }
 	if served == nil && len(faults) > 0 && (len(files) == 0 || slices.ContainsFunc(c.Bundles, isFatal)) {
 		return Decision{Fault: faults[0]}
 	}
-	next, held := last, slices.Concat(last.lists, stored.lists)
-	if served == nil || !files.equal(last.files) || anyExpired(last.taught, now) {
+	next := last
+	if served == nil || !files.equal(last.files) {
 		next = newTrust(files)
-		held = next.forget(last.taught, held, now)
 	}
-	listFiles := c.ListFiles()
-	next = next.settle(offer(held, listFiles), now)
+	held, listFiles := slices.Concat(last.lists, news.Stored.lists), c.ListFiles()
+	next = next.withNoted(last, news.Presented, now).settle(offer(held, listFiles), now)
+	next.markStrays(now)
 
-	r := report{Trust: next, files: listFiles, now: now}
+	r := report{Trust: next, path: o.Path, files: listFiles, now: now}
 	unusable, fatal := r.unusable()
 	if served == nil && fatal != nil && !slices.ContainsFunc(held, func(l list) bool { return !l.adopted }) {
 		return Decision{Fault: fatal}
@@ -125,8 +151,12 @@ func Decide(c Candidate, served *Trust, stored Stored, o Options, now time.Time)
 		faults = append(faults, r.requireCRLFault())
 	}
 
-	d := Decision{Serve: next, ListsDue: r.due()}
-	if served != nil && next.pool == served.pool && slices.EqualFunc(next.lists, served.lists, list.equal) {
+	for _, file := range c.AtRestart {
+		faults = append(faults, file.restartFault(o.Path))
+	}
+
+	d := Decision{Serve: next, ListsDue: r.due(), LocksOut: r.locksOut(o.RequireCRL)}
+	if served != nil && next.SameAs(served) && slices.Equal(next.noted, served.noted) {
 		d.Serve = served
 	}
 	for _, f := range faults {
@@ -139,51 +169,6 @@ func Decide(c Candidate, served *Trust, stored Stored, o Options, now time.Time)
 	d.warn(c, o, now)
 	d.Warnings = append(d.Warnings, r.warnings()...)
 	return d
-}
-
-func anyExpired(certs []*x509.Certificate, now time.Time) bool {
-	return slices.ContainsFunc(certs, func(cert *x509.Certificate) bool { return now.After(cert.NotAfter) })
-}
-
-// chooseCAs keeps the served CAs of each file unless the file can replace them.
-func chooseCAs(files []BundleFile, served bundles, optional bool, now time.Time) (chosen bundles, faults []*fault.Fault) {
-	var withdrawal *fault.Fault
-	chosen = make(bundles, len(files))
-	for _, file := range files {
-		if file.Withdrawn || domainOf(file.Name) != "" && file.Fault != nil && file.Fault.Reason == fault.Empty {
-			withdrawal = file.Fault
-			continue
-		}
-		cas, f := file.choose(served[file.Name], now)
-		if len(cas) > 0 {
-			chosen[file.Name] = cas
-		}
-		if f != nil && (!file.Foreign || len(cas) > 0) && (!optional || len(served) > 0 || !f.Absent()) {
-			faults = append(faults, f)
-		}
-	}
-	switch {
-	case len(chosen) > 0:
-	case withdrawal == nil: // the directory cannot be listed, or has lost its volume
-		return served, faults
-	case !optional:
-		faults = append(faults, withdrawal)
-	}
-	return chosen, faults
-}
-
-func (file BundleFile) choose(served []*x509.Certificate, now time.Time) ([]*x509.Certificate, *fault.Fault) {
-	valid := func(ca *x509.Certificate) bool { return certfile.InDate(ca, now) }
-	switch {
-	case file.Bundle == nil:
-		return served, file.Fault
-	case slices.ContainsFunc(file.Bundle.CAs, valid), !slices.ContainsFunc(served, valid):
-		return file.Bundle.CAs, nil
-	case certfile.NextDate(file.Bundle.CAs, now).IsZero():
-		return served, fault.New(fault.Expired, file.Name, "every CA has expired").Fix("deliver the current CAs")
-	default:
-		return served, fault.New(fault.NotYetValid, file.Name, "no CA is valid yet").Fix("wait, or check the clocks")
-	}
 }
 
 // warn adds the warnings about the files, and the next date.
@@ -207,7 +192,7 @@ func (d *Decision) warn(c Candidate, o Options, now time.Time) {
 	for _, file := range c.Lists {
 		d.Warnings = append(d.Warnings, file.Repairs...)
 	}
-	d.Next = certfile.Soonest(now, d.Next, d.Serve.nextListDate(now), certfile.NextDate(d.Serve.taught, now))
+	d.Next = certfile.Soonest(now, d.Next, d.Serve.nextListDate(now), certfile.NextDate(d.Serve.noted, now))
 }
 
 // nextListDate returns when a list next comes into or goes out of date, or its signer does.

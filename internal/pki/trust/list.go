@@ -11,12 +11,15 @@ type list struct {
 	// file is where it was last seen, and onDisk is set while it is there.
 	file   string
 	onDisk bool
-	// signer is nil until a certificate proves the list, or shows it to be damaged.
+	// signer is nil, and origin empty, until a certificate proves the list or shows it to be damaged.
 	signer  *x509.Certificate
 	origin  origin
 	damaged bool
 	// adopted is set for a list that was read only under earlier options.
 	adopted bool
+	// stray is set for a list that has left the disk and has no signer under the current CAs.
+	// Nobody is expected to publish it again.
+	stray bool
 }
 
 // An origin says how a list's signer is known.
@@ -33,7 +36,8 @@ func (e list) proven() bool { return e.signer != nil && !e.damaged }
 
 // equal leaves out the file, which bears on no peer.
 func (e list) equal(other list) bool {
-	return e.id == other.id && e.signer.Equal(other.signer) && e.origin == other.origin && e.damaged == other.damaged
+	sameProof := e.signer.Equal(other.signer) && e.origin == other.origin && e.damaged == other.damaged
+	return e.id == other.id && sameProof && e.onDisk == other.onDisk && e.stray == other.stray
 }
 
 // sameScope reports whether two lists speak of the same certificates, going by names.

@@ -1,18 +1,21 @@
 package trust
 
 import (
-	"crypto/sha256"
 	"crypto/x509"
-	"maps"
 	"slices"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// maxUnproven bounds the lists of a series that wait for their signer, where
-// nothing tells the latest from a damaged one.
-const maxUnproven = 8
+const (
+	// maxUnproven bounds the lists of a series that wait for their signer, where
+	// nothing tells the latest from a damaged one.
+	maxUnproven = 8
+	// These bound all lists together that have left the disk and have no known signer.
+	maxOrphans       = 256
+	maxOrphanEntries = 4 << 20
+)
 
 // settle returns the trust of the same CAs with the lists that stay in force of
 // these. No accident to a file lifts a revocation: only a proven successor does.
@@ -22,16 +25,35 @@ func (t *Trust) settle(lists []list, now time.Time) *Trust {
 		t.prove(&lists[i], lists)
 	}
 	next := *t
-	next.lists = slices.DeleteFunc(slices.Clone(lists), func(l list) bool { return isNeedless(l, lists, now) })
-	next.byIssuer, next.names = make(map[certfile.Name][]list), maps.Clone(t.names)
-	for _, l := range next.lists {
-		next.names[string(l.rawIssuer)] = l.issuer
+	next.lists = withinBounds(slices.DeleteFunc(slices.Clone(lists), func(l list) bool { return isNeedless(l, lists, now) }))
+	next.index()
+	return &next
+}
+
+// index fills in what follows from the lists.
+func (t *Trust) index() {
+	t.byIssuer, t.listNames = make(map[certfile.Name][]list), make(map[string]certfile.Name)
+	for _, l := range t.lists {
+		t.listNames[string(l.rawIssuer)] = l.issuer
 		for issuer := range l.speaksFor {
-			next.byIssuer[issuer] = append(next.byIssuer[issuer], l)
+			t.byIssuer[issuer] = append(t.byIssuer[issuer], l)
 		}
 	}
-	next.doubtsAll = slices.ContainsFunc(next.CAs, next.listed) || slices.ContainsFunc(next.lists, func(l list) bool { return l.damaged })
-	return &next
+	t.doubtsAll = slices.ContainsFunc(t.CAs, t.listed) || slices.ContainsFunc(t.lists, func(l list) bool { return l.damaged })
+}
+
+// withinBounds drops the oldest of the lists that have left the disk and have no known signer.
+func withinBounds(lists []list) []list {
+	orphans := slices.DeleteFunc(slices.Clone(lists), func(l list) bool { return l.onDisk || l.signer != nil })
+	slices.SortStableFunc(orphans, func(a, b list) int { return b.ThisUpdate.Compare(a.ThisUpdate) })
+	entries := 0
+	for i, l := range orphans {
+		entries += l.Len()
+		if i >= maxOrphans || entries > maxOrphanEntries {
+			lists = slices.DeleteFunc(lists, func(other list) bool { return other.id == l.id })
+		}
+	}
+	return lists
 }
 
 // prove looks for a list's signer in the bundle, among the CAs that peers have
@@ -41,7 +63,7 @@ func (t *Trust) prove(l *list, all []list) {
 	for _, ca := range t.bySubject[l.issuer] {
 		known = append(known, list{signer: ca, origin: bundled})
 	}
-	for _, ca := range t.taught {
+	for _, ca := range t.noted {
 		if t.nameOf(ca.RawSubject) == l.issuer && (l.onDisk || l.origin != bundled && l.origin != departed) {
 			known = append(known, list{signer: ca, origin: presented})
 		}
@@ -63,7 +85,7 @@ func (t *Trust) prove(l *list, all []list) {
 		// A CA that may sign no list proves none, but its signature is no damage.
 		signers = slices.DeleteFunc(signers, func(k list) bool { return !signsLists(k.signer) })
 		if len(signers) == 0 {
-			l.signer, l.damaged = nil, false
+			l.signer, l.origin, l.damaged = nil, "", false
 			return
 		}
 		l.origin = signers[0].origin
@@ -72,7 +94,7 @@ func (t *Trust) prove(l *list, all []list) {
 	} else if i := slices.IndexFunc(known, named); i >= 0 {
 		l.signer, l.origin, l.damaged = known[i].signer, known[i].origin, true
 	}
-	if l.signer != nil && l.origin == bundled && !slices.ContainsFunc(t.bySubject[l.issuer], func(ca *x509.Certificate) bool { return sameKey(ca, l.signer) }) {
+	if l.origin == bundled && !slices.ContainsFunc(t.bySubject[l.issuer], func(ca *x509.Certificate) bool { return sameKey(ca, l.signer) }) {
 		l.origin = departed
 	}
 }
@@ -83,7 +105,7 @@ func isNeedless(l list, all []list, now time.Time) bool {
 	case l.signer != nil && !l.onDisk && now.After(l.signer.NotAfter):
 		return true
 	case l.damaged:
-		return !l.onDisk && hasSoundList(l, all)
+		return !l.onDisk
 	}
 	var later []list
 	for _, other := range all {
@@ -111,27 +133,34 @@ func hasSoundList(damaged list, all []list) bool {
 // isLatest reports whether a list is undamaged, and none claims to replace it.
 func (t *Trust) isLatest(l list) bool {
 	same := t.byIssuer[l.issuer]
-	return !l.damaged && l.origin != departed && !slices.ContainsFunc(same, func(other list) bool { return replaces(other, l, same) })
+	return !l.damaged && !l.stray && l.origin != departed && !slices.ContainsFunc(same, func(other list) bool { return replaces(other, l, same) })
 }
 
 // offer adds the lists of some files to those that are held.
 func offer(held []list, files []ListFile) []list {
-	var lists []list
-	at := make(map[[sha256.Size]byte]int)
-	add := func(l list) *list {
-		if _, known := at[l.id]; !known {
-			at[l.id], lists = len(lists), append(lists, l)
-		}
-		return &lists[at[l.id]]
-	}
-	for _, l := range held {
-		add(l).onDisk = false
+	lists := distinct(held)
+	at := make(map[ListID]int)
+	for i := range lists {
+		lists[i].onDisk, at[lists[i].id] = false, i
 	}
 	for _, file := range files {
 		for _, crl := range file.Lists {
-			l := add(list{CRL: crl})
+			if _, known := at[crl.id]; !known {
+				at[crl.id], lists = len(lists), append(lists, list{CRL: crl})
+			}
+			l := &lists[at[crl.id]]
 			l.file, l.onDisk, l.adopted = file.Name, true, false
 		}
 	}
 	return lists
+}
+
+// distinct returns a copy that has the first of equal lists.
+func distinct(lists []list) []list {
+	seen := make(map[ListID]bool)
+	return slices.DeleteFunc(slices.Clone(lists), func(l list) bool {
+		isRepeat := seen[l.id]
+		seen[l.id] = true
+		return isRepeat
+	})
 }

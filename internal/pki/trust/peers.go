@@ -13,6 +13,8 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	cbasn1 "golang.org/x/crypto/cryptobyte/asn1"
+
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
 // Peers are patterns for the subject alternative names that may connect.
@@ -151,4 +153,14 @@ func isPlainPath(uri string) bool {
 	decoded, err := url.PathUnescape(uri)
 	return err == nil && !strings.ContainsAny(decoded, `?#\`) &&
 		!slices.ContainsFunc(strings.Split(decoded, "/"), func(segment string) bool { return segment == "." || segment == ".." })
+}
+
+// namesOf returns the names of a leaf for a message. The common name is marked, since it
+// looks like a DNS name and no DNS pattern matches it.
+func namesOf(leaf *x509.Certificate) []string {
+	names := certfile.Names(&x509.Certificate{DNSNames: leaf.DNSNames, IPAddresses: leaf.IPAddresses, URIs: leaf.URIs, EmailAddresses: leaf.EmailAddresses})
+	if name := leaf.Subject.CommonName; name != "" {
+		names = append(names, "cn:"+name)
+	}
+	return names
 }

@@ -15,6 +15,7 @@ import (
 // A report says what is wrong with the lists of a mount.
 type report struct {
 	*Trust
+	path  string // the mount's
 	files []ListFile
 	now   time.Time
 }
@@ -61,13 +62,13 @@ func (r report) due() (due time.Time) {
 
 // shortfall returns the first way in which the files fall short of what is in force.
 func (r report) shortfall() *fault.Fault {
-	const remedy = "publish the issuer's current list; the last good one stays in force"
+	remedy := "publish the issuer's current list; the last good one stays in force, unless you run " + acceptCommand(r.path)
 	offered := offer(nil, r.files)
 	for l := range r.awaited {
 		same := r.byIssuer[l.issuer]
 		if i := slices.IndexFunc(same, func(other list) bool { return other.onDisk && r.isLatest(other) && l.contradicts(other) }); i >= 0 {
 			return fault.New(fault.OlderCRL, same[i].file, "the lists %d and %d of %q are dated in the opposite order of their numbers", l.Number, same[i].Number, l.Issuer).
-				Fix("publish a list with a higher number than both; until then both are in force")
+				Fix("both are in force until a list is later by number and by date; to keep only what is on disk, run " + acceptCommand(r.path))
 		}
 		if l.onDisk {
 			continue
@@ -78,10 +79,6 @@ func (r report) shortfall() *fault.Fault {
 		if !l.adopted && !slices.ContainsFunc(offered, func(other list) bool { return other.sameSeries(l) && (other.base == nil) == (l.base == nil) }) {
 			return fault.New(fault.Missing, l.file, "the list of %q has vanished", l.Issuer).Fix(remedy)
 		}
-	}
-	if i := slices.IndexFunc(r.lists, func(l list) bool { return l.damaged && l.origin != departed }); i >= 0 {
-		return fault.New(fault.Missing, r.lists[i].file, "the damaged list of %q has vanished, and its peers stay refused", r.lists[i].Issuer).
-			Fix("publish the issuer's current list")
 	}
 	return nil
 }
@@ -125,17 +122,46 @@ func (r report) requireCRLFault() *fault.Fault {
 				Fix("wait, or check the clocks")
 		}
 	}
-	for _, ca := range slices.Concat(r.CAs, r.taught) {
+	if ca := r.uncovered(false); ca != nil {
+		return fault.New(fault.Missing, "", "has no revocation list of %q, so require_crl refuses what that CA issued", ca.Subject).
+			Fix("supply one in ca.crl, or name the file with the crl option")
+	}
+	return nil
+}
+
+// uncovered returns a CA that has no complete list, or nil. A list whose signer is unknown
+// counts for the CA of its name, and with inDate only while it is within its dates.
+func (r report) uncovered(inDate bool) *x509.Certificate {
+	for _, ca := range slices.Concat(r.CAs, r.noted) {
 		issues := certfile.InDate(ca, r.now) && (ca.IsCA || ca.Version < 3) && (ca.KeyUsage == 0 || ca.KeyUsage&x509.KeyUsageCertSign != 0)
-		w := r.newWalk(r.taught, r.now)
-		if issues && !slices.ContainsFunc(r.byIssuer[r.nameOf(ca.RawSubject)], func(l list) bool {
-			return l.base == nil && (l.signer == nil && signsLists(ca) || w.isValid(l) && w.speaksFor(l.signer, ca))
-		}) {
-			return fault.New(fault.Missing, "", "has no revocation list of %q, so require_crl refuses what that CA issued", ca.Subject).
-				Fix("supply one in ca.crl, or name the file with the crl option")
+		w := r.newWalk(r.noted, r.now)
+		covers := func(l list) bool {
+			if l.signer == nil {
+				return l.base == nil && l.onDisk && signsLists(ca) && (!inDate || w.isUsable(l))
+			}
+			return l.base == nil && w.isValid(l) && w.speaksFor(l.signer, ca)
+		}
+		if issues && !slices.ContainsFunc(r.byIssuer[r.nameOf(ca.RawSubject)], covers) {
+			return ca
 		}
 	}
 	return nil
+}
+
+// locksOut reports whether the lists refuse all peers of some CA.
+func (r report) locksOut(requireCRL bool) bool {
+	w := r.newWalk(nil, r.now)
+	for _, l := range r.lists {
+		same := r.byIssuer[l.issuer]
+		if l.damaged && l.origin != departed && !hasSoundList(l, same) {
+			return true
+		}
+		// The CA of such a list may be an intermediate that no peer has presented yet.
+		if requireCRL && l.signer == nil && l.onDisk && l.base == nil && !slices.ContainsFunc(same, w.isUsable) {
+			return true
+		}
+	}
+	return requireCRL && r.uncovered(true) != nil
 }
 
 func date(t time.Time) string { return t.UTC().Format(time.RFC3339) }

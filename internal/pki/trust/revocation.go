@@ -29,7 +29,7 @@ func (t *Trust) CheckRevocation(leaf *x509.Certificate, issuers []*x509.Certific
 	if !t.doubtsAll && !slices.ContainsFunc(sent, t.listed) {
 		return nil
 	}
-	return t.Learn(t.lessons(chains, sent, now), now).checkRevocation(chains, sent, listRules{}, now)
+	return t.withPresented(t.presented(chains, sent, now), now).checkRevocation(chains, sent, listRules{}, now)
 }
 
 // checkRevocation accepts a peer if one of its verified chains is clean, all the way up.
@@ -168,10 +168,12 @@ func (w *walk) released(l list, id certID) bool {
 	})
 }
 
-// applies reports whether a list that names a certificate means that one. It does
-// whoever signed it, unless that is proven to be a mere namesake of its issuer.
+// applies reports whether a list that names a certificate means that one. A list on disk
+// does whoever signed it, unless that is proven to be a mere namesake of its issuer.
 func (w *walk) applies(l list, cert, issuer *x509.Certificate) bool {
 	switch {
+	case !l.onDisk:
+		return w.isProvenFor(l, cert, issuer)
 	case l.signer == nil, issuer != nil && sameKey(l.signer, issuer):
 		return true
 	case l.origin == departed:
@@ -189,6 +191,19 @@ func (w *walk) applies(l list, cert, issuer *x509.Certificate) bool {
 		!slices.ContainsFunc(w.byIssuer[l.issuer], func(own list) bool { return own.base == nil && w.isValid(own) && sameKey(own.signer, issuer) })
 }
 
+// isProvenFor reports whether a list was signed by a certificate's issuer, or by a CA under the same root.
+func (w *walk) isProvenFor(l list, cert, issuer *x509.Certificate) bool {
+	switch {
+	case !l.proven():
+		return false
+	case issuer == nil:
+		return certfile.Signed(l.signer, cert)
+	case sameKey(l.signer, issuer):
+		return true
+	}
+	return l.origin != departed && shareAKey(w.lineage(issuer, w.sent), w.lineage(l.signer, w.sent))
+}
+
 func (t *Trust) rootNames(cas []*x509.Certificate) (names []certfile.Name) {
 	for _, ca := range cas {
 		if certfile.SelfIssued(ca) {
@@ -201,7 +216,7 @@ func (t *Trust) rootNames(cas []*x509.Certificate) (names []certfile.Name) {
 // lineage returns a CA, the other certificates of its key, and all above them. Anyone
 // can make up unverified ones, so they may only serve to refuse a peer.
 func (w *walk) lineage(ca *x509.Certificate, unverified []*x509.Certificate) []*x509.Certificate {
-	others, found := slices.Concat(unverified, w.taught), []*x509.Certificate{ca}
+	others, found := slices.Concat(unverified, w.noted), []*x509.Certificate{ca}
 	add := func(cert *x509.Certificate) {
 		if !slices.ContainsFunc(found, cert.Equal) {
 			found = append(found, cert)
@@ -231,9 +246,13 @@ func shareAKey(a, b []*x509.Certificate) bool {
 	})
 }
 
-// isValid reports whether a list is proven, understood and within its dates.
-func (w *walk) isValid(l list) bool {
-	return l.proven() && !l.scope.unknown && !l.unknownEntry && (w.anyDate || !w.now.Before(l.ThisUpdate) && !l.overdue(w.now))
+// isValid reports whether a list is proven and usable.
+func (w *walk) isValid(l list) bool { return l.proven() && w.isUsable(l) }
+
+// isUsable reports whether a list is understood and within its dates.
+func (w *walk) isUsable(l list) bool {
+	inDate := !w.now.Before(l.ThisUpdate) && !l.overdue(w.now)
+	return !l.scope.unknown && !l.unknownEntry && (w.anyDate || inDate)
 }
 
 // covered reports whether complete lists that are valid would name a certificate,

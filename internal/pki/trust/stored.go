@@ -2,6 +2,7 @@ package trust
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"crypto/x509"
 	"encoding/pem"
 	"errors"
@@ -24,13 +25,37 @@ func (t *Trust) Adopted() Stored {
 	return Stored{lists}
 }
 
+// A ListID identifies a revocation list by its content.
+type ListID [sha256.Size]byte
+
+// Without leaves some lists out.
+func (s Stored) Without(ids map[ListID]bool) Stored {
+	return Stored{slices.DeleteFunc(slices.Clone(s.lists), func(l list) bool { return ids[l.id] })}
+}
+
+// ListsBeyond returns the lists that the trust has and another lacks.
+func (t *Trust) ListsBeyond(other *Trust) (ids []ListID) {
+	for _, l := range t.lists {
+		if !other.hasList(l) {
+			ids = append(ids, l.id)
+		}
+	}
+	return ids
+}
+
+func (t *Trust) hasList(l list) bool {
+	return slices.ContainsFunc(t.byIssuer[l.issuer], func(known list) bool { return known.id == l.id })
+}
+
 // With joins two sets.
-func (s Stored) With(other Stored) Stored { return Stored{slices.Concat(s.lists, other.lists)} }
+func (s Stored) With(other Stored) Stored {
+	return Stored{distinct(slices.Concat(s.lists, other.lists))}
+}
 
 // Encode returns, as PEM, the lists in force and those of stored that they do not
 // replace, which another replica may have written. A signer follows its list.
 func (t *Trust) Encode(stored Stored, now time.Time) (text []byte) {
-	lists := t.settle(offer(slices.Concat(t.lists, stored.lists), nil), now).lists
+	lists := t.settle(distinct(slices.Concat(t.lists, stored.lists)), now).lists
 	slices.SortFunc(lists, func(a, b list) int { return bytes.Compare(a.id[:], b.id[:]) })
 	for _, l := range lists {
 		if l.damaged {
@@ -66,6 +91,11 @@ func Decode(text []byte) (s Stored, err error) {
 			return Stored{}, err
 		}
 		text = rest
+	}
+	for i, l := range s.lists {
+		if l.signer == nil {
+			s.lists[i].origin = ""
+		}
 	}
 	return s, nil
 }

@@ -2,7 +2,10 @@ package trust
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"crypto/x509"
+	"fmt"
+	"slices"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/status"
@@ -31,12 +34,28 @@ func Summarize(cas []*x509.Certificate, lists []*CRL) *status.Summary {
 	return s
 }
 
-// Beyond returns the subjects of the CAs that another trust lacks. Either may be nil.
-func (t *Trust) Beyond(other *Trust) (subjects []string) {
-	for _, ca := range cmp.Or(t, new(Trust)).CAs {
-		if other == nil || !other.has(ca) {
-			subjects = append(subjects, fault.Brief(ca.Subject.String()))
-		}
+// Beyond names the CAs that another trust lacks. Either may be nil.
+func (t *Trust) Beyond(other *Trust) []string {
+	t, other = cmp.Or(t, new(Trust)), cmp.Or(other, new(Trust))
+	return labels(slices.DeleteFunc(slices.Clone(t.CAs), other.has), slices.Concat(t.CAs, other.CAs))
+}
+
+// labels names CAs by their subjects. If one of them, or of some others, has the same subject,
+// the label also has the start of the fingerprint.
+func labels(cas, others []*x509.Certificate) (labels []string) {
+	first, isShared := make(map[string]*x509.Certificate), make(map[string]bool)
+	for _, ca := range slices.Concat(cas, others) {
+		subject := ca.Subject.String()
+		first[subject] = cmp.Or(first[subject], ca)
+		isShared[subject] = isShared[subject] || !first[subject].Equal(ca)
 	}
-	return subjects
+	for _, ca := range cas {
+		label := fault.Brief(ca.Subject.String())
+		if isShared[ca.Subject.String()] {
+			sum := sha256.Sum256(ca.Raw)
+			label += fmt.Sprintf(" (SHA-256 %x)", sum[:4])
+		}
+		labels = append(labels, label)
+	}
+	return labels
 }

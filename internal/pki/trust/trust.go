@@ -5,7 +5,7 @@
 // [Verifier] applies one module's [Rules] to a Trust.
 //
 // Revocation has two halves. Which lists are in force is in lists.go: a list is
-// proven by its signer's certificate, which a handshake may bring, and goes only
+// proven by its signer's certificate, which a peer may present, and goes only
 // for a proven successor or when that signer expires. Whom they refuse is in
 // revocation.go: a peer needs one whole path on which no list names a certificate.
 package trust
@@ -29,11 +29,12 @@ type Trust struct {
 	files     bundles
 	pool      *x509.CertPool
 	bySubject map[certfile.Name][]*x509.Certificate
-	names     map[string]certfile.Name // of the CAs and the lists, by their DER
+	// names and listNames have the subjects of the CAs and the issuers of the lists, by their DER.
+	names, listNames map[string]certfile.Name
 	// domains has, by their DER, the CAs that vouch only for some SPIFFE trust domains.
 	domains map[string][]string
-	// taught are certificates from handshakes that lead to the bundle.
-	taught []*x509.Certificate
+	// noted are CAs that peers have presented, and that lead to the bundle.
+	noted []*x509.Certificate
 
 	lists    []list
 	byIssuer map[certfile.Name][]list // by the issuers of the certificates that a list speaks for
@@ -60,6 +61,9 @@ func (t *Trust) nameOf(der []byte) certfile.Name {
 	if known, ok := t.names[string(der)]; ok {
 		return known
 	}
+	if known, ok := t.listNames[string(der)]; ok {
+		return known
+	}
 	return certfile.NameOf(der)
 }
 
@@ -67,11 +71,14 @@ func (t *Trust) has(cert *x509.Certificate) bool {
 	return slices.ContainsFunc(t.bySubject[t.nameOf(cert.RawSubject)], cert.Equal)
 }
 
-// SameFiles reports whether two trusts differ only in what handshakes have taught them.
-func (t *Trust) SameFiles(other *Trust) bool {
-	return other != nil && t.files.equal(other.files) && !slices.ContainsFunc(t.lists, func(l list) bool {
-		return !slices.ContainsFunc(other.byIssuer[l.issuer], func(known list) bool { return known.id == l.id })
-	})
+// SameAs reports whether two trusts give every peer the same verdict.
+func (t *Trust) SameAs(other *Trust) bool {
+	return other != nil && t.pool == other.pool && slices.EqualFunc(t.lists, other.lists, list.equal)
+}
+
+// Adds reports whether the trust has other CAs than an earlier one, which may be nil, or a new list.
+func (t *Trust) Adds(earlier *Trust) bool {
+	return earlier == nil || !t.files.equal(earlier.files) || len(t.ListsBeyond(earlier)) > 0
 }
 
 // CRLs returns the latest lists in force.
@@ -114,5 +121,7 @@ func issuersOf(cas []*x509.Certificate) Issuers {
 	return Issuers{names, digestOf(names)}
 }
 
-// BundleFiles returns the names of the files that the CAs came from.
-func (t *Trust) BundleFiles() []string { return slices.Collect(maps.Keys(t.files)) }
+// HasFirstPath reports whether any CA came from the first path of the mount.
+func (t *Trust) HasFirstPath() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(t.files)), func(key bundleKey) bool { return key.path == 0 })
+}

@@ -31,8 +31,6 @@ type Rules struct {
 	ExtraRoots *x509.CertPool
 	// Upstream is set if the peers are servers, whose host name the caller checks.
 	Upstream bool
-	// Teach, if not nil, is given the CAs of a verified peer that a trust did not know.
-	Teach func(*Trust, []*x509.Certificate)
 }
 
 // A Verifier checks peers against one Trust. Since that never changes, an
@@ -44,10 +42,20 @@ type Verifier struct {
 
 	mu       sync.RWMutex
 	accepted map[[sha256.Size]byte]period // by the digest of the chain
+	// views spare a handshake the check of each list's signature against the CAs that it presents.
+	views map[[sha256.Size]byte]view // by the digest of those CAs
+}
+
+// A view is the trust for the peers that present the same CAs.
+type view struct {
+	*Trust
+	period
 }
 
 // A period is in Unix seconds, which follow the wall clock also when it is set back.
 type period struct{ from, until int64 }
+
+func (p period) has(t time.Time) bool { return p.from <= t.Unix() && t.Unix() < p.until }
 
 // NewVerifier returns a verifier that remembers no one yet.
 func NewVerifier(t *Trust, rules Rules) *Verifier {
@@ -70,29 +78,21 @@ func (v *Verifier) Roots() *x509.CertPool { return v.roots }
 // AcceptedUntil checks the chain that a peer sent, leaf first: its path, dates,
 // usage, revocation and names. It also says when to ask again, which is zero for never.
 func (v *Verifier) AcceptedUntil(sent []*x509.Certificate, now time.Time) (time.Time, error) {
-	return v.acceptedUntil(sent, now, nil)
+	return v.Admit(sent, now, nil)
 }
 
-// Admit is AcceptedUntil for a new peer, whose CAs it passes to Teach. Peers that are
-// verified again teach nothing, or each lesson would have them verified once more.
-func (v *Verifier) Admit(sent []*x509.Certificate, now time.Time) (time.Time, error) {
-	return v.acceptedUntil(sent, now, v.rules.Teach)
-}
-
-func (v *Verifier) acceptedUntil(sent []*x509.Certificate, now time.Time, teach func(*Trust, []*x509.Certificate)) (time.Time, error) {
-	chain := make([][]byte, 0, 4)
-	for _, cert := range sent {
-		chain = append(chain, cert.Raw)
-	}
-	digest := digestOf(chain)
+// Admit is AcceptedUntil for a new peer. If its chain verifies, the CAs that it presents
+// go to note, which may be nil.
+func (v *Verifier) Admit(sent []*x509.Certificate, now time.Time, note func([]*x509.Certificate)) (time.Time, error) {
+	digest := digestOfChain(sent)
 	v.mu.RLock()
 	known := v.accepted[digest]
 	v.mu.RUnlock()
-	if known.from <= now.Unix() && now.Unix() < known.until {
+	if known.has(now) {
 		return time.Unix(known.until, 0), nil
 	}
 	// Refusals are not remembered, since anyone can cause them.
-	chains, err := v.verify(sent, false, now, teach)
+	chains, err := v.verify(sent, false, now, note)
 	if err != nil {
 		return time.Time{}, err
 	}
@@ -111,17 +111,19 @@ func (v *Verifier) Verify(sent []*x509.Certificate, now time.Time) ([][]*x509.Ce
 	return v.verify(sent, false, now, nil)
 }
 
-// IsOnlyLate reports whether a refused peer is merely past a date, its own or a
+// IsOnlyLate reports whether a refused peer is merely past a date: its own, a CA's or a
 // required list's. It was last accepted at some time.
 func (v *Verifier) IsOnlyLate(sent []*x509.Certificate, acceptedAt, now time.Time) bool {
-	lastValid := now
-	for _, cert := range sent {
-		if cert.NotAfter.Before(lastValid) && cert.NotAfter.After(acceptedAt) {
-			lastValid = cert.NotAfter
+	unexpired := make([]*x509.Certificate, len(sent))
+	for i, cert := range sent {
+		unexpired[i] = cert
+		if cert.NotAfter.Before(now) && cert.NotAfter.After(acceptedAt) {
+			unexpired[i] = new(*cert)
+			unexpired[i].NotAfter = now
 		}
 	}
-	_, err := v.verify(sent, true, lastValid, nil)
-	if ReasonOf(err) == Expired {
+	_, err := v.verify(unexpired, true, now, nil)
+	if ReasonOf(err) == Expired { // a CA of the bundle has expired
 		_, err = v.verify(sent, true, acceptedAt, nil)
 	}
 	return err == nil
@@ -139,7 +141,7 @@ func (v *Verifier) MayRefuse(sent []*x509.Certificate) bool {
 		})
 }
 
-func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.Time, teach func(*Trust, []*x509.Certificate)) ([][]*x509.Certificate, error) {
+func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.Time, note func([]*x509.Certificate)) ([][]*x509.Certificate, error) {
 	if len(sent) == 0 {
 		return nil, refuse(Untrusted, "no certificate")
 	}
@@ -159,10 +161,10 @@ func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.T
 	if len(chains) == 0 {
 		return nil, err
 	}
-	if lessons := t.lessons(chains, sent, now); len(lessons) > 0 {
-		t = t.Learn(lessons, now)
-		if teach != nil {
-			teach(v.trust, lessons)
+	if cas := t.presented(chains, sent, now); len(cas) > 0 {
+		t = v.viewFor(cas, now)
+		if note != nil {
+			note(cas)
 		}
 	}
 	if err := t.checkRevocation(chains, sent, listRules{required: v.rules.RequireCRL, anyDate: anyListDate}, now); err != nil {
@@ -170,9 +172,32 @@ func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.T
 	}
 	if len(v.rules.Peers) > 0 && !v.rules.Peers.match(leaf) {
 		return nil, refuse(WrongName, "the certificate with serial %x has no name that peers allows; it has %s",
-			leaf.SerialNumber, strings.Join(certfile.Names(leaf), ", "))
+			leaf.SerialNumber, strings.Join(namesOf(leaf), ", "))
 	}
 	return chains, nil
+}
+
+// viewFor returns the trust for a peer that presents some CAs.
+func (v *Verifier) viewFor(cas []*x509.Certificate, now time.Time) *Trust {
+	if len(v.trust.lists) == 0 {
+		return v.trust
+	}
+	digest := digestOfChain(cas)
+	v.mu.RLock()
+	known := v.views[digest]
+	v.mu.RUnlock()
+	if known.period.has(now) {
+		return known.Trust
+	}
+	t := v.trust.withPresented(cas, now)
+	until := certfile.Soonest(now, t.nextListDate(now), v.trust.nextListDate(now), now.Add(time.Hour))
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.views == nil || len(v.views) >= MaxNoted {
+		v.views = make(map[[sha256.Size]byte]view)
+	}
+	v.views[digest] = view{t, period{now.Unix(), until.Unix()}}
+	return t
 }
 
 // checkChain refuses what crypto/x509 does not know to.
@@ -198,6 +223,14 @@ func isWeakForFIPS(cert *x509.Certificate) bool {
 		return key.Curve.Params().BitSize < 256
 	}
 	return cert.PublicKeyAlgorithm != x509.Ed25519
+}
+
+func digestOfChain(certs []*x509.Certificate) [sha256.Size]byte {
+	chain := make([][]byte, 0, 4)
+	for _, cert := range certs {
+		chain = append(chain, cert.Raw)
+	}
+	return digestOf(chain)
 }
 
 func digestOf(chain [][]byte) (digest [sha256.Size]byte) {

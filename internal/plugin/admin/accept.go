@@ -12,7 +12,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
@@ -41,7 +43,18 @@ func accept(w http.ResponseWriter, r *http.Request) error {
 	// The work goes on if the caller gives up, so that storage is not left half updated.
 	ctx := context.WithoutCancel(r.Context())
 	checkMounts(ctx, path)
-	result, err := acceptPairs(ctx, scope.CommitActiveConfig(), path)
+	var (
+		result AcceptAnswer
+		err    error
+	)
+	switch role := r.URL.Query().Get("role"); status.Role(role) {
+	case "", status.RoleServer, status.RoleClient:
+		result, err = acceptPairs(ctx, scope.CommitActiveConfig(), path)
+	case status.RoleTrust:
+		result.Accepted, err = []string{}, acceptTrust(ctx, scope.CommitActiveConfig(), path)
+	default:
+		err = refuse(http.StatusBadRequest, "unknown role %q; leave it out for a certificate and its key, or choose trust", role)
+	}
 	if err != nil {
 		return err
 	}
@@ -56,35 +69,51 @@ func acceptPairs(ctx context.Context, config *scope.Config, path string) (result
 	if err != nil {
 		return result, err
 	}
-	var refusals, storageErrs []error
+	var errs []error
 	result.Accepted = []string{}
 	for _, m := range mounts {
 		if m.Drop() {
-			result.Dropped = true
+			result.Dropped, errs = true, append(errs, nil)
 			continue
 		}
 		accepted, err := config.Keeper.Accept(ctx, m)
-		if accepted == nil {
-			refusals = append(refusals, err)
-			continue
-		}
-		storageErrs = append(storageErrs, err)
-		if serial := accepted.Summary().Serial; !slices.Contains(result.Accepted, serial) {
-			result.Accepted = append(result.Accepted, serial)
+		errs = append(errs, err)
+		if accepted != nil && !slices.Contains(result.Accepted, accepted.Summary().Serial) {
+			result.Accepted = append(result.Accepted, accepted.Summary().Serial)
 		}
 	}
-	if err := errors.Join(storageErrs...); err != nil {
-		return result, refuse(http.StatusInternalServerError, "%s: %w", fault.Printable(path), err)
+	return result, conclude(config, path, errs)
+}
+
+// acceptTrust is acceptPairs for trust mounts.
+func acceptTrust(ctx context.Context, config *scope.Config, path string) error {
+	var errs []error
+	for _, opened := range scope.Sources() {
+		if source, ok := opened.(*mount.TrustSource); ok && source.Mount(path) != nil {
+			errs = append(errs, config.Keeper.AcceptTrust(ctx, source.Mount(path)))
+		}
 	}
-	if len(refusals) == len(mounts) {
-		return result, refuse(http.StatusConflict, "%w", refusals[0])
+	if len(errs) == 0 {
+		return refuse(http.StatusNotFound, "no trust mount has the path %q", path)
 	}
-	config.Logger.Info("accepted", zap.String("path", fault.Printable(path)), zap.Strings("serials", result.Accepted))
-	return result, nil
+	return conclude(config, path, errs)
+}
+
+// conclude makes one result of the errors that the mounts of a path gave.
+func conclude(config *scope.Config, path string, errs []error) error {
+	notStored := slices.IndexFunc(errs, func(err error) bool { return errors.Is(err, store.ErrNotStored) })
+	if notStored < 0 && !slices.Contains(errs, nil) {
+		return refuse(http.StatusConflict, "%w", errs[0])
+	}
+	config.Logger.Info("accepted", zap.String("path", fault.Printable(path)))
+	if notStored >= 0 {
+		return refuse(http.StatusInternalServerError, "%s: %w", fault.Printable(path), errs[notStored])
+	}
+	return nil
 }
 
 func pairMountsAt(path string) (mounts []*mount.Mount, err error) {
-	err = refuse(http.StatusNotFound, "no mount of a certificate and its key has the path %q", path)
+	err = refuse(http.StatusNotFound, "no mount of a certificate and its key has the path %q; for a trust mount, add the role trust", path)
 	for _, opened := range scope.Sources() {
 		source, ok := opened.(*mount.Source)
 		if !ok {

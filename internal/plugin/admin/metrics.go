@@ -9,7 +9,6 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
-	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
@@ -57,7 +56,7 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 
 func (collector) Collect(out chan<- prometheus.Metric) {
 	mtls.Refusals.Collect(out)
-	for _, s := range site.Statuses(scope.CommitActiveConfig(), false) {
+	for _, s := range Statuses(scope.CommitActiveConfig(), false) {
 		// A status has only printable text, so no label can be refused.
 		send := func(metric *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) {
 			out <- prometheus.MustNewConstMetric(metric, kind, value, append([]string{s.Path, string(s.Role), s.File}, labels...)...)

@@ -22,6 +22,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
@@ -100,10 +101,16 @@ func listMounts(method string, prepare func(ctx context.Context, path string)) c
 	}
 }
 
+// Statuses returns all that is known of the mounts of a config. With onlyTroubled it leaves
+// out the healthy mounts of globs.
+func Statuses(config *scope.Config, onlyTroubled bool) []status.Status {
+	return mtls.AddWarnings(config, site.Statuses(config, onlyTroubled))
+}
+
 func mountList(path string, onlyTroubled bool) MountList {
 	config := scope.CommitActiveConfig()
 	probe, _ := site.NewProbe(config, nil) // only a tag can fail it
-	mounts := slices.DeleteFunc(site.Statuses(config, onlyTroubled), func(s status.Status) bool { return !s.Matches(path) })
+	mounts := slices.DeleteFunc(Statuses(config, onlyTroubled), func(s status.Status) bool { return !s.Matches(path) })
 	return MountList{Mounts: mounts, Ready: probe.Ready(), Version: Version()}
 }
 

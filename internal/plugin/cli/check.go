@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -123,15 +124,16 @@ func (c *checker) inspect(path string) ([]status.Status, error) {
 
 func (c *checker) inspectTrust(env mount.Env, path string) ([]status.Status, error) {
 	o := c.trust
-	o.Path, o.PollOnly, o.Degraded = path, true, true
+	o.Path, o.PollOnly = path, true
 	o, err := resolve.Trust(o)
 	if err != nil {
 		return nil, err
 	}
-	m := mount.NewTrust(env, o, nil)
-	defer m.Close()
-	err = m.Start()
-	return m.Statuses(), err
+	source := mount.NewTrustSource(env, o, nil)
+	defer source.Close()
+	err = source.Read()
+	source.Start()
+	return source.Statuses(), err
 }
 
 func (c *checker) inspectPairs(env mount.Env, path string, role status.Role) ([]status.Status, error) {
@@ -145,11 +147,13 @@ func (c *checker) inspectPairs(env mount.Env, path string, role status.Role) ([]
 		return nil, err
 	}
 	if o.Trust != nil {
-		env.Trust = mount.NewTrust(env, *o.Trust, nil)
-		defer env.Trust.Close()
-		if err := env.Trust.Start(); err != nil {
+		trust := mount.NewTrustSource(env, *o.Trust, nil)
+		defer trust.Close()
+		env.Trust = trust.Single()
+		if err := cmp.Or(trust.Read(), env.Trust.Unusable()); err != nil {
 			return nil, fmt.Errorf("--trust: %w", err)
 		}
+		trust.Start()
 	}
 	source := mount.NewSource(env, o, nil)
 	defer source.Close()

@@ -8,8 +8,8 @@ import (
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
-	"github.com/certmount/caddy-certmount/internal/plugin/site"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
@@ -24,7 +24,7 @@ func inspectConfig(file, adapter string) ([]status.Status, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", file, err)
 	}
-	list := site.Statuses(config, false)
+	list := admin.Statuses(config, false)
 	for i, s := range list {
 		if closed := onlyForRoot(s); os.Geteuid() == 0 && closed != "" {
 			list[i].Warnings = append(list[i].Warnings, "only root can read "+fault.Printable(closed)+"; if Caddy runs as another user, let that one in")

@@ -39,6 +39,9 @@ func table(mounts []status.Status, now time.Time) string {
 		if s.Error != "" {
 			notes.WriteString("\n" + wrap(s.Error, "  "))
 		}
+		if r := s.LastRefusal; r != nil {
+			notes.WriteString("\n" + wrap(fmt.Sprintf("%s: last refused a peer %s: %s (%s)", s.Path, relative(r.Time, now), cmp.Or(r.Subject, "no subject"), r.Reason), "  "))
+		}
 		for _, warning := range s.Warnings {
 			notes.WriteString("\n" + wrap(s.Path+": warning: "+warning, "  "))
 		}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 )
@@ -23,8 +24,6 @@ const (
 	// maxPickup is how long a handshake counts as about to read its policy's config. That
 	// takes a few instructions, but a client that is asked for a second hello can put off the proof.
 	maxPickup = time.Second
-
-	noNames = "the certificate request names no CAs, so a client with several certificates may send the wrong one: "
 )
 
 // caNames puts the mounted CAs into the certificate request of one policy.
@@ -76,16 +75,10 @@ func (c *Check) nameCAs() error {
 	// Caddy is ranging over the old slice, and so does not provision the copy.
 	c.server.TLSConnPolicies = slices.Insert(slices.Clip(c.server.TLSConnPolicies), slices.Index(c.server.TLSConnPolicies, c.policy), &standIn)
 
-	c.subscribe(func(*trust.Trust) {
+	c.subscribe(func(*mount.TrustState) {
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		n.stale.Store(len(n.original.matched) > 0) // if it is idle, its next handshake updates it
-	})
-	c.warn(func() string {
-		if !fitsRequest(c.handle.Source.Current().Issuers.Names) {
-			return noNames + "their names are too long; trust fewer CAs"
-		}
-		return ""
 	})
 	return nil
 }
@@ -103,7 +96,10 @@ func fitsRequest(names [][]byte) bool {
 func (t *turn) Match(hello *tls.ClientHelloInfo) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	issuers := t.check.currentOrLast().Trust().Issuers
+	var issuers trust.Issuers
+	if j, err := t.check.current(); err == nil {
+		issuers = j.Trust().Issuers
+	}
 	t.stale.Store(!t.original.update(issuers))
 	if t == &t.copy && (t.original.names == issuers.ID || !t.update(issuers)) {
 		return false

@@ -3,9 +3,7 @@
 package mtls
 
 import (
-	"cmp"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"slices"
@@ -59,31 +57,41 @@ func (r Rules) resolve() (rules trust.Rules, err error) {
 type Check struct {
 	kind   Kind
 	config *scope.Config
-	handle *registry.Handle[*mount.Trust]
+	handle *registry.Handle[*mount.TrustSource]
 	row    status.Row
 	rules  trust.Rules
-	// options stands for all of the module's, to compare it with another.
-	options     string
-	systemRoots bool
+	// options stands for all of the module's, so that explain lists equal modules once.
+	options string
+	// module is the handler that a route has: the check's own, or a transport's reverse_proxy.
+	module caddy.Module
 	// server is nil outside Caddy's HTTP server, and policy unless this is a verifier in it.
 	server *caddyhttp.Server
 	policy *caddytls.ConnectionPolicy
+	// namesCAs is set for the verifier that puts its CAs in the certificate request.
+	namesCAs bool
 	// closeStreams is the handler's option.
 	closeStreams bool
 
-	verifier atomic.Pointer[trust.Verifier]
+	judge atomic.Pointer[judge]
 	// retired is set once its config has been replaced.
 	retired atomic.Bool
 	cancels []func()
 }
 
+// A judge is a check's rules, applied to one state of a mount.
+type judge struct {
+	*trust.Verifier
+	mount  *mount.Trust
+	system *mount.System
+}
+
 // Open follows a trust mount. With the system's CAs, that may have no bundle yet.
 func Open(ctx caddy.Context, kind Kind, o mount.TrustOptions, r Rules) (_ *Check, err error) {
-	c := &Check{kind: kind, systemRoots: o.SystemRoots}
+	c := &Check{kind: kind, module: routeModule(ctx)}
 	if c.rules, err = r.resolve(); err != nil {
 		return nil, fmt.Errorf("%s: %w", o.Path, err)
 	}
-	c.rules.Upstream, c.rules.Teach = kind == Transport, c.teach
+	c.rules.Upstream = kind == Transport
 	o.RequireCRL = r.RequireCRL
 	if o, err = resolve.Trust(o); err != nil {
 		return nil, err
@@ -96,112 +104,103 @@ func Open(ctx caddy.Context, kind Kind, o mount.TrustOptions, r Rules) (_ *Check
 	}
 	c.row, c.options = o.MountKey().Status().Row(), fmt.Sprint(o, r)
 	c.server, _ = ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	s := scope.Value[servers](c.config)
-	s.checks = append(s.checks, c)
+	scope.Value[servers](c.config).add(c)
 	for _, reason := range trust.Reasons {
 		c.refusals(reason) // from zero, so that the first refusal shows as an increase
 	}
-	c.subscribe(func(*trust.Trust) {
-		c.verifier.Store(nil) // an idle module must not keep CRLs alive that were replaced
+	c.subscribe(func(*mount.TrustState) {
+		c.judge.Store(nil) // an idle module must not keep CRLs alive that were replaced
 		sweeper.wake()
 	})
 	return c, nil
 }
 
-// trust returns that of this moment, also once the module's config has been
-// replaced. It fails if no config follows the mount any more.
-func (c *Check) trust() (*trust.Trust, error) {
+// subscribe calls f with the present state, and whenever peers may get another verdict.
+func (c *Check) subscribe(f func(*mount.TrustState)) {
+	c.cancels = append(c.cancels, c.handle.Source.Subscribe(func(old, next *mount.TrustState) {
+		if old.ForPeers != next.ForPeers || old.System != next.System {
+			f(next)
+		}
+	}))
+}
+
+var errNoTrust = errors.New("the mount has no usable CA bundle")
+
+// current returns the judge of this moment, also once the module's config has been
+// replaced. It fails if nothing follows the mount any more.
+func (c *Check) current() (*judge, error) {
 	source, err := c.handle.Current()
 	if err != nil {
 		return nil, err
 	}
-	return source.Current(), nil
-}
-
-// teach has the mount keep the CAs of a peer, so that its status tells of their lists.
-func (c *Check) teach(against *trust.Trust, lessons []*x509.Certificate) {
-	if source, err := c.handle.Current(); err == nil {
-		source.Teach(against, lessons)
+	state := source.Single().State()
+	if state.ForPeers == nil {
+		return nil, errNoTrust
 	}
+	j := c.judge.Load()
+	if j == nil || j.Trust() != state.ForPeers || j.mount != state.Mount || j.system != state.System {
+		rules := c.rules
+		if state.System != nil {
+			rules.ExtraRoots = state.System.Pool
+		}
+		j = &judge{trust.NewVerifier(state.ForPeers, rules), state.Mount, state.System}
+		c.judge.Store(j)
+	}
+	return j, nil
 }
 
-func (c *Check) subscribe(f func(*trust.Trust)) {
-	c.cancels = append(c.cancels, c.handle.Source.Subscribe(f))
+// A verdict is a judge's acceptance of a peer.
+type verdict struct {
+	judge *judge
+	// until is when to ask again, or zero for never.
+	until time.Time
 }
 
-// current fails if no config follows the mount any more.
-func (c *Check) current() (*trust.Verifier, error) {
-	t, err := c.trust()
+// admit verifies a new peer. It counts and logs a refusal.
+func (c *Check) admit(state *tls.ConnectionState) (v verdict, err error) {
+	if v.judge, err = c.current(); err == nil {
+		err = panics.Try(func() (err error) {
+			v.until, err = v.judge.Admit(state.PeerCertificates, time.Now(), v.judge.mount.NotePresented)
+			return err
+		})
+	}
 	if err != nil {
-		return nil, err
+		return v, c.refused(err, state.PeerCertificates, state.ServerName)
 	}
-	return c.verifierOf(t), nil
-}
-
-// currentOrLast is for connections that are open, which no reload ends for its own sake.
-func (c *Check) currentOrLast() *trust.Verifier {
-	t, _ := c.trust()
-	return c.verifierOf(cmp.Or(t, c.handle.Source.Current()))
-}
-
-func (c *Check) verifierOf(t *trust.Trust) *trust.Verifier {
-	v := c.verifier.Load()
-	if v == nil || v.Trust() != t {
-		v = trust.NewVerifier(t, c.currentRules())
-		c.verifier.Store(v)
-	}
-	return v
-}
-
-func (c *Check) currentRules() trust.Rules {
-	rules := c.rules
-	if c.systemRoots {
-		rules.ExtraRoots = mount.SystemRoots().Pool
-	}
-	return rules
-}
-
-// admit verifies a peer, and says until when the verdict holds.
-func (c *Check) admit(state *tls.ConnectionState) (*trust.Verifier, time.Time, error) {
-	v, err := c.current()
-	if err != nil {
-		return nil, time.Time{}, err
-	}
-	var until time.Time
-	err = panics.Try(func() (err error) {
-		until, err = v.Admit(state.PeerCertificates, time.Now())
-		return err
-	})
-	if err != nil {
-		return nil, until, c.refused(err, state.PeerCertificates, state.ServerName)
-	}
-	return v, until, nil
+	return v, nil
 }
 
 // admitConnection verifies the peer of a handshake, now and for as long as it stays.
-func (c *Check) admitConnection(state *tls.ConnectionState) (*trust.Verifier, error) {
-	v, until, err := c.admit(state)
+func (c *Check) admitConnection(state *tls.ConnectionState) (verdict, error) {
+	v, err := c.admit(state)
 	if err == nil {
-		connOf(state).hold(c, v, until, 0)
+		connOf(state).hold(c, v, 0)
 	}
 	return v, err
 }
 
-// Close does nothing for a check that is nil.
+// HasBundleInFirstPath reports whether any trusted CA came from the mount's first path.
+func (c *Check) HasBundleInFirstPath() bool {
+	j, err := c.current()
+	return err == nil && j.Trust().HasFirstPath()
+}
+
+// Close retires the check. Its mount is followed for as long as connections need it.
+// It does nothing for a check that is nil.
 func (c *Check) Close() {
 	if c == nil {
 		return
 	}
-	for _, cancel := range c.cancels {
-		cancel()
-	}
-	if !slices.ContainsFunc(scope.Value[servers](c.config.Successor()).checks, func(next *Check) bool { return next.row == c.row }) {
+	if !scope.Value[servers](c.config.Successor()).rows[c.row] {
 		Refusals.DeletePartialMatch(prometheus.Labels{"path": c.row.Path, "file": c.row.File})
 	}
+	release := c.handle.Hold()
 	c.handle.Close()
 	c.retired.Store(true)
-	sweeper.wake()
+	sweeper.retire(c.config, c.server, c, func() {
+		for _, cancel := range c.cancels {
+			cancel()
+		}
+		release()
+	})
 }
-
-// HasBundleInFirstPath reports whether any trusted CA came from the mount's first path.
-func (c *Check) HasBundleInFirstPath() bool { return c.handle.Source.HasBundleInFirstPath() }

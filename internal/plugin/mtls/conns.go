@@ -3,20 +3,13 @@ package mtls
 import (
 	"crypto/tls"
 	"crypto/x509"
-	"errors"
 	"net"
-	"net/http"
 	"runtime"
 	"slices"
-	"strings"
 	"sync"
 	"time"
-	"unicode"
 	"weak"
 
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-
-	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
@@ -47,14 +40,19 @@ type conn struct {
 	// refusal is why it must end. lapsed is set if it may only finish its requests.
 	refusal error
 	lapsed  bool
+	// expired is set if it has lapsed by a date.
+	expired bool
 }
 
 // A socket is the means to end a connection. It must not refer to its TLS state.
 type socket struct {
 	close         func()
+	isClosed      func() bool
 	local, remote net.Addr
-	// retire is set for an upstream, whose pool knows when it is idle.
-	retire func()
+	// upstream is the address of an upstream as the config has it. retire is set for an
+	// upstream too, whose pool knows when it is idle.
+	upstream string
+	retire   func()
 }
 
 // A hold ties a connection to a check that must go on accepting its peer. Once it is
@@ -68,9 +66,9 @@ type hold struct {
 	streams int
 	addedBy *Check
 
-	check             *Check
-	verifier          *trust.Verifier
-	acceptedAt, until time.Time
+	check *Check
+	verdict
+	acceptedAt time.Time
 }
 
 // connOf returns the connection that has a TLS state, or nil if its peer has no certificate.
@@ -90,20 +88,21 @@ func connOf(state *tls.ConnectionState) *conn {
 }
 
 // hold records that a verifier has just accepted the peer.
-func (c *conn) hold(check *Check, v *trust.Verifier, until time.Time, streams int) *hold {
+func (c *conn) hold(check *Check, v verdict, streams int) *hold {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if i := slices.IndexFunc(c.holds, func(h *hold) bool { return h.addedBy == check }); i >= 0 {
 		c.holds[i].streams += streams
 		return c.holds[i]
 	}
-	h := &hold{conn: c, strict: streams > 0, streams: streams, addedBy: check, check: check, verifier: v, acceptedAt: time.Now(), until: until}
+	h := &hold{conn: c, strict: streams > 0, streams: streams, addedBy: check, check: check, verdict: v, acceptedAt: time.Now()}
 	c.holds = append(c.holds, h)
 	// A sweep may have passed since the verdict.
-	if check.retired.Load() || check.verifier.Load() != v || check.handle.Source.Current() != v.Trust() {
-		until = h.acceptedAt
+	if now, _ := check.current(); now != v.judge || check.retired.Load() {
+		sweeper.wake()
+	} else {
+		sweeper.wakeAt(v.until)
 	}
-	sweeper.wakeAt(until)
 	return h
 }
 
@@ -114,7 +113,7 @@ func (h *hold) release() {
 	defer c.mu.Unlock()
 	h.streams--
 	if h.streams == 0 {
-		c.holds = slices.DeleteFunc(c.holds, func(other *hold) bool { return other == h })
+		c.holds = slices.DeleteFunc(c.holds, func(other *hold) bool { return other.addedBy == h.addedBy })
 	}
 }
 
@@ -138,6 +137,7 @@ func (c *conn) forget() {
 
 func (c *conn) end(refusal error) { c.change(func() { c.refusal = refusal }) }
 func (c *conn) lapse()            { c.change(func() { c.lapsed = true }) }
+func (c *conn) expire()           { c.change(func() { c.lapsed, c.expired = true, true }) }
 
 // change applies f, and closes the connection if it is then due.
 func (c *conn) change(f func()) {
@@ -158,55 +158,5 @@ func (c *conn) change(f func()) {
 				panics.Go(s.close)
 			}
 		})
-	}
-}
-
-// A counter counts the requests of clients, and passes on those whose connection has
-// not been ended. It is one small frame, since each HTTP/2 request starts on a new
-// stack, and growing that costs more than all else here.
-type counter struct{ next caddyhttp.Handler }
-
-func (h *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) error {
-	if r.TLS != nil && !isASCII(r.TLS.ServerName) {
-		closeAfter(w, r)
-		return caddyhttp.Error(http.StatusMisdirectedRequest, errNonASCIIName)
-	}
-	c := connOf(r.TLS)
-	if c != nil {
-		defer c.finishRequest()
-		if err := c.beginRequest(w, r); err != nil {
-			return err
-		}
-	}
-	return h.next.ServeHTTP(w, r)
-}
-
-// errNonASCIIName is for a name that strict_sni_host could take for another host's,
-// while the handshake did not get that host's connection policy.
-var errNonASCIIName = errors.New("the TLS server name is not ASCII")
-
-func isASCII(name string) bool {
-	return !strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
-}
-
-func (c *conn) beginRequest(w http.ResponseWriter, r *http.Request) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.requests++
-	if c.refusal != nil || c.lapsed {
-		closeAfter(w, r)
-	}
-	if c.refusal != nil {
-		return caddyhttp.Error(http.StatusForbidden, c.refusal)
-	}
-	return nil
-}
-
-func (c *conn) finishRequest() { c.change(func() { c.requests-- }) }
-
-// closeAfter has HTTP/1 close the connection after a response, and HTTP/2 take no more requests.
-func closeAfter(w http.ResponseWriter, r *http.Request) {
-	if r.ProtoMajor < 3 && r.Header.Get("Upgrade") == "" {
-		w.Header().Set("Connection", "close")
 	}
 }

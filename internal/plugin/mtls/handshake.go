@@ -1,7 +1,6 @@
 package mtls
 
 import (
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
@@ -19,7 +18,7 @@ import (
 func (c *Check) JoinPolicy() error {
 	c.policy = policyInProvisioning(c.server)
 	if c.policy == nil {
-		c.warn(func() string { return noNames + "that works only in Caddy's HTTP server" })
+		c.logWarnings()
 		return nil
 	}
 	config, s := c.policy.TLSConfig, scope.Value[servers](c.config)
@@ -37,17 +36,13 @@ func (c *Check) JoinPolicy() error {
 	if err := s.followRequests(c.server); err != nil {
 		return err
 	}
-	if len(s.checks) > 1 && s.checks[len(s.checks)-2].policy == c.policy {
+	s.byPolicy[c.policy] = append(s.byPolicy[c.policy], c)
+	if len(s.byPolicy[c.policy]) > 1 {
 		return nil // of two verifiers, the first names its CAs
 	}
+	c.namesCAs = true
+	c.logWarnings()
 	return c.nameCAs()
-}
-
-// warn adds to the mount's warnings while the config runs.
-func (c *Check) warn(warning func() string) {
-	c.config.AfterCommit(func(running context.Context) {
-		context.AfterFunc(running, panics.Logged(c.handle.Source.AddWarning(warning)))
-	})
 }
 
 // policyInProvisioning returns the policy whose verifiers are being loaded, or
@@ -72,7 +67,7 @@ func (c *Check) hook(config *tls.Config, hasOthers bool) {
 		if len(state.PeerCertificates) > 0 { // the mode says whether a client needs any
 			v, err := c.admitConnection(&state)
 			if err == nil && hasOthers {
-				state.VerifiedChains, err = v.Verify(state.PeerCertificates, time.Now())
+				state.VerifiedChains, err = v.judge.Verify(state.PeerCertificates, time.Now())
 			}
 			if err != nil {
 				return err
@@ -96,7 +91,7 @@ func (c *Check) VerifyClient(chain [][]byte) error {
 	}
 	certs, err := x509.ParseCertificates(slices.Concat(chain...))
 	if err == nil {
-		_, _, err = c.admit(&tls.ConnectionState{PeerCertificates: certs})
+		_, err = c.admit(&tls.ConnectionState{PeerCertificates: certs})
 	}
 	return err
 }

@@ -3,18 +3,15 @@ package mtls
 import (
 	"cmp"
 	"crypto/x509"
-	"slices"
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
-	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
@@ -49,7 +46,16 @@ var logged atomic.Int64
 // refused counts and logs a verifier's error, and returns it.
 func (c *Check) refused(err error, chain []*x509.Certificate, serverName string) error {
 	reason := trust.ReasonOf(err)
-	c.refusals(reason).Inc()
+	if !c.retired.Load() || activeServers().rows[c.row] { // the series of a removed mount must not come back
+		c.refusals(reason).Inc()
+	}
+	if j, err := c.current(); err == nil {
+		refusal := status.Refusal{Time: time.Now().UTC(), Reason: string(reason)}
+		if len(chain) > 0 {
+			refusal.Subject = fault.Brief(cmp.Or(chain[0].Subject.String(), policy.Abridge(certfile.Names(chain[0]))))
+		}
+		j.mount.NoteRefusal(refusal)
+	}
 	count := logged.Add(1)
 	if count == 1 {
 		panics.AfterFunc(time.Second, func() {
@@ -69,51 +75,4 @@ func (c *Check) refused(err error, chain []*x509.Certificate, serverName string)
 	}
 	scope.ActiveLogger().Warn("refused a peer", append(fields, zap.String("server_name", fault.Brief(serverName)), zap.String("error", fault.BriefError(err)))...)
 	return err
-}
-
-// Explain returns the verdict of each running module on a chain. It counts, logs and
-// teaches nothing.
-func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
-	type alike struct {
-		kind    Kind
-		options string
-	}
-	at := make(map[alike]int)
-	for _, c := range scope.Value[servers](scope.CommitActiveConfig()).checks {
-		i, known := at[alike{c.kind, c.options}]
-		if !known {
-			t, rules := c.currentOrLast().Trust(), c.currentRules()
-			v := status.PeerVerdict{Module: string(c.kind), Path: c.row.Path, Where: []string{}, Accepted: true}
-			if _, err := trust.NewVerifier(t, rules).Verify(chain, time.Now()); err != nil {
-				v.Accepted, v.Reason, v.Error = false, string(trust.ReasonOf(err)), fault.BriefError(err)
-			}
-			if v.Reason == string(trust.Untrusted) && len(t.CAs) > 0 {
-				v.Error += "; the mount trusts " + policy.Abridge(t.Beyond(nil))
-			}
-			i, at[alike{c.kind, c.options}], verdicts = len(verdicts), len(verdicts), append(verdicts, v)
-		}
-		verdicts[i].Where = append(verdicts[i].Where, status.Printable(c.where())...)
-	}
-	for i := range verdicts {
-		slices.Sort(verdicts[i].Where)
-		verdicts[i].Where = slices.Compact(verdicts[i].Where)
-	}
-	slices.SortStableFunc(verdicts, func(a, b status.PeerVerdict) int {
-		return cmp.Or(cmp.Compare(b.Module, a.Module), cmp.Compare(a.Path, b.Path))
-	})
-	return verdicts
-}
-
-func (c *Check) where() []string {
-	if c.server == nil {
-		return nil
-	}
-	if c.policy != nil {
-		for _, m := range private.OwnMatchers(c.policy) {
-			if names, ok := m.(*caddytls.MatchServerName); ok {
-				return *names
-			}
-		}
-	}
-	return c.server.Listen
 }

@@ -27,9 +27,15 @@ func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	if state == nil || !state.HandshakeComplete {
 		state = new(tls.ConnectionState)
 	}
-	v, until, err := c.admit(state)
-	if err == nil && c.closeStreams {
-		defer connOf(state).hold(c, v, until, 1).release()
+	var err error
+	for _, check := range c.inCharge() {
+		var v verdict
+		if v, err = check.admit(state); err != nil {
+			break
+		}
+		if c.closeStreams {
+			defer connOf(state).hold(check, v, 1).release()
+		}
 	}
 	if err == nil && r.ProtoMajor == 3 { // counted, so that a later refusal lets it finish
 		return (&counter{next}).ServeHTTP(w, r)
@@ -45,4 +51,15 @@ func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 		}
 	}
 	return caddyhttp.Error(http.StatusForbidden, err)
+}
+
+// inCharge returns the handler itself, unless its config has been replaced by one with
+// handlers on the same route. An HTTP/2 connection can outlive its config.
+func (c *Check) inCharge() []*Check {
+	if c.retired.Load() {
+		if next := activeServers().handlersFor(c); len(next) > 0 {
+			return next
+		}
+	}
+	return []*Check{c}
 }

@@ -9,10 +9,12 @@ import (
 	"sync/atomic"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 	"github.com/quic-go/quic-go"
 	"github.com/quic-go/quic-go/http3"
 
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
@@ -26,30 +28,57 @@ type client struct {
 	conn            atomic.Pointer[conn]
 }
 
-// servers are those of one config whose connections are followed.
+// servers are the HTTP servers and the checks of one config.
 type servers struct {
-	// followed has them all, with whether their requests are counted.
-	followed map[*caddyhttp.Server]bool
-	// proxying has those whose requests tell their connection.
-	proxying map[*caddyhttp.Server]bool
+	followed map[*caddyhttp.Server]*followedServer
 	checks   []*Check
+	rows     map[status.Row]bool
+	// byPolicy has the verifiers of each connection policy.
+	byPolicy map[*caddytls.ConnectionPolicy][]*Check
+
+	indexRoutes sync.Once
+	routeIndex  routeIndex
+}
+
+// A followedServer tells us of its connections.
+type followedServer struct {
+	// open counts them. While there are any, the server's modules may still be called.
+	open atomic.Int64
+	// hasSockets is set once it tells its clients' sockets, and countsRequests once it tells their requests.
+	hasSockets, countsRequests bool
+}
+
+func (s *servers) add(c *Check) {
+	if s.rows == nil {
+		s.rows, s.byPolicy = make(map[status.Row]bool), make(map[*caddytls.ConnectionPolicy][]*Check)
+	}
+	s.checks, s.rows[c.row] = append(s.checks, c), true
 }
 
 type connKey struct{}
 
-// allowHangUp lets hangUp work in the server that is being provisioned, if there is one.
-func (s *servers) allowHangUp(ctx context.Context) {
-	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if !ok || s.proxying[server] {
-		return
+// follow counts the TCP connections of a server that is being provisioned, and lets hangUp work in it.
+func (s *servers) follow(server *caddyhttp.Server) *followedServer {
+	if f := s.followed[server]; f != nil {
+		return f
 	}
-	if s.proxying == nil {
-		s.proxying = make(map[*caddyhttp.Server]bool)
+	if s.followed == nil {
+		s.followed = make(map[*caddyhttp.Server]*followedServer)
 	}
-	s.proxying[server] = true
+	f := new(followedServer)
+	s.followed[server] = f
+	server.RegisterConnState(func(_ net.Conn, state http.ConnState) {
+		switch state {
+		case http.StateNew:
+			f.open.Add(1)
+		case http.StateClosed, http.StateHijacked:
+			f.open.Add(-1)
+		}
+	})
 	server.RegisterConnContext(func(ctx context.Context, conn net.Conn) context.Context {
 		return context.WithValue(ctx, connKey{}, conn)
 	})
+	return f
 }
 
 // hangUp closes a client's TCP connection, for a transport, which cannot write a response header.
@@ -59,25 +88,28 @@ func hangUp(r *http.Request) {
 	}
 }
 
-// followConnections has a server that is being provisioned tell us its sockets.
+// followConnections is follow, and also has the server tell us its clients' sockets.
 func (s *servers) followConnections(server *caddyhttp.Server) error {
-	if _, known := s.followed[server]; known || len(server.TLSConnPolicies) == 0 {
+	f := s.follow(server)
+	if f.hasSockets || len(server.TLSConnPolicies) == 0 {
 		return nil
 	}
-	if s.followed == nil {
-		s.followed = make(map[*caddyhttp.Server]bool)
-	}
-	s.followed[server] = false
+	f.hasSockets = true
 	server.RegisterConnState(noteState)
-	return private.OnQUICConnection(server, func(q *quic.Conn) { panics.Go(func() { attachQUIC(q, nil) }) })
+	return private.OnQUICConnection(server, func(q *quic.Conn) {
+		f.open.Add(1)
+		context.AfterFunc(q.Context(), func() { f.open.Add(-1) })
+		panics.Go(func() { attachQUIC(q, "", nil) })
+	})
 }
 
 // followRequests also counts its requests. Its routes must be compiled.
 func (s *servers) followRequests(server *caddyhttp.Server) error {
-	if err := s.followConnections(server); err != nil || s.followed[server] {
+	f := s.follow(server)
+	if err := s.followConnections(server); err != nil || f.countsRequests {
 		return err
 	}
-	s.followed[server] = true
+	f.countsRequests = true
 	return private.WrapRoutes(server, func(next caddyhttp.Handler) caddyhttp.Handler { return &counter{next} })
 }
 
@@ -109,7 +141,7 @@ func (c *client) attach() {
 	state := c.tls.ConnectionState()
 	if state.HandshakeComplete || len(state.PeerCertificates) > 0 {
 		c.conn.Store(connOf(&state))
-		c.conn.Load().attach(func() *socket { return socketOf(c.tls, nil) })
+		c.conn.Load().attach(func() *socket { return socketOf(c.tls, "", nil) })
 		c.attached.Store(true)
 	}
 }
@@ -126,13 +158,17 @@ func attachNewClients() {
 	}
 }
 
-func socketOf(tlsConn *tls.Conn, retire func()) *socket {
+func socketOf(tlsConn *tls.Conn, upstream string, retire func()) *socket {
 	raw := tlsConn.NetConn()
-	return &socket{func() { _ = raw.Close() }, raw.LocalAddr(), raw.RemoteAddr(), retire} // the peer may have closed it
+	return &socket{
+		close:    func() { _ = raw.Close() }, // the peer may have closed it
+		isClosed: func() bool { return private.IsClosed(raw) },
+		local:    raw.LocalAddr(), remote: raw.RemoteAddr(), upstream: upstream, retire: retire,
+	}
 }
 
 // attachQUIC returns when the handshake is over.
-func attachQUIC(q *quic.Conn, retire func()) {
+func attachQUIC(q *quic.Conn, upstream string, retire func()) {
 	select {
 	case <-q.HandshakeComplete():
 	case <-q.Context().Done():
@@ -141,6 +177,10 @@ func attachQUIC(q *quic.Conn, retire func()) {
 	c := connOf(new(q.ConnectionState().TLS))
 	c.attach(func() *socket {
 		context.AfterFunc(q.Context(), c.forget) // this socket does keep its TLS state alive
-		return &socket{func() { _ = q.CloseWithError(quic.ApplicationErrorCode(http3.ErrCodeNoError), "") }, q.LocalAddr(), q.RemoteAddr(), retire}
+		return &socket{
+			close:    func() { _ = q.CloseWithError(quic.ApplicationErrorCode(http3.ErrCodeNoError), "") },
+			isClosed: func() bool { return q.Context().Err() != nil },
+			local:    q.LocalAddr(), remote: q.RemoteAddr(), upstream: upstream, retire: retire,
+		}
 	})
 }

@@ -20,6 +20,9 @@ type sweeps struct {
 	timer *time.Timer
 	due   time.Time // zero while no sweep is
 
+	// retirees are the modules of replaced configs whose mounts are still followed.
+	retirees []retiree
+
 	running sync.Mutex
 }
 
@@ -54,30 +57,43 @@ func (s *sweeps) run() {
 
 	// Verifying thousands of peers takes seconds, so the doubtful ones go first.
 	var others []*hold
+	inUse := make(map[*Check]bool)
 	attachNewClients()
 	successors := newSuccessors()
 	for _, value := range conns.Range {
-		for _, h := range value.(*conn).openHolds(successors) {
-			switch v := h.check.currentOrLast(); {
-			case !h.until.IsZero() && !time.Now().Before(h.until), v != h.verifier && v.MayRefuse(h.conn.chain):
-				s.wakeAt(h.verify())
-			case v != h.verifier:
-				others = append(others, h)
-			default:
-				s.wakeAt(h.until)
+		c := value.(*conn)
+		c.endOnPanic(func() {
+			for _, h := range c.openHolds(successors) {
+				inUse[h.check] = true
+				switch j, err := h.check.current(); {
+				case err != nil, h.isDue(), j != h.judge && j.MayRefuse(c.chain):
+					s.wakeAt(h.verify())
+				case j != h.judge:
+					others = append(others, h)
+				default:
+					s.wakeAt(h.until)
+				}
 			}
-		}
+		})
 	}
+	s.releaseRetirees(inUse)
 	for _, h := range others {
-		s.wakeAt(h.verify())
+		h.conn.endOnPanic(func() { s.wakeAt(h.verify()) })
 		if s.isDue() { // the rest stay behind any that have turned doubtful
 			return
 		}
 	}
 }
 
-// openHolds returns those of a connection that has not been ended, each with a
-// check of the active config if it has one.
+// endOnPanic refuses a peer whose check panics.
+func (c *conn) endOnPanic(check func()) {
+	if err := panics.Catch(check); err != nil {
+		c.end(err)
+	}
+}
+
+// openHolds returns those of a connection that has not been ended. It first moves each hold of
+// a retired check to the checks that take its place, if any do.
 func (c *conn) openHolds(successors *successors) []*hold {
 	c.mu.Lock()
 	holds, socket, ended := slices.Clone(c.holds), c.socket, c.refusal != nil
@@ -90,17 +106,18 @@ func (c *conn) openHolds(successors *successors) []*hold {
 		if !h.check.retired.Load() {
 			continue
 		}
+		if socket != nil && socket.isClosed() { // nothing tells us when an upstream's or a hijacked one closes
+			c.forget()
+			return nil
+		}
 		next := successors.of(h.check, c, socket)
 		if len(next) == 0 {
-			if _, err := h.check.trust(); err != nil && h.check.policy != nil {
-				c.lapse() // no revocation can reach it any more
-			}
 			continue
 		}
 		h.check = next[0]
-		for _, check := range next[1:] { // a policy with several verifiers
+		for _, check := range next[1:] {
 			if !slices.ContainsFunc(slices.Concat(holds, added), func(other *hold) bool { return other.check == check }) {
-				added = append(added, &hold{conn: c, check: check, acceptedAt: h.acceptedAt})
+				added = append(added, &hold{conn: c, strict: h.strict, addedBy: h.addedBy, check: check, acceptedAt: h.acceptedAt})
 			}
 		}
 	}
@@ -110,23 +127,23 @@ func (c *conn) openHolds(successors *successors) []*hold {
 	return append(holds, added...)
 }
 
+func (h *hold) isDue() bool { return !h.until.IsZero() && !time.Now().Before(h.until) }
+
 // verify ends or lapses the connection if its peer is refused. It returns when to ask again.
 func (h *hold) verify() time.Time {
 	c, now := h.conn, time.Now()
-	h.verifier = h.check.currentOrLast()
-	refusal := panics.Try(func() (err error) {
-		h.until, err = h.verifier.AcceptedUntil(c.chain, now)
-		switch {
-		case err == nil:
-			h.acceptedAt = now
-		case !h.strict && h.verifier.IsOnlyLate(c.chain, h.acceptedAt, now):
-			c.lapse()
-			return nil
-		}
-		return err
-	})
-	if refusal != nil {
-		c.end(h.check.refused(refusal, c.chain, c.serverName))
+	j, err := h.check.current()
+	h.verdict = verdict{judge: j}
+	if err == nil {
+		h.until, err = j.AcceptedUntil(c.chain, now)
+	}
+	switch {
+	case err == nil:
+		h.acceptedAt = now
+	case j != nil && !h.strict && j.IsOnlyLate(c.chain, h.acceptedAt, now):
+		c.expire()
+	default:
+		c.end(h.check.refused(err, c.chain, c.serverName))
 	}
 	return h.until
 }

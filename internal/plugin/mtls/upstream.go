@@ -11,13 +11,13 @@ import (
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"github.com/quic-go/quic-go"
 	"github.com/quic-go/quic-go/http3"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
-	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
@@ -32,21 +32,30 @@ type Upstream struct {
 	check       *Check
 	identity    *registry.Handle[*mount.Source]
 	unsubscribe func()
+	config      *scope.Config
+	server      *caddyhttp.Server // nil outside Caddy's HTTP server
 	replaced    <-chan struct{}
 }
 
 // NewUpstream takes a transport that is provisioned.
-func NewUpstream(ctx caddy.Context, template *reverseproxy.HTTPTransport) *Upstream {
-	u := &Upstream{template: template, replaced: ctx.Done(), unsubscribe: func() {}}
+func NewUpstream(ctx caddy.Context, template *reverseproxy.HTTPTransport) (*Upstream, error) {
+	config, err := scope.Of(ctx)
+	if err != nil {
+		return nil, err
+	}
+	u := &Upstream{template: template, config: config, replaced: ctx.Done(), unsubscribe: func() {}}
 	u.pools = NewSwitch(func(credentials Credentials) (Pool, error) { return u.newPool(ctx, credentials) })
-	return u
+	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
+		u.server = server
+		scope.Value[servers](config).follow(server)
+	}
+	return u, nil
 }
 
 // FollowTrust has upstreams verified against a mount.
 func (u *Upstream) FollowTrust(ctx caddy.Context, o mount.TrustOptions, r Rules) (err error) {
 	if u.check, err = Open(ctx, Transport, o, r); err == nil {
-		u.check.subscribe(u.pools.SetTrust)
-		scope.Value[servers](u.check.config).allowHangUp(ctx)
+		u.check.subscribe(func(state *mount.TrustState) { u.pools.SetTrust(state.ForPeers) })
 	}
 	return err
 }
@@ -60,12 +69,7 @@ func (u *Upstream) FollowIdentity(ctx caddy.Context, o mount.PairOptions) error 
 	if o.Glob {
 		return fmt.Errorf("%s: an identity cannot be a glob", o.Path)
 	}
-	config, err := scope.Of(ctx)
-	if err != nil {
-		return err
-	}
-	scope.Value[servers](config).allowHangUp(ctx)
-	if u.identity, err = config.OpenSource(ctx, o, config.Keeper, config.Reporter(ctx)); err == nil {
+	if u.identity, err = u.config.OpenSource(ctx, o, u.config.Keeper, u.config.Reporter(ctx)); err == nil {
 		u.unsubscribe = u.identity.Source.Subscribe(func(_, next *mount.State) { u.pools.SetIdentity(next.Main().Pair) })
 	}
 	return err
@@ -77,6 +81,13 @@ func (u *Upstream) Prepare() error { return u.pools.Prepare() }
 // newPool provisions a copy of the template. Modules cannot be loaded once the
 // config runs, so the copy is handed what the template made of them.
 func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, error) {
+	var j *judge
+	if u.check != nil {
+		var err error
+		if j, err = u.check.current(); err != nil {
+			return nil, err
+		}
+	}
 	t := u.template
 	template := cmp.Or(t.Transport.TLSClientConfig, new(tls.Config))
 	clone := *t
@@ -107,8 +118,8 @@ func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, er
 		if pair := credentials.Identity; pair != nil {
 			c.Certificates = []tls.Certificate{pair.TLS}
 		}
-		if credentials.Trust != nil {
-			u.verifyWith(c, credentials.Trust)
+		if u.check != nil {
+			u.verifyWith(c, j)
 		}
 	}
 	if h3 != nil && u.check != nil {
@@ -118,18 +129,30 @@ func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, er
 }
 
 // verifyWith leaves the host name to crypto/tls, unless peers stands in for it.
-func (u *Upstream) verifyWith(c *tls.Config, t *trust.Trust) {
-	c.RootCAs, c.InsecureSkipVerify = u.check.verifierOf(t).Roots(), len(u.check.rules.Peers) > 0
+func (u *Upstream) verifyWith(c *tls.Config, j *judge) {
+	c.RootCAs, c.InsecureSkipVerify = j.Roots(), len(u.check.rules.Peers) > 0
 	c.VerifyConnection = func(state tls.ConnectionState) error {
 		_, err := u.check.admitConnection(&state)
 		return err
 	}
 }
 
-func (u *Upstream) gotConn(info httptrace.GotConnInfo) {
-	if tlsConn, ok := info.Conn.(*tls.Conn); ok {
-		connOf(new(tlsConn.ConnectionState())).attach(func() *socket { return socketOf(tlsConn, u.retire()) })
+// followConn returns a request that tells the sweep which socket it gets.
+func (u *Upstream) followConn(req *http.Request) *http.Request {
+	gotConn := func(info httptrace.GotConnInfo) {
+		if tlsConn, ok := info.Conn.(*tls.Conn); ok {
+			connOf(new(tlsConn.ConnectionState())).attach(func() *socket { return socketOf(tlsConn, addressOf(req.Context(), req.URL.Host), u.retire()) })
+		}
 	}
+	return req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{GotConn: gotConn}))
+}
+
+// addressOf returns the address of a request's upstream as the config has it, or else the one that is dialed.
+func addressOf(ctx context.Context, dialed string) string {
+	if info, ok := reverseproxy.GetDialInfo(ctx); ok && info.Upstream != nil {
+		return info.Upstream.Dial
+	}
+	return dialed
 }
 
 func (u *Upstream) followQUIC(h3 *http3.Transport) {
@@ -140,7 +163,8 @@ func (u *Upstream) followQUIC(h3 *http3.Transport) {
 	h3.Dial = func(ctx context.Context, address string, tlsConfig *tls.Config, config *quic.Config) (*quic.Conn, error) {
 		q, err := dial(ctx, address, tlsConfig, config)
 		if err == nil {
-			panics.Go(func() { attachQUIC(q, u.retire()) })
+			upstream := addressOf(ctx, address)
+			panics.Go(func() { attachQUIC(q, upstream, u.retire()) })
 		}
 		return q, err
 	}
@@ -177,7 +201,7 @@ func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 	default:
 	}
 	if u.check != nil {
-		req = req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{GotConn: u.gotConn}))
+		req = u.followConn(req)
 	}
 	resp, err := u.pools.RoundTrip(req)
 	if refusal, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && u.check != nil {
@@ -190,11 +214,11 @@ func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 // it the transport's subscriptions.
 func (u *Upstream) refreshCredentials() error {
 	if u.check != nil {
-		trust, err := u.check.trust()
+		j, err := u.check.current()
 		if err != nil {
 			return err
 		}
-		u.pools.SetTrust(trust)
+		u.pools.SetTrust(j.Trust())
 	}
 	if u.identity != nil {
 		source, err := u.identity.Current()
@@ -210,6 +234,10 @@ func (u *Upstream) refreshCredentials() error {
 func (u *Upstream) Close() {
 	u.unsubscribe()
 	u.check.Close()
-	u.identity.Close()
+	if u.identity != nil {
+		release := u.identity.Hold()
+		u.identity.Close()
+		sweeper.retire(u.config, u.server, nil, release)
+	}
 	u.pools.Close()
 }

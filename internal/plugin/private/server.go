@@ -7,6 +7,7 @@ import (
 	"net"
 	"reflect"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -50,12 +51,27 @@ func OnQUICConnection(server *caddyhttp.Server, f func(*quic.Conn)) error {
 	return err
 }
 
-// TLSConn looks through the wrappers of Caddy and its modules, which embed a net.Conn.
-// It returns nil if it finds no TLS.
+// TLSConn returns the TLS connection that a server's connection is or wraps, or nil.
 func TLSConn(conn net.Conn) *tls.Conn {
+	tlsConn, _ := unwrap[*tls.Conn](conn)
+	return tlsConn
+}
+
+// IsClosed reports whether this process has closed a connection, as far as that can be told.
+func IsClosed(conn net.Conn) bool {
+	socket, ok := unwrap[syscall.Conn](conn)
+	if !ok {
+		return false
+	}
+	raw, err := socket.SyscallConn()
+	return err != nil || raw.Control(func(uintptr) {}) != nil
+}
+
+// unwrap looks for a C through the wrappers of Caddy and its modules, which embed a net.Conn.
+func unwrap[C any](conn net.Conn) (found C, ok bool) {
 	for value := reflect.ValueOf(conn); value.IsValid() && value.CanInterface(); {
-		if tlsConn, ok := value.Interface().(*tls.Conn); ok {
-			return tlsConn
+		if found, ok = value.Interface().(C); ok {
+			return found, true
 		}
 		switch value.Kind() {
 		case reflect.Pointer, reflect.Interface:
@@ -63,10 +79,10 @@ func TLSConn(conn net.Conn) *tls.Conn {
 		case reflect.Struct:
 			value = value.FieldByName("Conn")
 		default:
-			return nil
+			return found, false
 		}
 	}
-	return nil
+	return found, false
 }
 
 // Matchers returns where a provisioned policy keeps its matchers.

@@ -1,0 +1,76 @@
+package layout
+
+import (
+	"cmp"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
+	"github.com/certmount/caddy-certmount/internal/pki/certfile"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+// isPattern is false if there is a file of that very name.
+func isPattern(s *snapshot.Snapshot, name string) bool {
+	return strings.ContainsAny(filepath.Base(name), "*?[") && name != s.Path() && !s.Exists(name)
+}
+
+func readOne(s *snapshot.Snapshot, name string, limit int64) Selection {
+	s.Read(name, limit)
+	return Selection{Names: []string{name}}
+}
+
+// readMatches reads the files that match any of the patterns, which are in one directory.
+func readMatches(s *snapshot.Snapshot, limit int64, dangling bool, patterns ...string) Selection {
+	dir, sel := filepath.Dir(patterns[0]), Selection{Glob: patterns[0]}
+	entries, complete, f := s.ListDir(dir, maxTrustEntries)
+	switch {
+	case f != nil:
+		sel.Fault = &fault.Fault{Reason: f.Reason, File: sel.Glob, Cause: "its directory " + f.Cause, Remedy: f.Remedy}
+	case !complete:
+		sel.Fault = fault.New(fault.TooLarge, sel.Glob, "its directory has more than %d entries", maxTrustEntries).Fix("join the files into fewer")
+	}
+	// Kubelet adds and removes links only after its swap. Not waiting for a link
+	// keeps a new CA from being trusted ahead of its list.
+	generation := filepath.Join(dir, "..data")
+	if s.Exists(generation) {
+		inside, _, _ := s.ListDir(generation, maxTrustEntries)
+		entries, dangling = slices.Compact(slices.Sorted(slices.Values(append(entries, inside...)))), false
+	}
+	for _, entry := range entries {
+		if !slices.ContainsFunc(patterns, func(pattern string) bool { return matches(filepath.Base(pattern), entry) }) {
+			continue
+		}
+		name := filepath.Join(dir, entry)
+		if unlinked := filepath.Join(generation, entry); !s.Exists(name) && s.Exists(unlinked) {
+			name = unlinked
+		}
+		if kind, _, _ := s.Stat(name); (dangling || s.Exists(name)) && !kind.IsDir() {
+			s.Read(name, limit)
+			sel.Names = append(sel.Names, name)
+		}
+	}
+	return sel
+}
+
+func matches(pattern, name string) bool {
+	matched, _ := filepath.Match(pattern, name) // a bad pattern matches nothing, which is reported
+	return matched
+}
+
+// Files is called once the snapshot has settled.
+func (sel Selection) Files(s *snapshot.Snapshot) []certfile.File {
+	files := make([]certfile.File, len(sel.Names))
+	for i, name := range sel.Names {
+		files[i] = s.File(name)
+		files[i].Name = strings.Replace(name, filepath.FromSlash("..data/"), "", 1) // as it will be called
+	}
+	return files
+}
+
+// Nothing returns what stands for a selection with no file of the wanted kind.
+func (sel Selection) Nothing() certfile.File {
+	f := fault.New(fault.Missing, sel.Glob, "matches no file of its kind").Fix("wait for the issuer, or check the pattern")
+	return certfile.File{Name: sel.Glob, Fault: cmp.Or(sel.Fault, f)}
+}

@@ -1,0 +1,112 @@
+package registry
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+	"github.com/certmount/caddy-certmount/internal/mount/store"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// OpenSource fails if a single mount has nothing to serve and has never had, or if a glob has
+// too many matches. It passes the source's changes to report, which must not call a mount.
+func (s *Scope) OpenSource(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Source], error) {
+	var trust *Handle[*mount.TrustSource]
+	if o.Trust != nil {
+		var err error
+		if trust, err = s.openTrustOption(ctx, &o, keeper, report); err != nil {
+			return nil, fmt.Errorf("%s: trust: %w", o.Path, err)
+		}
+	}
+	h, err := open(s, o, report, func(env mount.Env, old *mount.Source) (*mount.Source, error) {
+		if trust != nil {
+			env.Trust = trust.Source.Single()
+		}
+		source := mount.NewSource(env, o, old)
+		return source, s.start(ctx, source, keeper, old == nil)
+	})
+	if err != nil {
+		trust.Close()
+		return nil, err
+	}
+	h.trust = trust // so that the trust mount runs for as long as the pairs do
+	if o := h.Source.Options(); o.Glob {
+		keeper.Glob(o).Follow(h.Source)
+	} else {
+		keeper.Pair(o).Follow(h.Source.Single())
+	}
+	return h, nil
+}
+
+// start reads a source, gives it what it needs from storage, and lets it serve.
+func (s *Scope) start(ctx context.Context, source *mount.Source, keeper *store.Keeper, isNew bool) error {
+	if err := source.Read(); err != nil {
+		return err
+	}
+	var holders map[string]string
+	if o := source.Options(); !o.Glob {
+		if err := keeper.Pair(o).Prepare(ctx, source.Single()); err != nil && !s.Lenient {
+			return err
+		}
+	} else if isNew {
+		holders = keeper.Glob(o).Holders(ctx)
+	}
+	source.Start(holders)
+	return nil
+}
+
+// openTrustOption opens the trust mount that pairs are verified against. For a mount that
+// fails alone it takes one with no CAs too, and says so in the options.
+func (s *Scope) openTrustOption(ctx context.Context, o *mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.TrustSource], error) {
+	trust, err := s.OpenTrust(ctx, *o.Trust, keeper, report)
+	if err == nil || o.Glob || !keeper.Pair(o).FailsAlone(ctx) {
+		return trust, err
+	}
+	// Other options, so that this mount is shared with no module that needs CAs.
+	degraded := *o.Trust
+	degraded.Degraded, o.Trust = true, &degraded
+	return s.OpenTrust(ctx, degraded, keeper, report)
+}
+
+// OpenTrust fails if the mount has no usable bundle.
+func (s *Scope) OpenTrust(ctx context.Context, o mount.TrustOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.TrustSource], error) {
+	o.Degraded = o.Degraded || s.Lenient
+	h, err := open(s, o, report, func(env mount.Env, old *mount.TrustSource) (*mount.TrustSource, error) {
+		source := mount.NewTrustSource(env, o, old)
+		return source, s.startTrust(ctx, source, keeper)
+	})
+	s.registry.mu.Lock()
+	defer s.registry.mu.Unlock()
+	if err == nil && !s.trusts[h.Source] {
+		s.trusts[h.Source] = true
+		keeper.Trust(h.Source.Single()).Follow()
+	}
+	return h, err
+}
+
+func (s *Scope) startTrust(ctx context.Context, source *mount.TrustSource, keeper *store.Keeper) error {
+	if err := source.Read(); err != nil {
+		return err
+	}
+	m := source.Single()
+	keeper.Trust(m).Prepare(ctx)
+	m.Adopt(s.activeTrusts())
+	if err := m.Unusable(); err != nil && !source.Options().Degraded {
+		return err
+	}
+	source.Start()
+	return nil
+}
+
+// activeTrusts returns the states of the active config's trust mounts.
+func (r *Registry) activeTrusts() (states []*mount.TrustState) {
+	for _, source := range r.Sources() {
+		if trust, ok := source.(*mount.TrustSource); ok {
+			for _, m := range trust.Mounts() {
+				states = append(states, m.State())
+			}
+		}
+	}
+	return states
+}

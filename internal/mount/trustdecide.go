@@ -1,0 +1,144 @@
+package mount
+
+import (
+	"crypto/sha256"
+	"slices"
+	"time"
+
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// patience is how long a change of the bundles waits for the lists to be read
+// again, or the other way round, beyond the time to settle.
+const patience = 300 * time.Millisecond
+
+// awaitOther has the lists read again after a change of the bundles, or the
+// other way round. So one update of both is one rotation, and a new CA is not
+// trusted ahead of its list. Like the unexported methods below, it needs the lock.
+func (m *Trust) awaitOther(changed part) {
+	m.changes++
+	if m.pendingUntil.IsZero() {
+		m.pendingUntil = time.Now().Add(m.source.options.Settle + patience)
+	}
+	m.files[changed.other()].reader.task.Wake()
+}
+
+// decideTogether decides unless a change is still waiting for the other part.
+// Parsing always ends, so only reading is given a limit.
+func (m *Trust) decideTogether() {
+	for p := range parts {
+		f := &m.files[p]
+		if m.pendingUntil.IsZero() || f.seen == m.changes || f.hanging {
+			continue
+		}
+		if f.parsing {
+			return
+		}
+		if time.Now().Before(m.pendingUntil) {
+			m.files[p.other()].reader.task.WakeAt(m.pendingUntil)
+			return
+		}
+	}
+	m.decide()
+}
+
+// onDisk joins what the parts last parsed into.
+func (m *Trust) onDisk() trust.Candidate {
+	c := m.files[bundles].candidate
+	c.Lists = m.files[lists].candidate.Lists
+	return c
+}
+
+// candidate is onDisk, in which a part that hangs counts as a file with that fault.
+func (m *Trust) candidate() trust.Candidate {
+	c := m.onDisk()
+	if m.files[bundles].hanging {
+		c.Bundles = make([]trust.BundleFile, 1+len(m.plan.MorePaths))
+		for i := range c.Bundles {
+			c.Bundles[i] = trust.BundleFile{Path: i, Fault: errHanging}
+		}
+	}
+	if m.files[lists].hanging {
+		c.Lists = append([]trust.ListFile{{Fault: errHanging.In(m.plan.CRL), Required: true}}, c.Lists...)
+	}
+	return c
+}
+
+func (m *Trust) decision(c trust.Candidate, served *trust.Trust, news trust.News, now time.Time) trust.Decision {
+	o := &m.source.options
+	return trust.Decide(c, served, news, trust.Options{Path: m.path, OptionalBundle: o.Optional, RequireCRL: o.RequireCRL}, now)
+}
+
+// decide applies the rules to the files, and publishes and reports the result.
+func (m *Trust) decide() {
+	if !m.progress.started || m.progress.closed || !m.seat.isShown() {
+		return
+	}
+	now := time.Now()
+	news := trust.News{Stored: m.memory.stored, Presented: m.notes.take()}
+	m.publish(m.decision(m.candidate(), m.State().Noted, news, now), now)
+}
+
+func (m *Trust) publish(d trust.Decision, now time.Time) {
+	m.pendingUntil, m.last = time.Time{}, d
+	old := m.State()
+	next := &TrustState{Mount: m, ForPeers: old.ForPeers, Noted: d.Serve, System: m.systemRoots(), Bundle: m.plan.FirstBundle(m.path)}
+	if d.Serve != nil {
+		m.memory.stored = trust.Stored{}
+	}
+	if d.Serve != old.Noted {
+		// The same value keeps the verdicts that verifiers remember, and the connections to upstreams.
+		if forPeers := d.Serve.ForPeers(); !forPeers.SameAs(old.ForPeers) {
+			next.ForPeers = forPeers
+		}
+	}
+	if *next != *old {
+		m.tell(next)
+	}
+	m.files[bundles].reader.task.WakeAt(d.Next)
+	m.seat.setTroubled(m, d.Fault != nil)
+	m.report(d, old.Noted, now)
+}
+
+func (m *Trust) tell(next *TrustState) {
+	old := m.state.Swap(next)
+	for _, subscriber := range m.source.subscribers.all() {
+		(*subscriber)(old, next)
+	}
+}
+
+func (m *Trust) report(d trust.Decision, old *trust.Trust, now time.Time) {
+	outcome := policy.Outcome{State: status.Current, Fault: d.Fault, Warnings: d.Warnings, ExpiredWarning: d.ExpiredWarning, Next: d.Next}
+	if d.Fault != nil {
+		outcome.State = policy.StateOf(d.Fault, d.Serve != nil)
+	}
+	a, b := m.files[bundles].lastRead, m.files[lists].lastRead
+	m.progress.lastRead = readResult{
+		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
+		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
+	}
+	replaced := d.Serve != old && d.Serve.Adds(old)
+	changes := m.progress.record(outcome, m.seat.transition(replaced, old != nil), now)
+	if len(changes) > 0 && changes[0].Kind == status.Rotated {
+		changes[0].Added, changes[0].Removed = d.Serve.Beyond(old), old.Beyond(d.Serve)
+	}
+	m.source.env.reportAll(changes, m.describe)
+}
+
+// systemRoots returns nil unless the mount is used beside the system's CAs.
+func (m *Trust) systemRoots() *System {
+	if !m.source.options.SystemRoots {
+		return nil
+	}
+	return SystemRoots()
+}
+
+// refresh decides again if anything but the files has changed.
+func (m *Trust) refresh(now time.Time) {
+	state := m.State()
+	if m.progress.due(now) || state.System != m.systemRoots() || !m.pendingUntil.IsZero() || m.notes.hasNews(state.Noted) {
+		m.decideTogether()
+	}
+}

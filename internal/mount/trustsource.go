@@ -1,0 +1,102 @@
+package mount
+
+import (
+	"context"
+	"strings"
+
+	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/status"
+)
+
+// TrustOptions configure a Trust.
+type TrustOptions struct {
+	Path, Bundle, CRL string
+	MorePaths         []string
+	// Literal is set if the paths are no globs, whatever their characters.
+	Literal bool
+	Timing
+	// Optional lets the mount serve no CAs until its first good bundle.
+	Optional bool
+	// SystemRoots is set if the system's CAs are trusted beside the mount's.
+	SystemRoots bool
+	// Degraded lets the mount start with no CAs whatever its fault.
+	Degraded bool
+	// RequireCRL makes a fault of a list that is missing or overdue.
+	RequireCRL bool
+}
+
+// MountKey returns the key of the mount.
+func (o TrustOptions) MountKey() Key {
+	return Key{status.RoleTrust, o.Path, o.Bundle, strings.Join(append([]string{o.CRL}, o.MorePaths...), "\x00")}
+}
+
+// A TrustSource is one configured path of trust, as a [Source] is one of pairs.
+type TrustSource struct {
+	members
+	env         Env
+	options     TrustOptions
+	subscribers subscribers[func(old, next *TrustState)]
+}
+
+// NewTrustSource returns a source that does nothing until Read. It inherits from old,
+// which may be nil and otherwise has the same key.
+func NewTrustSource(env Env, options TrustOptions, old *TrustSource) *TrustSource {
+	s := &TrustSource{env: env, options: options}
+	var inherited members
+	if old != nil {
+		inherited = old.members
+	}
+	newTrust := func(path string, pool *watch.Pool, seat seat, old member) member {
+		predecessor, _ := old.(*Trust)
+		return s.newTrust(path, pool, seat, predecessor)
+	}
+	s.members = newMembers(globConfig{&s.env, options.MountKey(), &s.options.Timing, 0, newTrust}, false, inherited)
+	return s
+}
+
+// Read starts the work of the source, and returns when it has read its files. Nothing is
+// served or reported until Start.
+func (s *TrustSource) Read() error { return s.read() }
+
+// Start begins to serve, also if there is nothing to serve yet.
+func (s *TrustSource) Start() { s.start() }
+
+// Options returns those of the source. Nobody may change them.
+func (s *TrustSource) Options() *TrustOptions { return &s.options }
+
+// Single returns the one mount of a source, or nil for a glob.
+func (s *TrustSource) Single() *Trust {
+	m, _ := s.single.(*Trust)
+	return m
+}
+
+// Mount returns the mount that has a path, or nil.
+func (s *TrustSource) Mount(path string) *Trust {
+	m, _ := s.member(path).(*Trust)
+	return m
+}
+
+// Mounts returns them all, in no order.
+func (s *TrustSource) Mounts() []*Trust { return as[*Trust](s.all()) }
+
+// Subscribe calls f with the present state of each mount, and then with each change. f must
+// be quick, and is called under the mount's lock. The old state is never nil.
+func (s *TrustSource) Subscribe(f func(old, next *TrustState)) (cancel func()) {
+	cancel = s.subscribers.add(f)
+	for _, m := range s.Mounts() {
+		m.replay(f)
+	}
+	return cancel
+}
+
+// Check implements registry.Source.
+func (s *TrustSource) Check(ctx context.Context, path string, cause watch.Cause) {
+	if m := s.Single(); m == nil {
+		s.members.Check(ctx, path, cause)
+	} else if path == "" || path == m.path {
+		m.Check(ctx, cause)
+	}
+}
+
+// Close implements registry.Source. The mounts keep their last state.
+func (s *TrustSource) Close() { s.close() }

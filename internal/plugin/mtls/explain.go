@@ -1,0 +1,73 @@
+package mtls
+
+import (
+	"cmp"
+	"crypto/x509"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
+
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
+)
+
+// Explain returns the verdict of each running module on a chain. It counts, logs and
+// notes nothing.
+func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
+	type alike struct {
+		kind    Kind
+		options string
+	}
+	at := make(map[alike]int)
+	for _, c := range scope.Value[servers](scope.CommitActiveConfig()).checks {
+		i, known := at[alike{c.kind, c.options}]
+		if !known {
+			v := c.explain(chain)
+			i, at[alike{c.kind, c.options}], verdicts = len(verdicts), len(verdicts), append(verdicts, v)
+		}
+		verdicts[i].Where = append(verdicts[i].Where, status.Printable(c.where())...)
+	}
+	for i := range verdicts {
+		slices.Sort(verdicts[i].Where)
+		verdicts[i].Where = slices.Compact(verdicts[i].Where)
+	}
+	slices.SortStableFunc(verdicts, func(a, b status.PeerVerdict) int {
+		return cmp.Or(cmp.Compare(b.Module, a.Module), cmp.Compare(a.Path, b.Path))
+	})
+	return verdicts
+}
+
+func (c *Check) explain(chain []*x509.Certificate) status.PeerVerdict {
+	v := status.PeerVerdict{Module: string(c.kind), Path: c.row.Path, Where: []string{}, Accepted: true}
+	j, err := c.current()
+	if err == nil {
+		_, err = j.Verify(chain, time.Now())
+	}
+	if err == nil {
+		return v
+	}
+	v.Accepted, v.Reason, v.Error = false, string(trust.ReasonOf(err)), fault.BriefError(err)
+	if v.Reason == string(trust.Untrusted) && j != nil && len(j.Trust().CAs) > 0 {
+		v.Error += "; the mount trusts " + policy.Abridge(j.Trust().Beyond(nil))
+	}
+	return v
+}
+
+func (c *Check) where() []string {
+	if c.server == nil {
+		return nil
+	}
+	if c.policy != nil {
+		for _, m := range private.OwnMatchers(c.policy) {
+			if names, ok := m.(*caddytls.MatchServerName); ok {
+				return *names
+			}
+		}
+	}
+	return c.server.Listen
+}

@@ -1,0 +1,152 @@
+package mtls
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
+
+	"github.com/certmount/caddy-certmount/internal/plugin/private"
+	"github.com/certmount/caddy-certmount/internal/plugin/scope"
+)
+
+// This file finds the checks of the active config that take the place of a retired one. A
+// verifier's place is a server name, a handler's a route, and a transport's an upstream address.
+
+// successors remembers its answers during one sweep.
+type successors struct {
+	active *servers
+	// byClient has the verifiers for a server name and the addresses of a connection.
+	byClient map[clientKey][]*Check
+}
+
+type clientKey struct {
+	old           *caddyhttp.Server
+	name          string
+	local, remote string
+}
+
+func newSuccessors() *successors { return &successors{byClient: make(map[clientKey][]*Check)} }
+
+// of returns the checks that must all accept a connection's peer in place of a retired one.
+// It returns none if no module takes that place.
+func (s *successors) of(old *Check, c *conn, socket *socket) []*Check {
+	if s.active == nil {
+		s.active = activeServers()
+	}
+	switch {
+	case old.kind == Handler:
+		return s.active.handlersFor(old)
+	case old.kind == Transport && socket != nil:
+		return s.active.transportFor(old, socket.upstream, c.chain)
+	case old.policy == nil:
+		return nil
+	}
+	hello, key := &tls.ClientHelloInfo{ServerName: c.serverName}, clientKey{old: old.server, name: c.serverName}
+	if socket != nil {
+		hello.Conn = private.WithAddresses{Local: socket.local, Remote: socket.remote}
+		key.local = socket.local.String()
+		key.remote, _, _ = net.SplitHostPort(socket.remote.String())
+	}
+	if _, known := s.byClient[key]; !known {
+		s.byClient[key] = s.active.verifiersFor(old, hello)
+	}
+	return s.byClient[key]
+}
+
+func activeServers() *servers { return scope.Value[servers](scope.CommitActiveConfig()) }
+
+// verifiersFor returns those of the policy that a client would get now.
+func (s *servers) verifiersFor(old *Check, hello *tls.ClientHelloInfo) []*Check {
+	server := s.serverAt(old.server)
+	if server == nil {
+		return nil
+	}
+	i := slices.IndexFunc(server.TLSConnPolicies, func(p *caddytls.ConnectionPolicy) bool { return private.Matches(p, hello) })
+	if i < 0 {
+		return nil
+	}
+	return s.byPolicy[server.TLSConnPolicies[i]]
+}
+
+// handlersFor returns those on the same route.
+func (s *servers) handlersFor(old *Check) []*Check {
+	route, ok := old.route()
+	if !ok {
+		return nil
+	}
+	server := s.serverAt(old.server)
+	return slices.DeleteFunc(slices.Clone(s.routes().handlers[route]), func(c *Check) bool { return c.server != server })
+}
+
+// transportFor returns the one for an upstream's address. Of several it takes those on the
+// same route if there are any, and then one that accepts the peer.
+func (s *servers) transportFor(old *Check, address string, chain []*x509.Certificate) []*Check {
+	route, _ := old.route()
+	var all, onRoute []*Check
+	for _, c := range s.checks {
+		proxy, isProxy := c.module.(*reverseproxy.Handler)
+		if c.kind != Transport || !isProxy {
+			continue
+		}
+		own, _ := c.route()
+		isOnRoute := own == route && c.server == s.serverAt(old.server)
+		dials := slices.ContainsFunc(proxy.Upstreams, func(u *reverseproxy.Upstream) bool { return u.Dial == address })
+		switch {
+		case isOnRoute && (dials || proxy.DynamicUpstreams != nil):
+			onRoute = append(onRoute, c)
+		case dials:
+			all = append(all, c)
+		}
+	}
+	if len(onRoute) > 0 {
+		all = onRoute
+	}
+	if len(all) == 0 {
+		return nil
+	}
+	for _, c := range all {
+		if j, err := c.current(); err == nil {
+			if _, err := j.AcceptedUntil(chain, time.Now()); err == nil {
+				return []*Check{c}
+			}
+		}
+	}
+	return all[:1]
+}
+
+// serverAt returns the server that listens where an old one did, or nil. The address may
+// be spelled another way.
+func (s *servers) serverAt(old *caddyhttp.Server) (found *caddyhttp.Server) {
+	if old == nil {
+		return nil
+	}
+	for server := range s.followed {
+		for _, address := range server.Listen {
+			if slices.Contains(old.Listen, address) {
+				return server
+			}
+			if slices.ContainsFunc(old.Listen, func(other string) bool { return overlap(address, other) }) {
+				found = server
+			}
+		}
+	}
+	return found
+}
+
+// overlap reports whether two listen addresses have the same port, and one is for every host.
+func overlap(a, b string) bool {
+	one, errOne := caddy.ParseNetworkAddress(a)
+	other, errOther := caddy.ParseNetworkAddress(b)
+	if errOne != nil || errOther != nil || one.IsUnixNetwork() || one.StartPort != other.StartPort {
+		return false
+	}
+	isAny := func(host string) bool { return host == "" || net.ParseIP(host).IsUnspecified() }
+	return one.Host == other.Host || isAny(one.Host) || isAny(other.Host)
+}
