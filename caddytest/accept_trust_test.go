@@ -126,25 +126,35 @@ func TestAcceptMovesToTheBundleThatARestartWouldTrust(t *testing.T) {
 	})
 }
 
-func TestAcceptForgetsTheCAsOfAPathThatIsGone(t *testing.T) {
+func TestAcceptForgetsTheCAsOfAnEmptiedFileOfAGlob(t *testing.T) {
 	t.Parallel()
-	for name, option := range map[string]string{"the default bundle": "", "a glob": "bundle *.crt"} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			partner, base := pki.NewCA("partner"), t.TempDir()
-			dirs := [2]string{filepath.Join(base, "ours"), filepath.Join(base, "partner")}
-			trust(Root).Write(dirs[0])
-			trust(partner).Write(dirs[1])
-			c := verifyingSeveral(t, dirs, option)
-			must(t, os.Rename(dirs[1], dirs[1]+".gone"))
-			c.Recheck()
-			c.wantAdmitted(t, partner.Leaf())
+	partner := pki.NewCA("partner")
+	files := pki.Files{"ours.pem": pki.Bundle(Root), "partner.pem": pki.Bundle(partner)}
+	cas := newVolume(t, files)
+	c := verifying(t, cas.dir, "bundle *.pem")
+	cas.put(files.With("partner.pem", nil))
+	c.wantTrust(t, "stale", "empty", 0)
+	c.wantAdmitted(t, partner.Leaf())
 
-			acceptByRoute.callForTrust(t, c, dirs[0], http.StatusOK)
-			c.wantTurnedAway(t, partner.Leaf())
-			c.wantAdmitted(t, Root.Leaf())
-		})
-	}
+	acceptByRoute.callForTrust(t, c, cas.dir, http.StatusOK)
+	c.wantTurnedAway(t, partner.Leaf())
+	c.Recheck()
+	c.wantTurnedAway(t, partner.Leaf())
+	c.wantAdmitted(t, Root.Leaf())
+}
+
+// A new mount would not start with these files, so they are unusable.
+func TestAcceptFailsWhileOneOfSeveralPathsIsGone(t *testing.T) {
+	t.Parallel()
+	partner, base := pki.NewCA("partner"), t.TempDir()
+	dirs := [2]string{filepath.Join(base, "ours"), filepath.Join(base, "partner")}
+	trust(Root).Write(dirs[0])
+	trust(partner).Write(dirs[1])
+	c := verifyingSeveral(t, dirs, "")
+	must(t, os.Rename(dirs[1], dirs[1]+".gone"))
+
+	wantText(t, acceptByRoute.callForTrust(t, c, dirs[0], http.StatusConflict), dirs[1], "missing")
+	c.wantAdmitted(t, Root.Leaf(), partner.Leaf())
 }
 
 func TestAcceptOfTrustChangesNothingWhenItFails(t *testing.T) {

@@ -392,12 +392,17 @@ func TestCloseStreamsFollowsReloadsAndDates(t *testing.T) {
 
 func TestRenewedClientGetsBackIn(t *testing.T) {
 	t.Parallel()
-	for name, auth := range map[string]func(dir string, options ...string) string{
-		"both modules": onlyVerifier, "only the handler": func(string, ...string) string { return clientAuth("mode require") },
+	for name, row := range map[string]struct {
+		auth func(dir string, options ...string) string
+		// refusal answers a new request on an HTTP/3 connection that a stream keeps open.
+		refusal string
+	}{
+		"both modules":     {onlyVerifier, "status 421"},
+		"only the handler": {func(string, ...string) string { return clientAuth("mode require") }, "status 403"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s := clientSide(t, trust(Root), func(dir string, _ ...string) string { return auth(dir) + "\n" + block("tls_mount_verify", dir) })
+			s := clientSide(t, trust(Root), func(dir string, _ ...string) string { return row.auth(dir) + "\n" + block("tls_mount_verify", dir) })
 			s.uses = idleUses
 			s.Start(s.config())
 			var (
@@ -415,7 +420,7 @@ func TestRenewedClientGetsBackIn(t *testing.T) {
 				pooled, err = s.tryOpenAll(0, cert)
 				return err
 			})
-			wantError(t, busy.Try(), "status 403")
+			wantError(t, busy.Try(), row.refusal)
 			for u, line := range pooled {
 				t.Run(u.String(), func(t *testing.T) {
 					wantError(t, line.ping())

@@ -126,6 +126,22 @@ func TestRemovedCRLStillRefusesAPeerWhosePathProvesIt(t *testing.T) {
 	}
 }
 
+// Until a client presents the signer, Caddy cannot tell which of the CRLs are damaged.
+func TestDamagedCRLsThatCameAndWentLiftNoRevocation(t *testing.T) {
+	t.Parallel()
+	revoked := Issuer.Leaf()
+	cas := newVolume(t, trust(Root).With("ca.crl", Issuer.List(1, pki.Revoking(revoked))))
+	c := verifying(t, cas.dir)
+	for _, number := range []int64{2, 3} {
+		cas.put(trust(Root).With("ca.crl", pki.Damaged(Issuer.List(number, pki.Revoking(revoked)))))
+		c.Recheck()
+	}
+	cas.put(trust(Root))
+	c.Recheck()
+	c.wantTurnedAway(t, revoked)
+	c.wantAdmitted(t, Issuer.Leaf())
+}
+
 func TestCRLsWithNoKnownSignerDoNotPileUp(t *testing.T) {
 	t.Parallel()
 	const rounds, perRound = 6, 100

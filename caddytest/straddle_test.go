@@ -88,12 +88,13 @@ func TestTrustFollowsAConnectionOnAReplacedConfig(t *testing.T) {
 					wantRefusal(t, client)
 				})
 			}
-			t.Run("nothing follows the mount", func(t *testing.T) {
+			t.Run("the new config lacks the mount", func(t *testing.T) {
 				cas.put(trust(ca))
 				client := workingStraddler(c, ca.Leaf(), config(), func() { c.Load(config()) })
 				c.Load(app(v.dir))
-				wantError(t, client.Try())
-				Eventually(t, "the connection is closed", func() bool { return errors.Is(client.Try(), errConnectionClosed) })
+				must(t, client.Try())
+				cas.put(trust(Root))
+				Eventually(t, "the peer is refused", func() bool { return client.Try() != nil })
 			})
 		})
 	}
@@ -116,13 +117,16 @@ func TestVerifierOfAReplacedConfigFollowsItsMount(t *testing.T) {
 	workingStraddler(c, added.Leaf(), config, replaceCA)
 }
 
-func TestVerifiedConnectionIsClosedOnceNothingFollowsItsMount(t *testing.T) {
+func TestVerifiedConnectionFollowsAMountThatTheNewConfigLacks(t *testing.T) {
 	t.Parallel()
 	v, _ := issued(t)
-	config := site(pki.Name, mount(v.dir), onlyVerifier(newVolume(t, trust(Root)).dir))
+	cas := newVolume(t, trust(Root))
+	config := site(pki.Name, mount(v.dir), onlyVerifier(cas.dir))
 	c := Start(t, config)
 	client := workingStraddler(c, Root.Leaf(), config, func() { c.Load(config) })
 	c.Load(app(v.dir))
+	must(t, client.Try())
+	cas.put(trust(pki.NewCA("next")))
 	Eventually(t, "the connection is closed", func() bool { return errors.Is(client.Try(), errConnectionClosed) })
 }
 

@@ -15,18 +15,23 @@ import (
 	"github.com/certmount/caddy-certmount/internal/testrig"
 )
 
-func (r *rig) trust(edit func(*TrustOptions)) (*Trust, error) {
+func (r *rig) trust(edit func(*TrustOptions)) (*TrustSource, error) {
 	o := TrustOptions{Path: r.Dir, Timing: timing}
 	if edit != nil {
 		edit(&o)
 	}
-	m := NewTrust(r.env, o, nil)
-	r.Cleanup(m.Close)
-	return m, m.Start()
+	s := NewTrustSource(r.env, o, nil)
+	r.Cleanup(s.Close)
+	pki.Check(s.Read())
+	if err := s.Single().Unusable(); err != nil {
+		return nil, err
+	}
+	s.Start()
+	return s, nil
 }
 
-func admits(m *Trust, client *pki.Cert) bool {
-	_, err := trust.NewVerifier(m.Current(), trust.Rules{}).Verify(pki.Must(x509.ParseCertificates(slices.Concat(client.Chain()...))), time.Now())
+func admits(m *TrustSource, client *pki.Cert) bool {
+	_, err := trust.NewVerifier(m.Single().State().ForPeers, trust.Rules{}).Verify(pki.Must(x509.ParseCertificates(slices.Concat(client.Chain()...))), time.Now())
 	return err == nil
 }
 
@@ -101,7 +106,8 @@ func TestUpdateOfBundleAndListIsOneRotation(t *testing.T) {
 				write(files(r.CA.Parent), r.Dir)
 				m := pki.Must(r.trust(nil))
 				r.WantReported(status.Loaded)
-				m.Subscribe(func(served *trust.Trust) {
+				m.Subscribe(func(_, next *TrustState) {
+					served := next.ForPeers
 					if lists := served.CRLs(); len(lists) != 1 || lists[0].Issuer != served.CAs[0].Subject.String() {
 						r.Errorf("%s is served with the lists %+v", served.CAs[0].Subject, lists)
 					}

@@ -80,16 +80,26 @@ func TestSameContentKeepsTheValue(t *testing.T) {
 }
 
 func TestEarlierListsStayInForceAndFailNoStart(t *testing.T) {
-	earlier := newRig().deliver(secret(cas(root), issuer.List(5, pki.Revoking(leaf)))).Serve
-	for want, files := range map[fault.Reason]pki.Files{fault.OlderCRL: secret(cas(root), issuer.List(4)), "": secret(cas(root))} {
+	earlier := newRig().deliver(secret(cas(root, issuer), issuer.List(5, pki.Revoking(leaf)))).Serve
+	for want, files := range map[fault.Reason]pki.Files{fault.OlderCRL: secret(cas(root, issuer), issuer.List(4)), "": secret(cas(root, issuer))} {
 		t.Run(string(want), func(t *testing.T) {
 			r := newRig()
-			r.Decision = Decide(candidate(files), nil, earlier.Adopted(), r.options, r.now)
+			r.Decision = Decide(candidate(files), nil, News{Stored: earlier.Adopted()}, r.options, r.now)
 			r.wantWarning(t, "under earlier options")
 			r.wantFault(t, want)
 			r.wantPeer(t, leaf, Revoked)
 		})
 	}
+}
+
+func TestEarlierListWithNoKnownSignerStaysInForce(t *testing.T) {
+	files := secret(cas(root), issuer.List(4))
+	earlier := newRig().deliver(secret(cas(root), issuer.List(5, pki.Revoking(leaf)))).Serve
+	r := newRig()
+	r.Decision = Decide(candidate(files), nil, News{Stored: earlier.Adopted()}, r.options, r.now)
+	r.wantPeer(t, leaf, Revoked)
+	r.note(files, upper, issuer).wantFault(t, fault.OlderCRL)
+	r.wantWarning(t, "under earlier options")
 }
 
 func TestWarnings(t *testing.T) {

@@ -1,6 +1,7 @@
 package trust
 
 import (
+	"bytes"
 	"fmt"
 	"slices"
 	"testing"
@@ -121,9 +122,16 @@ func TestRevocationHasNoGap(t *testing.T) {
 				}
 				a.bundled, a.left = !a.bundled, a.left || a.bundled
 			},
+			"a peer presents its CAs": func(t *rapid.T) {
+				var presented []*pki.Cert
+				for ca := pick(t).ca; ca.Parent != nil; ca = ca.Parent {
+					presented = append(presented, ca)
+				}
+				r.note(files(), presented...)
+			},
 			"config reload": func(*rapid.T) {
 				// A load that fails leaves the running mount as it is.
-				if d := Decide(candidate(files()), nil, r.Serve.Adopted(), r.options, r.now); d.Serve != nil {
+				if d := Decide(candidate(files()), nil, News{Stored: r.Serve.Adopted()}, r.options, r.now); d.Serve != nil {
 					r.Decision = d
 				}
 			},
@@ -145,7 +153,10 @@ func (a *authority) check(t *rapid.T, r *rig) {
 	got := r.verify(leaf.Chain())
 	listed := slices.ContainsFunc(a.family, func(key *authority) bool {
 		// Another key's list counts until that key leaves, and a root's only for want of the issuer's own.
-		return slices.Contains(key.revoked, leaf) && (key == a || !key.left && (key.ca.Parent != nil || a.newest == 0))
+		counts := !key.left && (key.ca.Parent != nil || a.newest == 0)
+		// Once it has left the disk, it counts only if the bundle proves it under the leaf's own root.
+		applies := key.bundled || key.newest > 0 && bytes.Equal(key.onDisk, key.history[len(key.history)-1])
+		return slices.Contains(key.revoked, leaf) && (key == a || counts && applies)
 	})
 	doubtful := slices.ContainsFunc(a.family, func(key *authority) bool {
 		// Only a leaf's own issuer can prove that an outside list was replaced.

@@ -58,22 +58,23 @@ func inAndOutOfTheBundle(t *testing.T, test func(t *testing.T, bundle []*pki.Cer
 func TestWhatLiftsARevocation(t *testing.T) {
 	first := issuer.List(50, pki.Revoking(leaf))
 	for name, c := range map[string]struct {
-		next            [][]byte
-		want            Reason
+		next [][]byte
+		want Reason
+		// These are the faults with the signer in the bundle, and while no peer has presented it.
 		inside, outside fault.Reason
 	}{
 		"a later list":                {[][]byte{issuer.List(51)}, accepted, "", ""},
 		"a later list beside it":      {[][]byte{first, issuer.List(51)}, accepted, "", ""},
-		"an older list":               {[][]byte{issuer.List(49)}, Revoked, fault.OlderCRL, fault.OlderCRL},
+		"an older list":               {[][]byte{issuer.List(49)}, Revoked, fault.OlderCRL, ""},
 		"a twin":                      {[][]byte{issuer.List(50)}, Revoked, "", ""},
-		"a lower number, dated later": {[][]byte{issuer.List(7, pki.Dated(0, time.Hour))}, Revoked, fault.OlderCRL, fault.OlderCRL},
-		"a higher one, dated earlier": {[][]byte{issuer.List(51, pki.Dated(-2*time.Hour, time.Hour))}, Revoked, fault.OlderCRL, fault.OlderCRL},
+		"a lower number, dated later": {[][]byte{issuer.List(7, pki.Dated(0, time.Hour))}, Revoked, fault.OlderCRL, ""},
+		"a higher one, dated earlier": {[][]byte{issuer.List(51, pki.Dated(-2*time.Hour, time.Hour))}, Revoked, fault.OlderCRL, ""},
 		"a damaged list":              {[][]byte{pki.Damaged(issuer.List(51))}, Revoked, fault.Malformed, ""},
 		"a file cut short":            {[][]byte{issuer.List(51)[:90]}, Revoked, fault.Malformed, fault.Malformed},
-		"another issuer's list":       {[][]byte{root.List(51)}, Revoked, fault.Missing, fault.Missing},
-		"no file":                     {nil, Revoked, fault.Missing, fault.Missing},
-		"another shard":               {[][]byte{issuer.List(51, pki.Shard("a:1"))}, Revoked, fault.Missing, fault.Missing},
-		"another key's list":          {[][]byte{upper.Intermediate("issuer").List(51)}, Revoked, fault.Missing, fault.Missing},
+		"another issuer's list":       {[][]byte{root.List(51)}, Revoked, fault.Missing, ""},
+		"no file":                     {nil, Revoked, fault.Missing, ""},
+		"another shard":               {[][]byte{issuer.List(51, pki.Shard("a:1"))}, Revoked, fault.Missing, ""},
+		"another key's list":          {[][]byte{upper.Intermediate("issuer").List(51)}, Revoked, fault.Missing, ""},
 		"another key's, taking over":  {[][]byte{upper.Intermediate("issuer").List(51, pki.Revoking(leaf))}, Revoked, "", ""},
 		"an empty delta":              {[][]byte{first, issuer.List(51, pki.DeltaOf(50))}, Revoked, "", ""},
 		"a delta that releases it":    {[][]byte{first, issuer.List(51, pki.DeltaOf(50), pki.Releasing(leaf))}, accepted, "", ""},
@@ -86,6 +87,10 @@ func TestWhatLiftsARevocation(t *testing.T) {
 				r := newRig().deliver(secret(bundle, first)).deliver(secret(bundle, c.next...))
 				r.wantPeer(t, leaf, c.want)
 				r.wantFault(t, map[bool]fault.Reason{true: c.inside, false: c.outside}[inside])
+
+				r.note(secret(bundle, c.next...), upper, issuer)
+				r.wantPeer(t, leaf, c.want)
+				r.wantFault(t, c.inside)
 			})
 		})
 	}
@@ -215,7 +220,7 @@ func TestIssuerJoinsTheBundleAfterDamagedEditions(t *testing.T) {
 
 func TestVanishedListIsAFaultUntilItWasDue(t *testing.T) {
 	inAndOutOfTheBundle(t, func(t *testing.T, bundle []*pki.Cert, inside bool) {
-		r := newRig().deliver(secret(bundle, issuer.CRL(1, leaf))).deliver(secret(bundle))
+		r := newRig().deliver(secret(bundle, issuer.CRL(1, leaf))).note(secret(bundle), upper, issuer)
 		r.wantFault(t, fault.Missing)
 		r.now = r.Next
 		r.deliver(secret(bundle))

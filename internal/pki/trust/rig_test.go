@@ -54,7 +54,17 @@ func candidate(files pki.Files) (c Candidate) {
 }
 
 func (r *rig) deliver(files pki.Files) *rig {
-	r.Decision = Decide(candidate(files), r.Serve, Stored{}, r.options, r.now)
+	r.Decision = Decide(candidate(files), r.Serve, News{}, r.options, r.now)
+	return r
+}
+
+// note has the mount take in CAs that peers have presented, while its files are these.
+func (r *rig) note(files pki.Files, presented ...*pki.Cert) *rig {
+	var news News
+	for _, ca := range presented {
+		news.Presented = append(news.Presented, ca.Certificate)
+	}
+	r.Decision = Decide(candidate(files), r.Serve, news, r.options, r.now)
 	return r
 }
 
@@ -70,7 +80,7 @@ func secret(cas []*pki.Cert, lists ...[]byte) pki.Files {
 func cas(certs ...*pki.Cert) []*pki.Cert { return certs }
 
 func (r *rig) verify(chain [][]byte) Reason {
-	return reason(NewVerifier(r.Serve, Rules{RequireCRL: r.options.RequireCRL}).verifyDER(chain, r.now))
+	return reason(NewVerifier(r.Serve.ForPeers(), Rules{RequireCRL: r.options.RequireCRL}).verifyDER(chain, r.now))
 }
 
 func reason(err error) Reason {

@@ -2,7 +2,6 @@ package trust
 
 import (
 	"bytes"
-	"crypto/x509"
 	"slices"
 	"testing"
 
@@ -17,7 +16,7 @@ func (r *rig) restart(t *testing.T, files pki.Files, text []byte) *rig {
 		t.Fatal(err)
 	}
 	next := *r
-	next.Decision = Decide(candidate(files), nil, stored, r.options, r.now)
+	next.Decision = Decide(candidate(files), nil, News{Stored: stored}, r.options, r.now)
 	return &next
 }
 
@@ -26,9 +25,7 @@ func everyKindOfList() *rig {
 	old := pki.NewCA("old")
 	files := secret(cas(root, old), root.List(1), old.List(1), pki.NewCA("unknown").List(1)).
 		With("a \"name\"\n.crl", pki.Join(issuer.List(1, pki.Revoking(leaf)), issuer.List(2, pki.DeltaOf(1))))
-	r := newRig().deliver(files).deliver(files.With("ca.crt", pki.Bundle(root)))
-	r.Serve = r.Serve.Learn([]*x509.Certificate{upper.Certificate, issuer.Certificate}, r.now)
-	return r
+	return newRig().deliver(files).note(files.With("ca.crt", pki.Bundle(root)), upper, issuer)
 }
 
 func TestStoredListsComeBackAsTheyWere(t *testing.T) {
@@ -37,7 +34,11 @@ func TestStoredListsComeBackAsTheyWere(t *testing.T) {
 	next := r.restart(t, secret(cas(root)), text)
 	next.wantLists(t, 5)
 	for _, want := range r.Serve.lists {
-		if !slices.ContainsFunc(next.Serve.lists, func(got list) bool { return got.equal(want) && got.file == want.file }) {
+		cameBack := func(got list) bool {
+			got.onDisk, got.stray = want.onDisk, want.stray // these follow from the files, and are not stored
+			return got.equal(want) && got.file == want.file
+		}
+		if !slices.ContainsFunc(next.Serve.lists, cameBack) {
 			t.Errorf("list %d of %s did not come back as it was", want.Number, want.Issuer)
 		}
 	}
@@ -74,7 +75,6 @@ func TestStoredListThatLostItsSignerStillRevokes(t *testing.T) {
 		namesake := pki.NewCA(issuer.Subject.CommonName)
 		text := append([]byte(`list "ca.crl" "`+origin+"\" false\n"), issuer.List(1, pki.Revoking(leaf))...)
 		r := newRig().restart(t, secret(cas(root, namesake)), text)
-		r.Serve = r.Serve.Learn([]*x509.Certificate{upper.Certificate, issuer.Certificate}, r.now)
-		r.wantPeer(t, leaf, Revoked)
+		r.note(secret(cas(root, namesake)), upper, issuer).wantPeer(t, leaf, Revoked)
 	}
 }
