@@ -116,8 +116,8 @@ func isNeedless(l list, all []list, now time.Time) bool {
 	if l.proven() {
 		return slices.ContainsFunc(later, list.proven)
 	}
-	// The last two always stay, in case the latest is damaged.
-	return len(later) >= maxUnproven || len(later) >= 2 && slices.ContainsFunc(later, func(other list) bool { return other.revoked.includes(l.revoked) })
+	// Any of the later lists may prove to be damaged, and then revokes no one once it has left the disk.
+	return len(later) >= maxUnproven
 }
 
 // replaces is supersedes, and also holds for a delta whose later base is in force.

@@ -136,7 +136,7 @@ func TestEditionsDoNotPileUp(t *testing.T) {
 		want    int
 	}{
 		"inside":                  {cas(issuer), func() *pki.Cert { return issuer.Leaf() }, 1},
-		"outside, growing":        {cas(root), func() *pki.Cert { return leaf }, 2},
+		"outside, growing":        {cas(root), func() *pki.Cert { return leaf }, maxUnproven},
 		"outside, ever different": {cas(root), func() *pki.Cert { return issuer.Leaf() }, maxUnproven},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -148,6 +148,7 @@ func TestEditionsDoNotPileUp(t *testing.T) {
 			if shown := r.Serve.CRLs(); len(shown) != 1 {
 				t.Errorf("%d lists are shown, want the latest", len(shown))
 			}
+			r.note(secret(c.bundle), upper, issuer).wantLists(t, 1)
 		})
 	}
 }
@@ -203,7 +204,7 @@ func TestListOutlivesItsCAInTheBundle(t *testing.T) {
 	}
 }
 
-// Outside the bundle, a good edition is dropped once later ones name all that it does.
+// Outside the bundle, nothing tells the good edition from the damaged ones that follow it.
 func TestIssuerJoinsTheBundleAfterDamagedEditions(t *testing.T) {
 	r := newRig().deliver(secret(cas(root), issuer.List(1, pki.Revoking(leaf))))
 	r.deliver(secret(cas(root), pki.Damaged(issuer.List(2, pki.Revoking(leaf)))))
