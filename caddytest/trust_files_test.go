@@ -62,23 +62,24 @@ func verifyingSeveral(t *testing.T, dirs [2]string, option string) *Caddy {
 func TestEachOfSeveralPathsKeepsItsLastGoodContent(t *testing.T) {
 	t.Parallel()
 	unmount := func(dir string) { pki.Check(os.Rename(dir, dir+".gone")) }
-	for accident, befall := range map[string]func(dir string){
-		"vanishes":         unmount,
-		"loses its volume": func(dir string) { unmount(dir); pki.Files{}.Write(dir) },
-		"is damaged":       pki.Files{"ca.crt": pki.Bundle(Root)[:200]}.Write,
+	for accident, befall := range map[string]func(dir, file string){
+		"vanishes":         func(dir, _ string) { unmount(dir) },
+		"loses its volume": func(dir, _ string) { unmount(dir); pki.Files{}.Write(dir) },
+		"is damaged":       func(dir, file string) { pki.Files{file: pki.Bundle(Root)[:200]}.Write(dir) },
 	} {
-		for bundle, option := range map[string]string{"the default bundle": "", "a glob": "bundle *.crt"} {
+		for bundle, row := range map[string]struct{ option, file string }{"the default bundle": {"", "ca.crt"}, "a glob": {"bundle *.pem", "a.pem"}} {
 			for broken, which := range []string{"the first path", "the second path"} {
 				t.Run(bundle+"/"+which+" "+accident, func(t *testing.T) {
 					t.Parallel()
+					files := func(ca *pki.Cert) pki.Files { return pki.Files{row.file: pki.Bundle(ca)} }
 					base, sound := t.TempDir(), 1-broken
 					dirs := [2]string{filepath.Join(base, "a"), filepath.Join(base, "b")}
 					cas := [2]*pki.Cert{pki.NewCA("a"), pki.NewCA("b")}
-					trust(cas[0]).Write(dirs[0])
-					trust(cas[1]).Write(dirs[1])
-					c := verifyingSeveral(t, dirs, option)
+					files(cas[0]).Write(dirs[0])
+					files(cas[1]).Write(dirs[1])
+					c := verifyingSeveral(t, dirs, row.option)
 
-					befall(dirs[broken])
+					befall(dirs[broken], row.file)
 					s := c.trustStatus(t)
 					c.wantAdmitted(t, cas[0].Leaf(), cas[1].Leaf())
 					if s.State != "stale" {
@@ -87,12 +88,12 @@ func TestEachOfSeveralPathsKeepsItsLastGoodContent(t *testing.T) {
 					wantText(t, s.Error, dirs[broken])
 
 					next := pki.NewCA("next")
-					trust(next).Write(dirs[sound])
+					files(next).Write(dirs[sound])
 					c.Recheck()
 					c.wantAdmitted(t, next.Leaf(), cas[broken].Leaf())
 					c.wantTurnedAway(t, cas[sound].Leaf())
 
-					trust(cas[broken]).Write(dirs[broken])
+					files(cas[broken]).Write(dirs[broken])
 					c.wantTrust(t, "current", "", 0)
 				})
 			}
