@@ -12,24 +12,29 @@ import (
 // UnmarshalCaddyfile sets up the verifier from Caddyfile tokens. Syntax:
 //
 //	verifier mount <paths...> {
-//		bundle        <file or glob>
-//		crl           <file or glob>
-//		peers         <patterns...>
-//		allow         wrong_usage
+//		bundle           <file or glob>
+//		crl              <file or glob>
+//		peers            <patterns...>
+//		peers_file       <file>
+//		deny             <patterns...>
+//		deny_file        <file>
+//		allow            wrong_usage
 //		require_crl
-//		poll_interval <duration>
+//		keep_removed_cas <duration>
+//		per_host
+//		poll_interval    <duration>
 //		poll_only
-//		settle        <duration>
+//		settle           <duration>
 //	}
 func (v *Verifier) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
-	return v.parse(d, v.peerParsers())
+	return v.parse(d, v.peerParsers(), parsers{"per_host": flag(&v.PerHost)})
 }
 
 // parseHandler sets up the handler from Caddyfile tokens. Syntax:
 //
 //	tls_mount_verify [<matcher>] <paths...> {
-//		<options of the verifier>
+//		<options of the verifier, but per_host>
 //		close_streams
 //	}
 func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
@@ -62,7 +67,7 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 //
 //	transport mount {
 //		trust <paths...> {
-//			<options of the verifier>
+//			<options of the verifier, but per_host>
 //			system_roots
 //		}
 //		identity <path> [<key file>] {
@@ -150,7 +155,10 @@ func (m *TrustMount) parsers() parsers {
 }
 
 func (r *PeerRules) peerParsers() parsers {
-	return parsers{"peers": list(&r.Peers), "allow": list(&r.Allow), "require_crl": flag(&r.RequireCRL)}
+	return parsers{
+		"peers": list(&r.Peers), "peers_file": text(&r.PeersFile), "deny": list(&r.Deny), "deny_file": text(&r.DenyFile),
+		"allow": list(&r.Allow), "require_crl": flag(&r.RequireCRL), "keep_removed_cas": duration(&r.KeepRemovedCAs),
+	}
 }
 
 // Interface guards

@@ -42,7 +42,7 @@ func (Handler) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (h *Handler) Provision(ctx caddy.Context) (err error) {
-	h.check, err = openCheck(ctx, mtls.Handler, h.TrustMount, h.PeerRules)
+	h.check, err = openCheck(ctx, mtls.Handler, h.options(), h.PeerRules)
 	switch h.FirstArgument {
 	case "":
 	case h.Path:

@@ -2,6 +2,7 @@ package certmount
 
 import (
 	"fmt"
+	"reflect"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -92,18 +93,34 @@ type TrustMount struct {
 
 // PeerRules are what a peer must meet, beyond a chain that leads to the bundle.
 type PeerRules struct {
-	// Patterns of which a subject alternative name of the leaf must match one:
-	// a DNS name (`*.` stands for one label), an IP address, an e-mail address,
-	// or a URI (a final `/*` stands for everything below). For an upstream they
-	// replace the check of its host name. Global placeholders work.
+	// Patterns of which one must match the peer's certificate. A pattern is a DNS name
+	// (`*.` stands for one label), an IP address, an e-mail address, a URI (a final `/*`
+	// stands for everything below), `cn:<common name>`, `ou:<organizational unit>`,
+	// `serial:<hex>` or `spki:<SHA-256 of the public key>`. For an upstream, a match
+	// replaces the check of its host name, unless it is by `cn:`, `ou:` or `serial:`.
+	// Global placeholders work.
 	Peers []string `json:"peers,omitempty"`
 
+	// A file with more patterns for `peers`, one on a line. Its path is relative to the
+	// mount, or absolute. Changes apply without a reload, to open connections too.
+	PeersFile string `json:"peers_file,omitempty"`
+
+	// Patterns of certificates that are refused, whatever `peers` says.
+	Deny []string `json:"deny,omitempty"`
+
+	// A file with more patterns for `deny`. It is followed like `peers_file`.
+	DenyFile string `json:"deny_file,omitempty"`
+
 	// Reasons that do not refuse a client. `wrong_usage` accepts a certificate
-	// that is for servers only, and needs `peers`.
+	// that is for servers only, and needs `peers` or `peers_file`.
 	Allow []string `json:"allow,omitempty"`
 
 	// Refuse a certificate below the trusted CA that no valid revocation list covers.
 	RequireCRL bool `json:"require_crl,omitempty"`
+
+	// How long a CA stays trusted after it has left its file. This is for issuers that
+	// replace `ca.crt` while peers still hold old certificates. Default: not at all.
+	KeepRemovedCAs caddy.Duration `json:"keep_removed_cas,omitempty"`
 }
 
 // UpstreamTrust is the trust mount of a transport.
@@ -137,8 +154,8 @@ func (m PairMount) options(role status.Role) mount.PairOptions {
 }
 
 func (m PairMount) validate() error {
-	if t := m.Trust; t != nil && (len(t.Peers)+len(t.Allow) > 0 || t.RequireCRL) {
-		return fmt.Errorf("%s: trust: peers, allow and require_crl apply only to peers", m.Path)
+	if t := m.Trust; t != nil && !reflect.ValueOf(t.PeerRules).IsZero() {
+		return fmt.Errorf("%s: trust: peers, deny, their files, allow, require_crl and keep_removed_cas apply only to peers", m.Path)
 	}
 	return nil
 }

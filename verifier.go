@@ -6,6 +6,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
+	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/plugin/admin"
 	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
 )
@@ -17,6 +18,10 @@ import (
 type Verifier struct {
 	TrustMount
 	PeerRules
+
+	// Give each host its own CAs. The path then has one `*`, which stands for the host, as
+	// in `/etc/cas/*.pem`. A pattern of directories needs `bundle`.
+	PerHost bool `json:"per_host,omitempty"`
 
 	check *mtls.Check
 }
@@ -31,17 +36,19 @@ func (Verifier) CaddyModule() caddy.ModuleInfo {
 
 // Provision fails unless the mount has a usable bundle.
 func (v *Verifier) Provision(ctx caddy.Context) (err error) {
-	if v.check, err = openCheck(ctx, mtls.Verifier, v.TrustMount, v.PeerRules); err != nil {
+	o := v.options()
+	o.PerHost = v.PerHost
+	if v.check, err = openCheck(ctx, mtls.Verifier, o, v.PeerRules); err != nil {
 		return err
 	}
 	return v.check.JoinPolicy()
 }
 
-func openCheck(ctx caddy.Context, kind mtls.Kind, m TrustMount, r PeerRules) (*mtls.Check, error) {
+func openCheck(ctx caddy.Context, kind mtls.Kind, o mount.TrustOptions, r PeerRules) (*mtls.Check, error) {
 	if err := admin.RegisterMetrics(ctx); err != nil {
 		return nil, err
 	}
-	return mtls.Open(ctx, kind, m.options(), mtls.Rules(r))
+	return mtls.Open(ctx, kind, o, mtls.Rules(r))
 }
 
 // VerifyClientCertificate implements caddytls.ClientCertificateVerifier.

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
+	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
@@ -30,6 +31,8 @@ type globConfig struct {
 	key         Key
 	timing      *Timing
 	removeAfter time.Duration
+	// onlyHosts ignores a match unless its one star stands for a host name.
+	onlyHosts bool
 	// newMember returns a mount that inherits from old, which may be nil.
 	newMember func(path string, pool *watch.Pool, seat seat, old member) member
 }
@@ -177,6 +180,9 @@ func (g *glob) row() status.Status {
 	if g.crowded {
 		s.Warnings = append(s.Warnings, g.errCrowded().Error())
 	}
+	if ignored := slices.Sorted(maps.Keys(g.root.ignored)); len(ignored) > 0 {
+		s.Warnings = append(s.Warnings, fault.Printable(ignoredWarning(ignored...)))
+	}
 	if len(g.failing) == 0 {
 		if g.found.Load() == 0 {
 			s.Warnings = append(s.Warnings, noMatch)
@@ -223,4 +229,8 @@ func (g *glob) warn(warning string) {
 
 func (g *glob) errCrowded() error {
 	return fmt.Errorf("%s matches more than %d directories; split them over several globs", fault.Printable(g.key.Path), g.limit)
+}
+
+func ignoredWarning(names ...string) string {
+	return "ignoring " + policy.Abridge(names) + ", since with per_host the * must stand for a host name in lower-case ASCII"
 }

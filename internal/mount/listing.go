@@ -22,7 +22,8 @@ type listing struct {
 	task *watch.Task
 
 	entries map[string]*entry
-	round   uint32 // counts the times that the directory was listed
+	ignored map[string]bool // the matches that are no hosts
+	round   uint32          // counts the times that the directory was listed
 	volume  snapshot.Volume
 
 	// Events arrive under the watcher's lock, so they have a lock of their own.
@@ -40,7 +41,7 @@ type entry struct {
 
 // newListing is called with the glob's lock held, as are the methods below Run.
 func (g *glob) newListing(parent *listing, p pattern, old *listing) *listing {
-	l := &listing{glob: g, parent: parent, pattern: p, entries: make(map[string]*entry)}
+	l := &listing{glob: g, parent: parent, pattern: p, entries: make(map[string]*entry), ignored: make(map[string]bool)}
 	// The base has its own worker, so that no burst of reads delays a new entry.
 	pool := g.pool
 	if parent == nil {
@@ -140,11 +141,16 @@ func (l *listing) reconcile(found snapshot.Listing) {
 		return
 	}
 	l.round++
+	ignored := make(map[string]bool)
 	for _, name := range found.Names {
+		if l.ignored[name] {
+			ignored[name] = true
+		}
 		if e := l.entries[name]; e != nil {
 			e.round = l.round
 		}
 	}
+	l.ignored = ignored
 	now := time.Now()
 	for name, e := range l.entries {
 		if l.expired(e, now) {
@@ -196,6 +202,13 @@ func wake(m member) {
 // add inherits from old, which is the zero entry for a new one.
 func (l *listing) add(name string, old entry) {
 	g := l.glob
+	if g.onlyHosts && !hostSyntax.MatchString(starOf(l.wildcard, name)) {
+		if !l.ignored[name] {
+			l.ignored[name] = true
+			g.warn(ignoredWarning(name))
+		}
+		return
+	}
 	if len(g.mounts) >= g.limit {
 		if !g.crowded {
 			g.warn(g.errCrowded().Error())

@@ -36,7 +36,8 @@ func NewSource(env Env, options PairOptions, old *Source) *Source {
 		predecessor, _ := old.(*Mount)
 		return s.newMount(path, pool, seat, predecessor)
 	}
-	s.members = newMembers(globConfig{&s.env, options.MountKey(), &s.options.Timing, options.RemoveAfter, newMount}, options.Glob, inherited)
+	config := globConfig{env: &s.env, key: options.MountKey(), timing: &s.options.Timing, removeAfter: options.RemoveAfter, newMember: newMount}
+	s.members = newMembers(config, options.Glob, inherited)
 	return s
 }
 

@@ -24,8 +24,17 @@ type TrustState struct {
 	Noted *trust.Trust
 	// System is nil unless the system's CAs are trusted too.
 	System *System
+	// Peers and Deny are the patterns of the files. Each is nil without its option.
+	Peers, Deny *trust.Patterns
 	// Bundle is the absolute path, or glob, of the bundle.
 	Bundle string
+	// Removed is set for the last state of a host that has gone.
+	Removed bool
+}
+
+// SameVerdicts reports whether two states judge every peer alike.
+func (s *TrustState) SameVerdicts(other *TrustState) bool {
+	return s.ForPeers == other.ForPeers && s.System == other.System && s.Peers == other.Peers && s.Deny == other.Deny
 }
 
 // A Trust is a mount of CAs and revocation lists.
@@ -52,6 +61,10 @@ type Trust struct {
 func (s *TrustSource) newTrust(path string, pool *watch.Pool, seat seat, old *Trust) *Trust {
 	o := &s.options
 	m := &Trust{source: s, path: path, seat: seat, plan: layout.TrustPlan{Bundle: o.Bundle, CRL: o.CRL, MorePaths: o.MorePaths}}
+	m.plan.IsFile = o.PerHost && o.Bundle == ""
+	if o.sharesDirectory() {
+		m.plan.OwnList = m.Host() + ".crl"
+	}
 	m.files[bundles].candidate.Bundles = []trust.BundleFile{{Fault: errUnread}}
 	m.state.Store(&TrustState{Mount: m})
 	if old != nil {
@@ -62,6 +75,9 @@ func (s *TrustSource) newTrust(path string, pool *watch.Pool, seat seat, old *Tr
 		f.mount, f.part = m, p
 		f.reader = reader[trustSelection]{owner: f, path: path, timing: &o.Timing, digest: f.lastRead.digest}
 		f.reader.task = s.env.Hub.NewTask(pool, &f.reader, o.Period(), nil)
+	}
+	if o.PerHost {
+		s.hosts.Store(m.Host(), m)
 	}
 	return m
 }
@@ -120,9 +136,18 @@ func (m *Trust) describe() status.Status {
 	}
 	if served := m.State().Noted; served != nil {
 		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.last.ListsDue
+		for i, ca := range served.CAs {
+			s.Served.CAs[i].KeptUntil = served.KeptUntil(ca, o.KeepRemovedCAs).UTC()
+		}
 		now := time.Now()
 		inDate := !now.Before(s.Served.NotBefore) && !now.After(s.Served.NotAfter)
 		s.Serving = !m.last.LocksOut && (inDate || len(served.CAs) == 0 && o.Optional)
+	}
+	if o.PeersFile != "" {
+		s.PeerPatterns = new(m.State().Peers.Len())
+	}
+	if o.DenyFile != "" {
+		s.DenyPatterns = new(m.State().Deny.Len())
 	}
 	c := m.onDisk()
 	if cas, crls := c.Content(); len(cas) > 0 {
@@ -196,6 +221,7 @@ func (m *Trust) presence() presence {
 func (*Trust) depart() bool { return true }
 
 func (m *Trust) remove() {
+	m.source.hosts.CompareAndDelete(m.Host(), m)
 	m.close()
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -204,7 +230,7 @@ func (m *Trust) remove() {
 	}
 	last := m.describe()
 	m.seat.setFound(m, false)
-	m.tell(&TrustState{Mount: m})
+	m.tell(&TrustState{Mount: m, Removed: true})
 	m.source.env.Report(status.Change{Kind: status.Removed, Status: last})
 }
 

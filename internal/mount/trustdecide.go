@@ -1,6 +1,7 @@
 package mount
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"slices"
 	"time"
@@ -68,7 +69,8 @@ func (m *Trust) candidate() trust.Candidate {
 
 func (m *Trust) decision(c trust.Candidate, served *trust.Trust, news trust.News, now time.Time) trust.Decision {
 	o := &m.source.options
-	return trust.Decide(c, served, news, trust.Options{Path: m.path, OptionalBundle: o.Optional, RequireCRL: o.RequireCRL}, now)
+	options := trust.Options{Path: m.path, OptionalBundle: o.Optional, RequireCRL: o.RequireCRL, KeepRemovedCAs: o.KeepRemovedCAs}
+	return trust.Decide(c, served, news, options, now)
 }
 
 // decide applies the rules to the files, and publishes and reports the result.
@@ -85,6 +87,8 @@ func (m *Trust) publish(d trust.Decision, now time.Time) {
 	m.pendingUntil, m.last = time.Time{}, d
 	old := m.State()
 	next := &TrustState{Mount: m, ForPeers: old.ForPeers, Noted: d.Serve, System: m.systemRoots(), Bundle: m.plan.FirstBundle(m.path)}
+	own, common := m.onDisk().Patterns, m.source.common.current()
+	next.Peers, next.Deny = cmp.Or(own.Peers.InForce, common.Peers.InForce), cmp.Or(own.Deny.InForce, common.Deny.InForce)
 	if d.Serve != nil {
 		m.memory.stored = trust.Stored{}
 	}
@@ -99,7 +103,14 @@ func (m *Trust) publish(d trust.Decision, now time.Time) {
 	}
 	m.files[bundles].reader.task.WakeAt(d.Next)
 	m.seat.setTroubled(m, d.Fault != nil)
-	m.report(d, old.Noted, now)
+	m.report(d, old, now)
+}
+
+// republish is for a change of the patterns that all hosts share. It takes the lock itself.
+func (m *Trust) republish() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.decideTogether()
 }
 
 func (m *Trust) tell(next *TrustState) {
@@ -109,7 +120,8 @@ func (m *Trust) tell(next *TrustState) {
 	}
 }
 
-func (m *Trust) report(d trust.Decision, old *trust.Trust, now time.Time) {
+func (m *Trust) report(d trust.Decision, before *TrustState, now time.Time) {
+	old, own := before.Noted, m.onDisk().Patterns
 	outcome := policy.Outcome{State: status.Current, Fault: d.Fault, Warnings: d.Warnings, ExpiredWarning: d.ExpiredWarning, Next: d.Next}
 	if d.Fault != nil {
 		outcome.State = policy.StateOf(d.Fault, d.Serve != nil)
@@ -119,7 +131,8 @@ func (m *Trust) report(d trust.Decision, old *trust.Trust, now time.Time) {
 		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
 		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
 	}
-	replaced := d.Serve != old && d.Serve.Adds(old)
+	hasNewPatterns := own.Peers.InForce != nil && own.Peers.InForce != before.Peers || own.Deny.InForce != nil && own.Deny.InForce != before.Deny
+	replaced := d.Serve != nil && (hasNewPatterns || d.Serve != old && d.Serve.Adds(old))
 	changes := m.progress.record(outcome, m.seat.transition(replaced, old != nil), now)
 	if len(changes) > 0 && changes[0].Kind == status.Rotated {
 		changes[0].Added, changes[0].Removed = d.Serve.Beyond(old), old.Beyond(d.Serve)

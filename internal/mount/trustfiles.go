@@ -49,8 +49,9 @@ type partState struct {
 
 // A trustSelection is the files that were read for one part.
 type trustSelection struct {
-	bundles []layout.BundleSelection
-	lists   layout.Selection
+	bundles  []layout.BundleSelection
+	patterns patternNames // these are read with the bundles
+	lists    layout.Selection
 	// plan is for the next read.
 	plan layout.TrustPlan
 	// changes and accepts are the mount's counts when the read began.
@@ -79,6 +80,8 @@ func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
 	m.mu.Unlock()
 	if f.part == bundles {
 		sel.bundles, sel.plan = sel.plan.ReadBundles(s)
+		own, _ := m.source.options.patternNames()
+		sel.patterns = own.read(s, sel.plan)
 	} else {
 		sel.lists = sel.plan.ReadLists(s)
 	}
@@ -98,12 +101,15 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 	f.parsing = true
 	m.mu.Unlock()
 	if result.changed || outdated || sel.lacksFiles() {
-		c = sel.parse(snap)
+		c = sel.parse(snap, c.Patterns)
 	}
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	f.parsing, f.hanging = false, false
+	if m.progress.closed {
+		return false
+	}
 	f.outdated = sel.accepts != m.memory.accepts
 	if f.outdated { // the read went by the plan from before the accept
 		f.reader.task.Wake()
@@ -112,6 +118,8 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 	f.candidate, f.lastRead = c, result
 	if f.part == bundles {
 		m.plan = sel.plan
+		// In a pattern of directories, a file such as a README is no host.
+		m.seat.setPresent(m, !snap.IsAbsent() && (m.plan.IsFile || !snap.IsFile()))
 	}
 	upToDate := sel.changes == m.changes
 	if result.changed && m.progress.started {
@@ -124,7 +132,8 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 	return f.faulty()
 }
 
-func (sel trustSelection) parse(snap *snapshot.Snapshot) (c trust.Candidate) {
+func (sel trustSelection) parse(snap *snapshot.Snapshot, last trust.PatternFiles) (c trust.Candidate) {
+	c.Patterns = sel.patterns.update(last, snap)
 	if sel.bundles == nil {
 		c.Lists = parseLists(sel.lists, sel.plan, snap)
 	}
@@ -184,6 +193,9 @@ func (f *trustFiles) stalled() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	f.hanging = true
+	if !m.progress.closed {
+		m.seat.setPresent(m, true)
+	}
 	m.decideTogether()
 }
 

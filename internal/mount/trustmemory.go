@@ -24,6 +24,9 @@ type trustMemory struct {
 	// forgotten are the lists that those have dropped, and that another replica may store
 	// again. The map is never changed in place.
 	forgotten map[trust.ListID]bool
+	// savedKept is the value that storage was last known to have for the kept CAs. It is nil
+	// until storage has answered.
+	savedKept []byte
 }
 
 // Recall puts stored lists in force. It returns those of them that accept has not dropped.
@@ -36,13 +39,33 @@ func (m *Trust) Recall(stored trust.Stored) trust.Stored {
 
 // Adopt puts the lists in force that a mount with other options had for the same bundle,
 // so that a change of options lifts no revocation. It is for a mount that has not started.
-func (m *Trust) Adopt(others []*TrustState) {
+func (m *Trust) Adopt(byBundle map[string][]*TrustState) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, other := range others {
-		if m.State().Noted == nil && other.Noted != nil && other.Bundle == m.plan.FirstBundle(m.path) {
-			m.adopt(other.Noted.Adopted())
-		}
+	if m.State().Noted != nil {
+		return
+	}
+	for _, other := range byBundle[m.plan.FirstBundle(m.path)] {
+		m.adopt(other.Noted.Adopted())
+	}
+}
+
+// SavedKept returns the value that storage was last known to have for the kept CAs, or nil.
+func (m *Trust) SavedKept() []byte {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.memory.savedKept
+}
+
+// SetSavedKept says which value storage has. The first one brings back the CAs that were
+// kept before a restart, unless the mount is a host that has arrived since.
+func (m *Trust) SetSavedKept(text []byte, kept trust.Stored) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	isFirst := m.memory.savedKept == nil && m.memory.accepts == 0
+	m.memory.savedKept = append([]byte{}, text...)
+	if isFirst && !m.seat.arrived {
+		m.adopt(kept)
 	}
 }
 

@@ -2,7 +2,10 @@ package mount
 
 import (
 	"context"
+	"errors"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 	"github.com/certmount/caddy-certmount/internal/status"
@@ -23,11 +26,16 @@ type TrustOptions struct {
 	Degraded bool
 	// RequireCRL makes a fault of a list that is missing or overdue.
 	RequireCRL bool
+	// PeersFile and DenyFile are files of patterns.
+	PeersFile, DenyFile string
+	KeepRemovedCAs      time.Duration
+	// PerHost is set if the path is a glob, whose star stands for a host.
+	PerHost bool
 }
 
 // MountKey returns the key of the mount.
 func (o TrustOptions) MountKey() Key {
-	return Key{status.RoleTrust, o.Path, o.Bundle, strings.Join(append([]string{o.CRL}, o.MorePaths...), "\x00")}
+	return Key{status.RoleTrust, o.Path, o.Bundle, strings.Join(append([]string{o.CRL, o.PeersFile, o.DenyFile}, o.MorePaths...), "\x00")}
 }
 
 // A TrustSource is one configured path of trust, as a [Source] is one of pairs.
@@ -36,6 +44,10 @@ type TrustSource struct {
 	env         Env
 	options     TrustOptions
 	subscribers subscribers[func(old, next *TrustState)]
+	// hosts and common are for per_host. hosts leads from a host to its *Trust. common is
+	// nil unless all hosts share a file of patterns.
+	hosts  sync.Map
+	common *commonPatterns
 }
 
 // NewTrustSource returns a source that does nothing until Read. It inherits from old,
@@ -46,17 +58,19 @@ func NewTrustSource(env Env, options TrustOptions, old *TrustSource) *TrustSourc
 	if old != nil {
 		inherited = old.members
 	}
+	s.common = s.newCommonPatterns(old)
 	newTrust := func(path string, pool *watch.Pool, seat seat, old member) member {
 		predecessor, _ := old.(*Trust)
 		return s.newTrust(path, pool, seat, predecessor)
 	}
-	s.members = newMembers(globConfig{&s.env, options.MountKey(), &s.options.Timing, 0, newTrust}, false, inherited)
+	config := globConfig{env: &s.env, key: options.MountKey(), timing: &s.options.Timing, newMember: newTrust, onlyHosts: true}
+	s.members = newMembers(config, options.PerHost, inherited)
 	return s
 }
 
 // Read starts the work of the source, and returns when it has read its files. Nothing is
 // served or reported until Start.
-func (s *TrustSource) Read() error { return s.read() }
+func (s *TrustSource) Read() error { return errors.Join(s.common.start(), s.read()) }
 
 // Start begins to serve, also if there is nothing to serve yet.
 func (s *TrustSource) Start() { s.start() }
@@ -92,6 +106,7 @@ func (s *TrustSource) Subscribe(f func(old, next *TrustState)) (cancel func()) {
 // Check implements registry.Source.
 func (s *TrustSource) Check(ctx context.Context, path string, cause watch.Cause) {
 	if m := s.Single(); m == nil {
+		s.common.check(ctx, cause)
 		s.members.Check(ctx, path, cause)
 	} else if path == "" || path == m.path {
 		m.Check(ctx, cause)
@@ -99,4 +114,7 @@ func (s *TrustSource) Check(ctx context.Context, path string, cause watch.Cause)
 }
 
 // Close implements registry.Source. The mounts keep their last state.
-func (s *TrustSource) Close() { s.close() }
+func (s *TrustSource) Close() {
+	s.common.close()
+	s.close()
+}

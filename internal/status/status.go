@@ -54,6 +54,9 @@ type Status struct {
 	// Files are those that were chosen.
 	Files []string `json:"files,omitempty"`
 
+	// PeerPatterns and DenyPatterns count those in force from a peers_file and a deny_file.
+	PeerPatterns *int `json:"peer_patterns,omitempty"`
+	DenyPatterns *int `json:"deny_patterns,omitempty"`
 	// LastRefusal is the latest peer that a trust mount's CAs or rules refused.
 	LastRefusal *Refusal `json:"last_refusal,omitempty"`
 

@@ -19,6 +19,8 @@ type Summary struct {
 	NotAfter  time.Time `json:"not_after,omitzero"`
 	// Temporary marks cert-manager's placeholder.
 	Temporary bool `json:"temporary,omitempty"`
+	// KeptUntil is set for a CA that has left its bundle, and is trusted until then.
+	KeptUntil time.Time `json:"kept_until,omitzero"`
 	// Chain has the subjects of the certificates sent after the leaf.
 	Chain []string `json:"chain,omitempty"`
 

@@ -26,6 +26,11 @@ type TrustPlan struct {
 	Bundle, CRL string
 	// MorePaths are further bundle files or directories.
 	MorePaths []string
+	// IsFile is set if the mount's path must be the bundle itself.
+	IsFile bool
+	// OwnList is set if the bundle shares its directory with those of other mounts. It is then
+	// the only file of lists that is read.
+	OwnList string
 
 	// chosen has the bundle of each path, the mount's own first. It is never changed in place.
 	chosen []chosenBundle
@@ -109,7 +114,7 @@ func (p TrustPlan) choose(s *snapshot.Snapshot) []chosenBundle {
 	own := chosenBundle{name: p.Bundle}
 	switch {
 	case p.Bundle != "":
-	case s.IsFile():
+	case p.IsFile, s.IsFile():
 		own = chosenBundle{name: s.Path(), isFile: true}
 	default:
 		own.name = firstExisting(s, ".", bundleNames)
@@ -188,6 +193,15 @@ func (p TrustPlan) FirstBundle(path string) string {
 
 // ReadLists reads the files of revocation lists.
 func (p TrustPlan) ReadLists(s *snapshot.Snapshot) Selection {
+	if p.OwnList != "" {
+		// Kubelet links a new file only after it has published that.
+		for _, name := range []string{p.Beside(s, p.OwnList), p.Beside(s, filepath.Join("..data", p.OwnList))} {
+			if s.Exists(name) {
+				return readOne(s, name, certfile.MaxCRLFile)
+			}
+		}
+		return Selection{}
+	}
 	if p.CRL != "" {
 		name := p.Beside(s, p.CRL)
 		if isPattern(s, name) {
@@ -214,7 +228,7 @@ func (p TrustPlan) isFile(s *snapshot.Snapshot, index int) bool {
 	case index < len(p.chosen) && p.chosen[index].name != "":
 		return p.chosen[index].isFile
 	case index == 0:
-		return p.Bundle == "" && s.IsFile()
+		return p.IsFile || p.Bundle == "" && s.IsFile()
 	}
 	kind, _, err := s.Stat(p.MorePaths[index-1])
 	return err == nil && !kind.IsDir()
@@ -245,7 +259,7 @@ func readDefaultLists(s *snapshot.Snapshot, dir string) Selection {
 
 // IsRequired reports whether a fault in a file of lists fails a start.
 func (p TrustPlan) IsRequired(name string) bool {
-	return p.CRL != "" || filepath.Base(name) == defaultLists[0]
+	return p.CRL != "" || p.OwnList != "" || filepath.Base(name) == defaultLists[0]
 }
 
 // Absolute returns the path of a file of the mount at path.

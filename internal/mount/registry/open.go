@@ -80,7 +80,7 @@ func (s *Scope) OpenTrust(ctx context.Context, o mount.TrustOptions, keeper *sto
 	defer s.registry.mu.Unlock()
 	if err == nil && !s.trusts[h.Source] {
 		s.trusts[h.Source] = true
-		keeper.Trust(h.Source.Single()).Follow()
+		keeper.FollowTrust(h.Source)
 	}
 	return h, err
 }
@@ -89,22 +89,31 @@ func (s *Scope) startTrust(ctx context.Context, source *mount.TrustSource, keepe
 	if err := source.Read(); err != nil {
 		return err
 	}
-	m := source.Single()
-	keeper.Trust(m).Prepare(ctx)
-	m.Adopt(s.activeTrusts())
-	if err := m.Unusable(); err != nil && !source.Options().Degraded {
-		return err
+	keeper.PrepareTrust(ctx, source)
+	for _, m := range source.Mounts() {
+		m.Adopt(s.activeTrusts())
+	}
+	// A host of a glob fails alone.
+	if m := source.Single(); m != nil && !source.Options().Degraded {
+		if err := m.Unusable(); err != nil {
+			return err
+		}
 	}
 	source.Start()
 	return nil
 }
 
-// activeTrusts returns the states of the active config's trust mounts.
-func (r *Registry) activeTrusts() (states []*mount.TrustState) {
+// activeTrusts returns the states of the active config's trust mounts, by their bundle.
+func (r *Registry) activeTrusts() map[string][]*mount.TrustState {
+	states := make(map[string][]*mount.TrustState)
 	for _, source := range r.Sources() {
-		if trust, ok := source.(*mount.TrustSource); ok {
-			for _, m := range trust.Mounts() {
-				states = append(states, m.State())
+		trust, ok := source.(*mount.TrustSource)
+		if !ok {
+			continue
+		}
+		for _, m := range trust.Mounts() {
+			if state := m.State(); state.Noted != nil {
+				states[state.Bundle] = append(states[state.Bundle], state)
 			}
 		}
 	}

@@ -92,7 +92,7 @@ type Scope struct {
 	held  []delivery
 	// trusts are the trust sources that it has opened, and activeTrusts those of the config before it.
 	trusts       map[*mount.TrustSource]bool
-	activeTrusts func() []*mount.TrustState
+	activeTrusts func() map[string][]*mount.TrustState
 	// impatient is set once a source has kept the load waiting.
 	impatient atomic.Bool
 	// rows are those of the config that replaced this one.

@@ -39,7 +39,7 @@ func (g *GlobRecord) load(ctx context.Context) error {
 // Follow has the keeper store the changes of a glob.
 func (g *GlobRecord) Follow(glob *mount.Source) {
 	g.glob = glob
-	g.value.keeper.add(g)
+	g.value.keeper.add(g, g.follow)
 }
 
 func (g *GlobRecord) follow(_ context.Context, changed func()) (cancel func()) {

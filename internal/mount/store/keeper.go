@@ -40,15 +40,16 @@ type Keeper struct {
 	// recalled is closed when Run has given the mounts their stored chains.
 	recalled chan struct{}
 
-	mu    sync.Mutex
-	jobs  []*job
-	queue []*job
+	mu sync.Mutex
+	// followers are called as the keeper starts to run. Each returns what ends its work.
+	followers []func(context.Context) (cancel func())
+	jobs      []*job // of pairs and globs
+	trustJobs map[*mount.Trust]*job
+	queue     []*job
 }
 
 // A record is what is stored of one source.
 type record interface {
-	// follow calls changed now and at each change, until cancel is called.
-	follow(ctx context.Context, changed func()) (cancel func())
 	// sync brings storage up to date.
 	sync(ctx context.Context) error
 	// panicked says that sync has panicked, or storage under it.
@@ -61,13 +62,14 @@ type job struct {
 	// due is set if the record needs a sync that has not begun. busy is set while the
 	// job is in the queue or runs, and failed if its last sync did.
 	due, busy, failed bool
-	// rereads is set if the record is synced from time to time even if nothing changes.
-	rereads bool
 }
 
 // NewKeeper returns a keeper that stores nothing until it runs.
 func NewKeeper(storage Storage, warn func(path string, err error)) *Keeper {
-	return &Keeper{client: NewClient(storage), warn: warn, wake: make(chan struct{}, 1), recalled: make(chan struct{})}
+	return &Keeper{
+		client: NewClient(storage), warn: warn, wake: make(chan struct{}, 1), recalled: make(chan struct{}),
+		trustJobs: make(map[*mount.Trust]*job),
+	}
 }
 
 // load keeps within the start's budget until the keeper runs.
@@ -77,12 +79,19 @@ func (k *Keeper) load(ctx context.Context, key string) ([]byte, error) {
 	return k.client.Load(ctx, key)
 }
 
-func (k *Keeper) add(r record) *job {
+// add gives a record a job. follow calls changed at once and at each change, until it is cancelled.
+func (k *Keeper) add(r record, follow func(ctx context.Context, changed func()) (cancel func())) {
+	j := &job{record: r}
+	k.follow(func(ctx context.Context) func() { return follow(ctx, func() { k.changed(j) }) })
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	j := &job{record: r}
 	k.jobs = append(k.jobs, j)
-	return j
+}
+
+func (k *Keeper) follow(follower func(context.Context) (cancel func())) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.followers = append(k.followers, follower)
 }
 
 // jobFor returns the first job whose record is the wanted one, or nil.
@@ -107,9 +116,10 @@ func (k *Keeper) Run(ctx context.Context, exiting func() bool) {
 		defer cancel()
 		k.Recall(ctx, func(*mount.State) bool { return true })
 	}))
-	for _, j := range k.jobs {
-		defer j.follow(ctx, func() { k.changed(j) })()
+	for _, follow := range k.followers {
+		defer follow(ctx)()
 	}
+	k.followers = nil
 	pool := newSyncPool()
 	retry := time.NewTicker(retryInterval)
 	defer retry.Stop()
@@ -146,14 +156,24 @@ func isRereadDue(ticks int) bool {
 	return ticks%longest == 0 || bits.OnesCount(uint(ticks)) == 1
 }
 
-// retry queues the jobs that have failed, and with reread those that want that.
+// retry queues the jobs that have failed, and with reread those of all trust mounts.
 func (k *Keeper) retry(reread bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for _, j := range k.jobs {
-		if !j.busy && (j.failed || reread && j.rereads) {
+	queueIf := func(j *job, due bool) {
+		if due && !j.busy {
 			j.due = true
 			k.enqueue(j)
+		}
+	}
+	for _, j := range k.jobs {
+		queueIf(j, j.failed)
+	}
+	for m, j := range k.trustJobs {
+		if m.State().Removed && !j.failed && !j.busy {
+			delete(k.trustJobs, m)
+		} else {
+			queueIf(j, j.failed || reread)
 		}
 	}
 }

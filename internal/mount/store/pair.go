@@ -109,7 +109,7 @@ func (p *PairRecord) Prepare(ctx context.Context, m *mount.Mount) error {
 // Follow has the keeper store the changes of a mount.
 func (p *PairRecord) Follow(m *mount.Mount) {
 	p.mount, p.options = m, m.Source().Options()
-	p.keeper.add(p)
+	p.keeper.add(p, p.follow)
 }
 
 func (p *PairRecord) follow(ctx context.Context, changed func()) (cancel func()) {

@@ -3,7 +3,7 @@ package store
 import (
 	"bytes"
 	"context"
-	"fmt"
+	"errors"
 	"sync"
 	"time"
 
@@ -11,18 +11,22 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
-// A TrustRecord is what is stored of a trust mount: the lists in force, and their signers.
+// A TrustRecord is what is stored of a trust mount: the lists in force with their signers,
+// and the CAs that keep_removed_cas keeps.
 type TrustRecord struct {
-	value value
-	mount *mount.Trust
+	value, kept value
+	mount       *mount.Trust
 	// syncing keeps the keeper's writes and those of accept in order.
 	syncing sync.Mutex
 }
 
-// Trust returns the record of a mount.
-func (k *Keeper) Trust(m *mount.Trust) *TrustRecord {
+func (k *Keeper) trust(m *mount.Trust) *TrustRecord {
 	o := m.Source().Options()
-	return &TrustRecord{value: k.value("crls", m.Path(), append([]string{o.Bundle, o.CRL}, o.MorePaths...)...), mount: m}
+	return &TrustRecord{
+		value: k.value("crls", m.Path(), append([]string{o.Bundle, o.CRL}, o.MorePaths...)...),
+		kept:  k.value("kept", m.Path(), append([]string{o.Bundle}, o.MorePaths...)...),
+		mount: m,
+	}
 }
 
 // recall loads the stored lists and puts them in force.
@@ -36,25 +40,48 @@ func (t *TrustRecord) recall(ctx context.Context) (text []byte, stored trust.Sto
 	return text, t.mount.Recall(stored), nil
 }
 
-// Prepare gives a mount its stored lists before it starts.
-func (t *TrustRecord) Prepare(ctx context.Context) {
-	if !t.mount.HasRecalled() {
-		_, _, err := t.recall(ctx)
-		t.mount.SetStorageError(err)
+// recallKept loads the kept CAs, unless the mount has had them or keeps none.
+func (t *TrustRecord) recallKept(ctx context.Context) error {
+	if t.mount.Source().Options().KeepRemovedCAs == 0 || t.mount.SavedKept() != nil {
+		return nil
 	}
+	text, err := t.kept.loadPublic(ctx)
+	if err != nil {
+		return err
+	}
+	kept, err := trust.DecodeKept(text)
+	if err != nil {
+		_ = t.kept.trouble(ctx, "ignoring", err)
+	}
+	t.mount.SetSavedKept(text, kept)
+	return nil
 }
 
-// Follow has the keeper store the changes of the mount, and read its lists again now and
-// then. Another replica may have stored a later list, and some modules report an outage
-// as a value that does not exist.
-func (t *TrustRecord) Follow() { t.value.keeper.add(t).rereads = true }
-
-func (t *TrustRecord) follow(_ context.Context, changed func()) (cancel func()) {
-	return t.mount.Source().Subscribe(func(old, next *mount.TrustState) {
-		if next.Noted != old.Noted {
-			changed()
-		}
-	})
+// syncKept writes the kept CAs if the mount has changed them. A host that has gone keeps none.
+func (t *TrustRecord) syncKept(ctx context.Context) error {
+	if err := t.recallKept(ctx); err != nil || t.mount.Source().Options().KeepRemovedCAs == 0 {
+		return err
+	}
+	state := t.mount.State()
+	if state.Noted == nil && !state.Removed {
+		return nil
+	}
+	var text []byte
+	if !state.Removed {
+		text = state.Noted.EncodeKept()
+	}
+	var err error
+	switch {
+	case bytes.Equal(text, t.mount.SavedKept()):
+	case text == nil:
+		err = t.kept.delete(ctx)
+	default:
+		err = t.kept.storePublic(ctx, text)
+	}
+	if err == nil {
+		t.mount.SetSavedKept(text, trust.Stored{})
+	}
+	return err
 }
 
 func (t *TrustRecord) panicked(err error) { t.mount.Panicked(err) }
@@ -62,7 +89,7 @@ func (t *TrustRecord) panicked(err error) { t.mount.Panicked(err) }
 func (t *TrustRecord) sync(ctx context.Context) error {
 	t.syncing.Lock()
 	defer t.syncing.Unlock()
-	err := t.merge(ctx)
+	err := errors.Join(t.syncKept(ctx), t.merge(ctx))
 	if ctx.Err() == nil {
 		t.mount.SetStorageError(err)
 	}
@@ -71,6 +98,9 @@ func (t *TrustRecord) sync(ctx context.Context) error {
 
 // merge writes under storage's lock, so that no replica's older list overwrites a later one.
 func (t *TrustRecord) merge(ctx context.Context) error {
+	if t.mount.State().Removed {
+		return nil
+	}
 	next, err := t.merged(ctx)
 	if next == nil {
 		return err
@@ -95,26 +125,4 @@ func (t *TrustRecord) merged(ctx context.Context) ([]byte, error) {
 		return append([]byte{}, next...), nil
 	}
 	return nil, nil
-}
-
-// AcceptTrust is [mount.Trust.Accept], and also brings storage up to date. If only that
-// fails, the error wraps ErrNotStored.
-func (k *Keeper) AcceptTrust(ctx context.Context, m *mount.Trust) error {
-	j := k.jobFor(func(r record) bool {
-		t, ok := r.(*TrustRecord)
-		return ok && t.mount == m
-	})
-	if j == nil {
-		return m.Accept()
-	}
-	t := j.record.(*TrustRecord)
-	_, _, _ = t.recall(ctx) // so that a list which only storage has is forgotten too
-	if err := m.Accept(); err != nil {
-		return err
-	}
-	defer k.changed(j) // so that a failed write is tried again
-	if err := t.sync(ctx); err != nil {
-		return fmt.Errorf("%w: %w", ErrNotStored, err)
-	}
-	return nil
 }

@@ -50,6 +50,7 @@ type Candidate struct {
 	Lists   []ListFile
 	// AtRestart are the files that a new mount would take in place of the bundles of their paths.
 	AtRestart []BundleFile
+	Patterns  PatternFiles
 }
 
 // ListFiles returns the files of lists, and the lists inside the bundles.
@@ -94,6 +95,8 @@ type Options struct {
 	OptionalBundle bool
 	// RequireCRL makes a fault of what locks peers out under that rule.
 	RequireCRL bool
+	// KeepRemovedCAs is how long a CA stays trusted once a file has dropped it.
+	KeepRemovedCAs time.Duration
 }
 
 // A Decision says what a mount serves, and what it reports.
@@ -130,9 +133,13 @@ func Decide(c Candidate, served *Trust, news News, o Options, now time.Time) Dec
 	if served == nil && len(faults) > 0 && (len(files) == 0 || slices.ContainsFunc(c.Bundles, isFatal)) {
 		return Decision{Fault: faults[0]}
 	}
+	if f := c.Patterns.Fatal(); f != nil {
+		return Decision{Fault: f}
+	}
 	next := last
-	if served == nil || !files.equal(last.files) {
-		next = newTrust(files)
+	kept := keep(files, last.files, slices.Concat(last.kept, news.Stored.kept), o.KeepRemovedCAs, now)
+	if served == nil || !files.equal(last.files) || !slices.EqualFunc(kept, last.kept, keptCA.equal) {
+		next = newTrust(files, kept)
 	}
 	held, listFiles := slices.Concat(last.lists, news.Stored.lists), c.ListFiles()
 	next = next.withNoted(last, news.Presented, now).settle(offer(held, listFiles), now)
@@ -143,7 +150,7 @@ func Decide(c Candidate, served *Trust, news News, o Options, now time.Time) Dec
 	if served == nil && fatal != nil && !slices.ContainsFunc(held, func(l list) bool { return !l.adopted }) {
 		return Decision{Fault: fatal}
 	}
-	faults = append(faults, unusable...)
+	faults = slices.Concat(faults, []*fault.Fault{c.Patterns.Deny.Fault, c.Patterns.Peers.Fault}, unusable)
 	if len(unusable) == 0 {
 		faults = append(faults, r.shortfall())
 	}
@@ -167,6 +174,7 @@ func Decide(c Candidate, served *Trust, news News, o Options, now time.Time) Dec
 		}
 	}
 	d.warn(c, o, now)
+	d.warnOfKept(o, now)
 	d.Warnings = append(d.Warnings, r.warnings()...)
 	return d
 }

@@ -1,13 +1,13 @@
 package trust
 
 import (
+	"crypto/sha256"
 	"crypto/x509"
 	"encoding/asn1"
-	"errors"
-	"fmt"
+	"encoding/base64"
+	"iter"
 	"net/netip"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -17,150 +17,189 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// Peers are patterns for the subject alternative names that may connect.
-type Peers []pattern
+// Peers are lists of patterns, any of which may match a leaf. A list may be nil.
+type Peers []*Patterns
 
-// A pattern matches names of one type, so that a DNS name never passes for a URI.
+// Patterns are a set, so that a leaf is matched in the same time however many there are.
+// They never change once they are parsed.
+type Patterns struct{ set map[pattern]struct{} }
+
+// A pattern is a value in normal form. It matches only its own kind, so that a DNS name
+// never passes for a URI.
 type pattern struct {
-	tag   cbasn1.Tag
-	match func(name string) bool
+	kind  kind
+	value string
 }
+
+type kind uint8
+
+const (
+	dnsName     kind = iota
+	dnsWildcard      // the value is the domain after "*."
+	ipAddress
+	emailAddress
+	uri
+	uriPrefix // the value is the URI before "/*"
+	publicKey
+	// Any CA can issue the kinds from here on to anyone, so they say nothing of a host.
+	commonName
+	unit
+	serial
+)
 
 var (
 	oidSubjectAltName = asn1.ObjectIdentifier{2, 5, 29, 17}
+	oidCommonName     = asn1.ObjectIdentifier{2, 5, 4, 3}
 
 	tagEmail, tagDNS, tagURI, tagIP = tagged(1), tagged(2), tagged(6), tagged(7)
-
-	// A last label of digits is a mistyped address.
-	dnsName = regexp.MustCompile(`^([\w-]{1,63}\.)*[\w-]*[A-Za-z_-][\w-]*$`)
-	// notURI is what parses as a URI and was not meant as one: OpenSSL's DNS:name,
-	// host:port, and an IPv6 network.
-	notURI = regexp.MustCompile(`(?i)^(dns|ip|email|uri):[^/]|^[^:]*:\d*$|^[[:xdigit:]:]+/\d+$`)
-
-	errWildcard = errors.New(`a wildcard is "*." before a DNS name, or "/*" after a URI`)
 )
 
-// ParsePeers refuses a pattern that could match nothing.
-func ParsePeers(patterns []string) (Peers, error) {
-	peers := make(Peers, len(patterns))
-	for i, text := range patterns {
-		var err error
-		if peers[i], err = parsePattern(text); err != nil {
-			return nil, fmt.Errorf("peers: %q can match no certificate: %w", text, err)
-		}
+// Len returns the number of distinct patterns. The list may be nil.
+func (p *Patterns) Len() int {
+	if p == nil {
+		return 0
 	}
-	return peers, nil
+	return len(p.set)
 }
 
-// match reads the names as they were signed, since crypto/x509 normalizes URIs.
+func (p Peers) has(wanted pattern) bool {
+	return slices.ContainsFunc(p, func(list *Patterns) bool {
+		if list == nil {
+			return false
+		}
+		_, ok := list.set[wanted]
+		return ok
+	})
+}
+
+// find returns the first pattern that matches a leaf.
+func (p Peers) find(leaf *x509.Certificate, isDenial bool) (pattern, bool) {
+	if len(p) == 0 {
+		return pattern{}, false
+	}
+	for candidate := range patternsOf(leaf, isDenial) {
+		if p.has(candidate) {
+			return candidate, true
+		}
+	}
+	return pattern{}, false
+}
+
+// match reports whether the patterns admit a leaf.
 func (p Peers) match(leaf *x509.Certificate) bool {
-	for tag, name := range elements(extension(leaf, oidSubjectAltName)) {
-		if slices.ContainsFunc(p, func(p pattern) bool { return p.tag == tag && p.match(string(name)) }) {
-			return true
+	_, ok := p.find(leaf, false)
+	return ok
+}
+
+// identifies reports whether the patterns match a leaf by a name or by its key, which
+// replaces the check of an upstream's host name.
+func (p Peers) identifies(leaf *x509.Certificate) bool {
+	found, ok := p.find(leaf, false)
+	return ok && found.kind < commonName
+}
+
+// patternsOf yields every pattern that would match a leaf, its names and its key first. It reads
+// the names as they were signed, since crypto/x509 normalizes URIs. A URI that may climb out
+// of a prefix is admitted by none, but denied by all.
+func patternsOf(leaf *x509.Certificate, isDenial bool) iter.Seq[pattern] {
+	return func(yield func(pattern) bool) {
+		for tag, name := range elements(extension(leaf, oidSubjectAltName)) {
+			if !yieldAll(yield, patternsOfName(tag, string(name), isDenial)) {
+				return
+			}
+		}
+		key := sha256.Sum256(leaf.RawSubjectPublicKeyInfo)
+		rest := []pattern{{publicKey, string(key[:])}}
+		for _, attribute := range leaf.Subject.Names {
+			if value, ok := attribute.Value.(string); ok && attribute.Type.Equal(oidCommonName) {
+				rest = append(rest, pattern{commonName, value})
+			}
+		}
+		for _, value := range leaf.Subject.OrganizationalUnit {
+			rest = append(rest, pattern{unit, value})
+		}
+		yieldAll(yield, append(rest, pattern{serial, leaf.SerialNumber.Text(16)}))
+	}
+}
+
+func yieldAll(yield func(pattern) bool, patterns []pattern) bool {
+	return !slices.ContainsFunc(patterns, func(p pattern) bool { return !yield(p) })
+}
+
+func patternsOfName(tag cbasn1.Tag, name string, isDenial bool) (patterns []pattern) {
+	switch tag {
+	case tagDNS:
+		name = strings.ToLower(name) // crypto/x509 has made sure that it is ASCII
+		patterns = []pattern{{dnsName, name}}
+		if label, domain, _ := strings.Cut(name, "."); label != "" && domain != "" {
+			patterns = append(patterns, pattern{dnsWildcard, domain})
+		}
+	case tagIP:
+		ip, _ := netip.AddrFromSlice([]byte(name))
+		patterns = []pattern{{ipAddress, ip.Unmap().String()}}
+	case tagEmail:
+		user, domain, _ := strings.Cut(name, "@")
+		patterns = []pattern{{emailAddress, user + "@" + strings.ToLower(domain)}}
+	case tagURI:
+		patterns = []pattern{{uri, name}}
+		if !isDenial && !isPlainURI(name) {
+			break
+		}
+		for i := range min(len(name)-1, maxPattern) {
+			if name[i] == '/' {
+				patterns = append(patterns, pattern{uriPrefix, name[:i]})
+			}
 		}
 	}
-	return false
+	return patterns
 }
 
-func parsePattern(text string) (pattern, error) {
-	if strings.ContainsFunc(text, func(r rune) bool { return r <= ' ' || r > '~' }) {
-		return pattern{}, errors.New("names in certificates are ASCII, without spaces")
+// isPlainURI reports whether a URI has no way to climb out of a prefix.
+func isPlainURI(name string) bool {
+	if scheme, _, _ := strings.Cut(name, ":"); strings.EqualFold(scheme, "spiffe") {
+		_, err := spiffeid.FromString(name)
+		return err == nil
 	}
-	if ip, err := netip.ParseAddr(text); err == nil {
-		if ip.Zone() != "" {
-			return pattern{}, errors.New("an address in a certificate has no zone")
-		}
-		return pattern{tagIP, func(name string) bool {
-			other, _ := netip.AddrFromSlice([]byte(name))
-			return other.Unmap() == ip.Unmap()
-		}}, nil
-	}
-	switch {
-	case strings.Contains(text, ":"):
-		return parseURI(text)
-	case strings.Contains(text, "@"):
-		return parseEmail(text)
-	}
-	return parseDNS(text)
-}
-
-func parseDNS(text string) (pattern, error) {
-	domain, wildcard := strings.CutPrefix(text, "*.")
-	switch {
-	case strings.Contains(domain, "*"):
-		return pattern{}, errWildcard
-	case !dnsName.MatchString(domain):
-		return pattern{}, errors.New("it is no DNS name, IP address, e-mail address or URI")
-	}
-	return pattern{tagDNS, func(name string) bool {
-		if !wildcard {
-			return strings.EqualFold(name, domain)
-		}
-		label, rest, _ := strings.Cut(name, ".")
-		return label != "" && strings.EqualFold(rest, domain)
-	}}, nil
-}
-
-func parseEmail(text string) (pattern, error) {
-	user, domain, _ := strings.Cut(text, "@")
-	switch {
-	case strings.Contains(text, "*"):
-		return pattern{}, errWildcard
-	case user == "" || strings.ContainsAny(user, `<>,;`) || !dnsName.MatchString(domain):
-		return pattern{}, errors.New("it is no e-mail address")
-	}
-	return pattern{tagEmail, func(name string) bool {
-		rest, ok := strings.CutPrefix(name, user+"@")
-		return ok && strings.EqualFold(rest, domain)
-	}}, nil
-}
-
-func parseURI(text string) (pattern, error) {
-	base, wildcard := strings.CutSuffix(text, "/*")
-	if strings.Contains(base, "*") {
-		return pattern{}, errWildcard
-	}
-	uri, err := url.Parse(base)
-	if err != nil || uri.Scheme == "" || notURI.MatchString(base) {
-		return pattern{}, errors.New("it is no URI; write a name with no port, and no prefix such as DNS")
-	}
-	sound := isPlainPath
-	if uri.Scheme == "spiffe" {
-		if _, err := spiffeid.FromString(base); err != nil {
-			return pattern{}, fmt.Errorf("it is no SPIFFE ID: %w", err)
-		}
-		sound = isSPIFFEID
-	}
-	if !wildcard {
-		return pattern{tagURI, func(name string) bool { return name == base }}, nil
-	}
-	if uri.Host == "" && uri.Opaque == "" || !sound(base+"/x") {
-		return pattern{}, errors.New(`"/*" must follow a host or a plain path`)
-	}
-	return pattern{tagURI, func(name string) bool {
-		below, ok := strings.CutPrefix(name, base+"/")
-		return ok && below != "" && sound(name)
-	}}, nil
-}
-
-func isSPIFFEID(uri string) bool {
-	_, err := spiffeid.FromString(uri)
-	return err == nil
-}
-
-// isPlainPath reports whether a URI has no way to climb out of a prefix.
-func isPlainPath(uri string) bool {
-	decoded, err := url.PathUnescape(uri)
+	decoded, err := url.PathUnescape(name)
 	return err == nil && !strings.ContainsAny(decoded, `?#\`) &&
 		!slices.ContainsFunc(strings.Split(decoded, "/"), func(segment string) bool { return segment == "." || segment == ".." })
 }
 
-// namesOf returns the names of a leaf for a message. The common name is marked, since it
-// looks like a DNS name and no DNS pattern matches it.
+// String returns the pattern as it is written.
+func (p pattern) String() string {
+	switch p.kind {
+	case dnsWildcard:
+		return "*." + p.value
+	case uriPrefix:
+		return p.value + "/*"
+	case publicKey:
+		return "spki:" + base64.StdEncoding.EncodeToString([]byte(p.value))
+	case commonName:
+		return "cn:" + p.value
+	case unit:
+		return "ou:" + p.value
+	case serial:
+		return "serial:" + p.value
+	}
+	return p.value
+}
+
+// PatternsFor returns the patterns without a wildcard that would match a leaf.
+func PatternsFor(leaf *x509.Certificate) (patterns []string) {
+	for p := range patternsOf(leaf, false) {
+		if parsed, err := parsePattern(p.String()); err == nil && parsed == p && p.kind != dnsWildcard && p.kind != uriPrefix {
+			patterns = append(patterns, p.String())
+		}
+	}
+	return patterns
+}
+
+// namesOf returns the names of a leaf for a message. The common name is written as its
+// pattern, since it looks like a DNS name and no DNS pattern matches it.
 func namesOf(leaf *x509.Certificate) []string {
 	names := certfile.Names(&x509.Certificate{DNSNames: leaf.DNSNames, IPAddresses: leaf.IPAddresses, URIs: leaf.URIs, EmailAddresses: leaf.EmailAddresses})
 	if name := leaf.Subject.CommonName; name != "" {
-		names = append(names, "cn:"+name)
+		names = append(names, pattern{commonName, name}.String())
 	}
 	return names
 }

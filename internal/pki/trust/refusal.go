@@ -17,10 +17,11 @@ const (
 	WrongUsage Reason = "wrong_usage"
 	WrongName  Reason = "wrong_name"
 	NoCRL      Reason = "no_crl"
+	Denied     Reason = "denied"
 )
 
 // Reasons lists them all.
-var Reasons = []Reason{Untrusted, Expired, Revoked, WrongUsage, WrongName, NoCRL}
+var Reasons = []Reason{Untrusted, Expired, Revoked, WrongUsage, WrongName, NoCRL, Denied}
 
 // A refusal is the error of a peer that does not get in.
 type refusal struct {

@@ -13,8 +13,11 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// Stored are lists in force, as a restart or a reload hands them on.
-type Stored struct{ lists []list }
+// Stored are lists in force and kept CAs, as a restart or a reload hands them on.
+type Stored struct {
+	lists []list
+	kept  []keptCA
+}
 
 // Adopted returns the lists of a mount that had the same bundle and other options.
 func (t *Trust) Adopted() Stored {
@@ -22,7 +25,7 @@ func (t *Trust) Adopted() Stored {
 	for i := range lists {
 		lists[i].adopted = true
 	}
-	return Stored{lists}
+	return Stored{lists, t.kept}
 }
 
 // A ListID identifies a revocation list by its content.
@@ -30,7 +33,7 @@ type ListID [sha256.Size]byte
 
 // Without leaves some lists out.
 func (s Stored) Without(ids map[ListID]bool) Stored {
-	return Stored{slices.DeleteFunc(slices.Clone(s.lists), func(l list) bool { return ids[l.id] })}
+	return Stored{slices.DeleteFunc(slices.Clone(s.lists), func(l list) bool { return ids[l.id] }), s.kept}
 }
 
 // ListsBeyond returns the lists that the trust has and another lacks.
@@ -49,7 +52,7 @@ func (t *Trust) hasList(l list) bool {
 
 // With joins two sets.
 func (s Stored) With(other Stored) Stored {
-	return Stored{distinct(slices.Concat(s.lists, other.lists))}
+	return Stored{distinct(slices.Concat(s.lists, other.lists)), slices.Concat(s.kept, other.kept)}
 }
 
 // Encode returns, as PEM, the lists in force and those of stored that they do not

@@ -26,7 +26,9 @@ type Trust struct {
 	CAs     []*x509.Certificate
 	Issuers Issuers
 
+	// files are as on disk. CAs also has those that are kept.
 	files     bundles
+	kept      []keptCA
 	pool      *x509.CertPool
 	bySubject map[certfile.Name][]*x509.Certificate
 	// names and listNames have the subjects of the CAs and the issuers of the lists, by their DER.
@@ -43,9 +45,10 @@ type Trust struct {
 }
 
 // newTrust returns the trust of these CAs, with no lists. With no CAs it trusts no one.
-func newTrust(files bundles) *Trust {
+func newTrust(files bundles, kept []keptCA) *Trust {
+	all := files.with(kept)
 	t := &Trust{
-		CAs: files.union(), files: files, domains: files.domains(),
+		CAs: all.union(), files: files, kept: kept, domains: all.domains(),
 		bySubject: make(map[certfile.Name][]*x509.Certificate), names: make(map[string]certfile.Name),
 	}
 	t.Issuers, t.pool = issuersOf(t.CAs), poolOf(t.CAs)
@@ -78,7 +81,7 @@ func (t *Trust) SameAs(other *Trust) bool {
 
 // Adds reports whether the trust has other CAs than an earlier one, which may be nil, or a new list.
 func (t *Trust) Adds(earlier *Trust) bool {
-	return earlier == nil || !t.files.equal(earlier.files) || len(t.ListsBeyond(earlier)) > 0
+	return earlier == nil || !t.files.equal(earlier.files) || len(t.CAs) != len(earlier.CAs) || len(t.ListsBeyond(earlier)) > 0
 }
 
 // CRLs returns the latest lists in force.

@@ -21,8 +21,8 @@ const maxAccepted = 100_000
 
 // Rules are what one module asks of a peer, beyond a good chain.
 type Rules struct {
-	// Peers, if there are any, must match a name of the leaf.
-	Peers Peers
+	// Peers, if there is any list, must match the leaf. Deny must not.
+	Peers, Deny Peers
 	// AllowServerUsage accepts a client whose certificate is for servers only.
 	AllowServerUsage bool
 	// RequireCRL refuses a certificate that no valid list covers.
@@ -130,10 +130,10 @@ func (v *Verifier) IsOnlyLate(sent []*x509.Certificate, acceptedAt, now time.Tim
 }
 
 // MayRefuse guesses, with no check of a signature, whether a chain that used to be
-// accepted is now revoked, has lost its CA, or lacks a name.
+// accepted is now revoked, has lost its CA, or is refused by a pattern.
 func (v *Verifier) MayRefuse(sent []*x509.Certificate) bool {
 	t := v.trust
-	return len(v.rules.Peers) > 0 && !v.rules.Peers.match(sent[0]) || slices.ContainsFunc(sent, t.listed) ||
+	return v.rules.checkPatterns(sent[0]) != nil || slices.ContainsFunc(sent, t.listed) ||
 		!slices.ContainsFunc(sent, func(cert *x509.Certificate) bool {
 			return slices.ContainsFunc(t.bySubject[t.nameOf(cert.RawIssuer)], func(ca *x509.Certificate) bool {
 				return certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId) && !t.listed(ca)
@@ -170,11 +170,28 @@ func (v *Verifier) verify(sent []*x509.Certificate, anyListDate bool, now time.T
 	if err := t.checkRevocation(chains, sent, listRules{required: v.rules.RequireCRL, anyDate: anyListDate}, now); err != nil {
 		return nil, err
 	}
-	if len(v.rules.Peers) > 0 && !v.rules.Peers.match(leaf) {
-		return nil, refuse(WrongName, "the certificate with serial %x has no name that peers allows; it has %s",
-			leaf.SerialNumber, strings.Join(namesOf(leaf), ", "))
+	if err := v.rules.checkPatterns(leaf); err != nil {
+		return nil, err
 	}
 	return chains, nil
+}
+
+func (r Rules) checkPatterns(leaf *x509.Certificate) error {
+	if denial, ok := r.Deny.find(leaf, true); ok {
+		return refuse(Denied, "the certificate with serial %x is denied by the pattern %s", leaf.SerialNumber, denial)
+	}
+	if len(r.Peers) > 0 && !r.Peers.match(leaf) {
+		return refuse(WrongName, "the certificate with serial %x has no name that peers allows; it has %s", leaf.SerialNumber, strings.Join(namesOf(leaf), ", "))
+	}
+	return nil
+}
+
+// CheckHost checks the host name of an upstream, unless a pattern identifies its leaf.
+func (v *Verifier) CheckHost(leaf *x509.Certificate, host string) error {
+	if v.rules.Peers.identifies(leaf) {
+		return nil
+	}
+	return leaf.VerifyHostname(host)
 }
 
 // viewFor returns the trust for a peer that presents some CAs.

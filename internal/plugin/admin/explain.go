@@ -13,6 +13,7 @@ import (
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
@@ -31,6 +32,8 @@ type NameAnswer struct {
 // A PeerAnswer is that of POST /certmount/explain, and the output of --json.
 type PeerAnswer struct {
 	Peer *status.Summary `json:"peer"`
+	// Patterns are those without a wildcard that would match the leaf in peers or deny.
+	Patterns []string `json:"patterns"`
 	// Accepted is set if any module accepts the peer.
 	Accepted bool                 `json:"accepted"`
 	Verdicts []status.PeerVerdict `json:"verdicts"`
@@ -69,5 +72,5 @@ func explainPeer(w http.ResponseWriter, r *http.Request) error {
 	}
 	verdicts := append([]status.PeerVerdict{}, mtls.Explain(chain)...)
 	accepts := func(v status.PeerVerdict) bool { return v.Accepted }
-	return answer(w, PeerAnswer{certfile.Summarize(chain[0]), slices.ContainsFunc(verdicts, accepts), verdicts})
+	return answer(w, PeerAnswer{certfile.Summarize(chain[0]), status.Printable(trust.PatternsFor(chain[0])), slices.ContainsFunc(verdicts, accepts), verdicts})
 }

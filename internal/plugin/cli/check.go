@@ -63,13 +63,16 @@ With --config it checks every mount of a config, with its own options and hosts.
 	flags.StringVar(&c.trust.Bundle, "bundle", "", "Name of the CA bundle, in the role trust")
 	flags.StringVar(&c.trust.CRL, "crl", "", "Name of the revocation lists' file, in the role trust")
 	flags.BoolVar(&c.trust.RequireCRL, "require-crl", false, "Fail on a revocation list that is missing or overdue, in the role trust")
+	flags.StringVar(&c.trust.PeersFile, "peers-file", "", "File of patterns to admit, in the role trust")
+	flags.StringVar(&c.trust.DenyFile, "deny-file", "", "File of patterns to refuse, in the role trust")
+	flags.BoolVar(&c.trust.PerHost, "per-host", false, "The * in the path stands for a host, in the role trust")
 	flags.BoolVar(&c.json, "json", false, "Print JSON")
 	return cmd
 }
 
 func (c *checker) run(cmd *cobra.Command, paths []string) (err error) {
 	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile+c.trustPath != "" || len(c.pair.Names)+len(c.allow)+len(c.pair.Hosts) > 0 || c.pair.SystemRoots || c.pair.ExclusiveNames
-	trustFlags, isTrust := c.trust.Bundle+c.trust.CRL != "" || c.trust.RequireCRL, c.role == string(status.RoleTrust)
+	trustFlags, isTrust := c.trust.Bundle+c.trust.CRL+c.trust.PeersFile+c.trust.DenyFile != "" || c.trust.RequireCRL || c.trust.PerHost, c.role == string(status.RoleTrust)
 	var list []status.Status
 	switch {
 	case c.config != "" && (len(paths) > 0 || pairFlags || trustFlags || cmd.Flags().Changed("role")):
@@ -103,7 +106,7 @@ func (c *checker) inspectPaths(paths []string) (list []status.Status, err error)
 		if err != nil {
 			return nil, err
 		}
-		if found[0].IsGlob() && found[0].State == status.Current {
+		if len(found) == 1 && found[0].IsGlob() && found[0].State == status.Current {
 			return nil, fmt.Errorf("no directory matches %q", path)
 		}
 		list = append(list, found...)
@@ -133,7 +136,7 @@ func (c *checker) inspectTrust(env mount.Env, path string) ([]status.Status, err
 	defer source.Close()
 	err = source.Read()
 	source.Start()
-	return source.Statuses(), err
+	return status.Fold(source.Statuses()), err
 }
 
 func (c *checker) inspectPairs(env mount.Env, path string, role status.Role) ([]status.Status, error) {

@@ -117,6 +117,9 @@ func describePeer(answer admin.PeerAnswer) string {
 	if p := answer.Peer; p != nil {
 		b.WriteString(wrap(cmp.Or(p.Subject, policy.Abridge(p.Names))+", serial "+p.Serial+", from "+p.Issuer, "  "))
 	}
+	for _, pattern := range answer.Patterns {
+		b.WriteString("  pattern    " + pattern + "\n") // on one line, since people copy it
+	}
 	for _, v := range answer.Verdicts {
 		b.WriteString("\n" + v.Module + " " + v.Path + ": " + cmp.Or(v.Reason, "accepted") + "\n")
 		if len(v.Where) > 0 {
@@ -124,7 +127,7 @@ func describePeer(answer admin.PeerAnswer) string {
 		}
 		b.field("fault", v.Error)
 		if v.Accepted && v.Module == "transport" {
-			b.field("note", "without peers, it must also have the upstream's host name")
+			b.field("note", "it must also have the upstream's host name, unless peers matches one of its names or its key")
 		}
 	}
 	return b.String()

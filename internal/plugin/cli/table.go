@@ -81,6 +81,12 @@ func details(mounts []status.Status, now time.Time) string {
 		} else if s.OnDisk != nil {
 			b.certificate(s.OnDisk, now)
 		}
+		if s.PeerPatterns != nil {
+			b.field("peers", fmt.Sprint(*s.PeerPatterns, " patterns from the file"))
+		}
+		if s.DenyPatterns != nil {
+			b.field("deny", fmt.Sprint(*s.DenyPatterns, " patterns from the file"))
+		}
 		for _, warning := range s.Warnings {
 			if s.Error == "" || !strings.HasSuffix(warning, s.Error) {
 				b.field("warning", warning)

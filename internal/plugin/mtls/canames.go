@@ -97,7 +97,7 @@ func (t *turn) Match(hello *tls.ClientHelloInfo) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var issuers trust.Issuers
-	if j, err := t.check.current(); err == nil {
+	if j, err := t.check.current(""); err == nil {
 		issuers = j.Trust().Issuers
 	}
 	t.stale.Store(!t.original.update(issuers))

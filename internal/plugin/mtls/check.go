@@ -4,16 +4,16 @@ package mtls
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
-	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
-	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
@@ -21,37 +21,9 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
-
-// Rules are a module's options, as they were given.
-type Rules struct {
-	Peers, Allow []string
-	RequireCRL   bool
-}
-
-func (r Rules) resolve() (rules trust.Rules, err error) {
-	patterns := slices.Clone(r.Peers)
-	for i, pattern := range patterns {
-		if patterns[i], err = caddy.NewReplacer().ReplaceOrErr(pattern, true, true); err != nil {
-			return rules, fmt.Errorf("peers: %s: %w", pattern, err)
-		}
-	}
-	if rules.Peers, err = trust.ParsePeers(patterns); err != nil {
-		return rules, err
-	}
-	for _, reason := range r.Allow {
-		switch {
-		case reason != string(trust.WrongUsage):
-			return rules, fmt.Errorf("%q cannot be allowed; a trust mount allows only %s", reason, trust.WrongUsage)
-		case len(r.Peers) == 0:
-			return rules, errors.New("allow wrong_usage needs peers, or any server's certificate from these CAs would get in")
-		}
-		rules.AllowServerUsage = true
-	}
-	rules.RequireCRL = r.RequireCRL
-	return rules, nil
-}
 
 // A Check applies one module's rules to the trust of each moment.
 type Check struct {
@@ -72,7 +44,7 @@ type Check struct {
 	// closeStreams is the handler's option.
 	closeStreams bool
 
-	judge atomic.Pointer[judge]
+	judges sync.Map // from a *mount.Trust to its *judge
 	// retired is set once its config has been replaced.
 	retired atomic.Bool
 	cancels []func()
@@ -81,18 +53,25 @@ type Check struct {
 // A judge is a check's rules, applied to one state of a mount.
 type judge struct {
 	*trust.Verifier
-	mount  *mount.Trust
-	system *mount.System
+	state *mount.TrustState
+}
+
+// check verifies a peer that was admitted before. host is "" unless the peer is an upstream.
+func (j *judge) check(chain []*x509.Certificate, host string, now time.Time) (until time.Time, err error) {
+	until, err = j.AcceptedUntil(chain, now)
+	if err == nil && host != "" {
+		err = j.CheckHost(chain[0], host)
+	}
+	return until, err
 }
 
 // Open follows a trust mount. With the system's CAs, that may have no bundle yet.
 func Open(ctx caddy.Context, kind Kind, o mount.TrustOptions, r Rules) (_ *Check, err error) {
 	c := &Check{kind: kind, module: routeModule(ctx)}
-	if c.rules, err = r.resolve(); err != nil {
+	if c.rules, err = r.resolve(&o); err != nil {
 		return nil, fmt.Errorf("%s: %w", o.Path, err)
 	}
 	c.rules.Upstream = kind == Transport
-	o.RequireCRL = r.RequireCRL
 	if o, err = resolve.Trust(o); err != nil {
 		return nil, err
 	}
@@ -106,10 +85,13 @@ func Open(ctx caddy.Context, kind Kind, o mount.TrustOptions, r Rules) (_ *Check
 	c.server, _ = ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	scope.Value[servers](c.config).add(c)
 	for _, reason := range trust.Reasons {
-		c.refusals(reason) // from zero, so that the first refusal shows as an increase
+		refusals(c.row, reason) // from zero, so that the first refusal shows as an increase
 	}
-	c.subscribe(func(*mount.TrustState) {
-		c.judge.Store(nil) // an idle module must not keep CRLs alive that were replaced
+	c.subscribe(func(state *mount.TrustState) {
+		c.judges.Delete(state.Mount) // an idle module must not keep CRLs alive that were replaced
+		if state.Removed {
+			forgetRefusals(c.rowOf(state.Mount))
+		}
 		sweeper.wake()
 	})
 	return c, nil
@@ -118,35 +100,50 @@ func Open(ctx caddy.Context, kind Kind, o mount.TrustOptions, r Rules) (_ *Check
 // subscribe calls f with the present state, and whenever peers may get another verdict.
 func (c *Check) subscribe(f func(*mount.TrustState)) {
 	c.cancels = append(c.cancels, c.handle.Source.Subscribe(func(old, next *mount.TrustState) {
-		if old.ForPeers != next.ForPeers || old.System != next.System {
+		if !next.SameVerdicts(old) || next.Removed {
 			f(next)
 		}
 	}))
 }
 
-var errNoTrust = errors.New("the mount has no usable CA bundle")
+var errNoTrust = errors.New("there is no usable CA bundle for this host")
 
-// current returns the judge of this moment, also once the module's config has been
-// replaced. It fails if nothing follows the mount any more.
-func (c *Check) current() (*judge, error) {
+// mountFor returns the mount that judges a peer, also once the module's config has been
+// replaced. The server name matters only with per_host. It fails if there is no such mount.
+func (c *Check) mountFor(serverName string) (*mount.Trust, error) {
 	source, err := c.handle.Current()
 	if err != nil {
 		return nil, err
 	}
-	state := source.Single().State()
+	if m := source.ForHost(serverName); m != nil {
+		return m, nil
+	}
+	return nil, errNoTrust
+}
+
+// current returns the judge of this moment for a server name.
+func (c *Check) current(serverName string) (*judge, error) {
+	m, err := c.mountFor(serverName)
+	if err != nil {
+		return nil, err
+	}
+	state := m.State()
 	if state.ForPeers == nil {
 		return nil, errNoTrust
 	}
-	j := c.judge.Load()
-	if j == nil || j.Trust() != state.ForPeers || j.mount != state.Mount || j.system != state.System {
-		rules := c.rules
-		if state.System != nil {
-			rules.ExtraRoots = state.System.Pool
-		}
-		j = &judge{trust.NewVerifier(state.ForPeers, rules), state.Mount, state.System}
-		c.judge.Store(j)
+	if j, ok := c.judges.Load(m); ok && j.(*judge).state.SameVerdicts(state) {
+		return j.(*judge), nil
 	}
+	j := &judge{trust.NewVerifier(state.ForPeers, under(c.rules, state)), state}
+	c.judges.Store(m, j)
 	return j, nil
+}
+
+// rowOf returns the status row of one of the check's mounts.
+func (c *Check) rowOf(m *mount.Trust) status.Row {
+	row := c.row
+	row.Path = fault.Printable(m.Path())
+	return row
 }
 
 // A verdict is a judge's acceptance of a peer.
@@ -158,9 +155,9 @@ type verdict struct {
 
 // admit verifies a new peer. It counts and logs a refusal.
 func (c *Check) admit(state *tls.ConnectionState) (v verdict, err error) {
-	if v.judge, err = c.current(); err == nil {
+	if v.judge, err = c.current(state.ServerName); err == nil {
 		err = panics.Try(func() (err error) {
-			v.until, err = v.judge.Admit(state.PeerCertificates, time.Now(), v.judge.mount.NotePresented)
+			v.until, err = v.judge.Admit(state.PeerCertificates, time.Now(), v.judge.state.Mount.NotePresented)
 			return err
 		})
 	}
@@ -181,7 +178,7 @@ func (c *Check) admitConnection(state *tls.ConnectionState) (verdict, error) {
 
 // HasBundleInFirstPath reports whether any trusted CA came from the mount's first path.
 func (c *Check) HasBundleInFirstPath() bool {
-	j, err := c.current()
+	j, err := c.current("")
 	return err == nil && j.Trust().HasFirstPath()
 }
 
@@ -192,7 +189,10 @@ func (c *Check) Close() {
 		return
 	}
 	if !scope.Value[servers](c.config.Successor()).rows[c.row] {
-		Refusals.DeletePartialMatch(prometheus.Labels{"path": c.row.Path, "file": c.row.File})
+		forgetRefusals(c.row)
+		for _, m := range c.handle.Source.Mounts() {
+			forgetRefusals(c.rowOf(m))
+		}
 	}
 	release := c.handle.Hold()
 	c.handle.Close()

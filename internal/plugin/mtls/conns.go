@@ -49,10 +49,25 @@ type socket struct {
 	close         func()
 	isClosed      func() bool
 	local, remote net.Addr
-	// upstream is the address of an upstream as the config has it. retire is set for an
-	// upstream too, whose pool knows when it is idle.
-	upstream string
+	// These are set only for an upstream, whose pool knows when it is idle.
+	upstream upstream
 	retire   func()
+}
+
+// An upstream is what a connection was made to.
+type upstream struct {
+	// address is as the config has it. host is the name that its certificate must have.
+	address, host string
+}
+
+// host returns the name that an upstream's certificate must have. It is "" for a client.
+func (c *conn) host() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.socket == nil {
+		return ""
+	}
+	return c.socket.upstream.host
 }
 
 // A hold ties a connection to a check that must go on accepting its peer. Once it is
@@ -98,7 +113,7 @@ func (c *conn) hold(check *Check, v verdict, streams int) *hold {
 	h := &hold{conn: c, strict: streams > 0, streams: streams, addedBy: check, check: check, verdict: v, acceptedAt: time.Now()}
 	c.holds = append(c.holds, h)
 	// A sweep may have passed since the verdict.
-	if now, _ := check.current(); now != v.judge || check.retired.Load() {
+	if now, _ := check.current(c.serverName); now != v.judge || check.retired.Load() {
 		sweeper.wake()
 	} else {
 		sweeper.wakeAt(v.until)

@@ -2,6 +2,7 @@ package mtls
 
 import (
 	"errors"
+	"net"
 	"net/http"
 	"strings"
 	"unicode"
@@ -12,12 +13,15 @@ import (
 // A counter counts the requests of clients, and passes on those whose connection has
 // not been ended. It is one small frame, since each HTTP/2 request starts on a new
 // stack, and growing that costs more than all else here.
-type counter struct{ next caddyhttp.Handler }
+type counter struct {
+	next      caddyhttp.Handler
+	strictSNI bool
+}
 
 func (h *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) error {
-	if r.TLS != nil && !isASCII(r.TLS.ServerName) {
+	if r.TLS != nil && !isPlainName(r.TLS.ServerName, h.strictSNI) {
 		closeAfter(w, r)
-		return caddyhttp.Error(http.StatusMisdirectedRequest, errNonASCIIName)
+		return caddyhttp.Error(http.StatusMisdirectedRequest, errServerName)
 	}
 	c := connOf(r.TLS)
 	if c != nil {
@@ -29,14 +33,26 @@ func (h *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) error {
 	return h.next.ServeHTTP(w, r)
 }
 
-// errNonASCIIName is for a name that strict_sni_host could take for another host's,
+// errServerName is for a name that strict_sni_host could take for another host's,
 // while the handshake did not get that host's connection policy.
-var errNonASCIIName = errors.New("the TLS server name is not ASCII")
+var errServerName = errors.New("the TLS server name is not a plain ASCII host name")
 
 var errExpired = errors.New("the client's certificate, or a CRL that it needs, has expired since the handshake")
 
-func isASCII(name string) bool {
-	return !strings.ContainsFunc(name, func(r rune) bool { return r > unicode.MaxASCII })
+// isPlainName reports whether a server name is ASCII. With strict it must also be a host name
+// or an address, since Caddy's host matcher passes over brackets and empty labels.
+func isPlainName(name string, strict bool) bool {
+	isOdd := strings.HasPrefix(name, ".") || strings.Contains(name, "..")
+	for _, b := range []byte(name) {
+		switch {
+		case b > unicode.MaxASCII:
+			return false
+		case 'a' <= b && b <= 'z', 'A' <= b && b <= 'Z', '0' <= b && b <= '9', b == '.', b == '-', b == '_':
+		default:
+			isOdd = true
+		}
+	}
+	return !strict || !isOdd || net.ParseIP(name) != nil
 }
 
 func (c *conn) beginRequest(w http.ResponseWriter, r *http.Request) error {

@@ -11,7 +11,6 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
-	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
@@ -24,11 +23,16 @@ func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 		options string
 	}
 	at := make(map[alike]int)
-	for _, c := range scope.Value[servers](scope.CommitActiveConfig()).checks {
+	for _, c := range activeServers().checks {
 		i, known := at[alike{c.kind, c.options}]
-		if !known {
-			v := c.explain(chain)
-			i, at[alike{c.kind, c.options}], verdicts = len(verdicts), len(verdicts), append(verdicts, v)
+		switch {
+		case c.handle.Source.Options().PerHost:
+			if !known {
+				at[alike{c.kind, c.options}], verdicts = -1, append(verdicts, c.explainByHost(chain)...)
+			}
+			continue
+		case !known:
+			i, at[alike{c.kind, c.options}], verdicts = len(verdicts), len(verdicts), append(verdicts, c.explain(chain, ""))
 		}
 		verdicts[i].Where = append(verdicts[i].Where, status.Printable(c.where())...)
 	}
@@ -42,9 +46,26 @@ func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 	return verdicts
 }
 
-func (c *Check) explain(chain []*x509.Certificate) status.PeerVerdict {
+// explainByHost returns the verdicts of the hosts whose CAs vouch for a chain. If there are
+// none, it returns one for the glob.
+func (c *Check) explainByHost(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
+	for _, m := range c.handle.Source.Mounts() {
+		if v := c.explain(chain, m.Host()); v.Reason != string(trust.Untrusted) {
+			v.Path, v.Where = c.rowOf(m).Path, []string{m.Host()}
+			verdicts = append(verdicts, v)
+		}
+	}
+	if len(verdicts) > 0 {
+		return verdicts
+	}
+	return []status.PeerVerdict{{
+		Module: string(c.kind), Path: c.row.Path, Where: []string{}, Reason: string(trust.Untrusted), Error: "no host trusts the CA of this certificate",
+	}}
+}
+
+func (c *Check) explain(chain []*x509.Certificate, host string) status.PeerVerdict {
 	v := status.PeerVerdict{Module: string(c.kind), Path: c.row.Path, Where: []string{}, Accepted: true}
-	j, err := c.current()
+	j, err := c.current(host)
 	if err == nil {
 		_, err = j.Verify(chain, time.Now())
 	}

@@ -17,7 +17,13 @@ import (
 // JoinPolicy ties the check to the connection policy that is loading its verifier.
 func (c *Check) JoinPolicy() error {
 	c.policy = policyInProvisioning(c.server)
-	if c.policy == nil {
+	perHost := c.handle.Source.Options().PerHost
+	switch {
+	case perHost && c.policy == nil:
+		return fmt.Errorf("%s: per_host works only in Caddy's HTTP server", c.row.Path)
+	case perHost && !hasStrictSNI(c.server):
+		return fmt.Errorf("%s: per_host cannot be combined with strict_sni_host insecure_off, which would let one host's client reach another", c.row.Path)
+	case c.policy == nil:
 		c.logWarnings()
 		return nil
 	}
@@ -37,8 +43,9 @@ func (c *Check) JoinPolicy() error {
 		return err
 	}
 	s.byPolicy[c.policy] = append(s.byPolicy[c.policy], c)
-	if len(s.byPolicy[c.policy]) > 1 {
-		return nil // of two verifiers, the first names its CAs
+	// A policy has one list of CA names. It is its first verifier's, and cannot differ by host.
+	if perHost || len(s.byPolicy[c.policy]) > 1 {
+		return nil
 	}
 	c.namesCAs = true
 	c.logWarnings()

@@ -87,7 +87,7 @@ func (s *servers) handlersFor(old *Check) []*Check {
 
 // transportFor returns the one for an upstream's address. Of several it takes those on the
 // same route if there are any, and then one that accepts the peer.
-func (s *servers) transportFor(old *Check, address string, chain []*x509.Certificate) []*Check {
+func (s *servers) transportFor(old *Check, to upstream, chain []*x509.Certificate) []*Check {
 	route, _ := old.route()
 	var all, onRoute []*Check
 	for _, c := range s.checks {
@@ -97,7 +97,7 @@ func (s *servers) transportFor(old *Check, address string, chain []*x509.Certifi
 		}
 		own, _ := c.route()
 		isOnRoute := own == route && c.server == s.serverAt(old.server)
-		dials := slices.ContainsFunc(proxy.Upstreams, func(u *reverseproxy.Upstream) bool { return u.Dial == address })
+		dials := slices.ContainsFunc(proxy.Upstreams, func(u *reverseproxy.Upstream) bool { return u.Dial == to.address })
 		switch {
 		case isOnRoute && (dials || proxy.DynamicUpstreams != nil):
 			onRoute = append(onRoute, c)
@@ -112,8 +112,8 @@ func (s *servers) transportFor(old *Check, address string, chain []*x509.Certifi
 		return nil
 	}
 	for _, c := range all {
-		if j, err := c.current(); err == nil {
-			if _, err := j.AcceptedUntil(chain, time.Now()); err == nil {
+		if j, err := c.current(""); err == nil {
+			if _, err := j.check(chain, to.host, time.Now()); err == nil {
 				return []*Check{c}
 			}
 		}

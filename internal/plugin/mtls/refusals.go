@@ -33,8 +33,14 @@ const (
 	Transport Kind = "transport"
 )
 
-func (c *Check) refusals(reason trust.Reason) prometheus.Counter {
-	return Refusals.WithLabelValues(c.row.Path, string(c.row.Role), c.row.File, string(reason))
+func refusals(row status.Row, reason trust.Reason) prometheus.Counter {
+	return Refusals.WithLabelValues(row.Path, string(row.Role), row.File, string(reason))
+}
+
+func forgetRefusals(row status.Row) {
+	for _, reason := range trust.Reasons {
+		Refusals.DeleteLabelValues(row.Path, string(row.Role), row.File, string(reason))
+	}
 }
 
 // maxLines is how many refusals are logged in a second. Anyone can cause them.
@@ -46,15 +52,17 @@ var logged atomic.Int64
 // refused counts and logs a verifier's error, and returns it.
 func (c *Check) refused(err error, chain []*x509.Certificate, serverName string) error {
 	reason := trust.ReasonOf(err)
-	if !c.retired.Load() || activeServers().rows[c.row] { // the series of a removed mount must not come back
-		c.refusals(reason).Inc()
-	}
-	if j, err := c.current(); err == nil {
+	row := c.row
+	if m, err := c.mountFor(serverName); err == nil {
+		row = c.rowOf(m)
 		refusal := status.Refusal{Time: time.Now().UTC(), Reason: string(reason)}
 		if len(chain) > 0 {
 			refusal.Subject = fault.Brief(cmp.Or(chain[0].Subject.String(), policy.Abridge(certfile.Names(chain[0]))))
 		}
-		j.mount.NoteRefusal(refusal)
+		m.NoteRefusal(refusal)
+	}
+	if !c.retired.Load() || activeServers().rows[c.row] { // the series of a removed mount must not come back
+		refusals(row, reason).Inc()
 	}
 	count := logged.Add(1)
 	if count == 1 {
@@ -67,7 +75,7 @@ func (c *Check) refused(err error, chain []*x509.Certificate, serverName string)
 	if count > maxLines {
 		return err
 	}
-	fields := []zap.Field{zap.String("path", c.row.Path), zap.String("module", string(c.kind)), zap.String("reason", string(reason))}
+	fields := []zap.Field{zap.String("path", row.Path), zap.String("module", string(c.kind)), zap.String("reason", string(reason))}
 	if len(chain) > 0 {
 		leaf := certfile.Summarize(chain[0])
 		fields = append(fields, zap.String("subject", leaf.Subject), zap.String("names", policy.Abridge(leaf.Names)),

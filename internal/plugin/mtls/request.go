@@ -38,7 +38,7 @@ func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 		}
 	}
 	if err == nil && r.ProtoMajor == 3 { // counted, so that a later refusal lets it finish
-		return (&counter{next}).ServeHTTP(w, r)
+		return (&counter{next: next}).ServeHTTP(w, r)
 	}
 	if err == nil {
 		return next.ServeHTTP(w, r)

@@ -99,7 +99,7 @@ func (s *servers) followConnections(server *caddyhttp.Server) error {
 	return private.OnQUICConnection(server, func(q *quic.Conn) {
 		f.open.Add(1)
 		context.AfterFunc(q.Context(), func() { f.open.Add(-1) })
-		panics.Go(func() { attachQUIC(q, "", nil) })
+		panics.Go(func() { attachQUIC(q, upstream{}, nil) })
 	})
 }
 
@@ -110,7 +110,8 @@ func (s *servers) followRequests(server *caddyhttp.Server) error {
 		return err
 	}
 	f.countsRequests = true
-	return private.WrapRoutes(server, func(next caddyhttp.Handler) caddyhttp.Handler { return &counter{next} })
+	isStrict := hasStrictSNI(server)
+	return private.WrapRoutes(server, func(next caddyhttp.Handler) caddyhttp.Handler { return &counter{next, isStrict} })
 }
 
 func noteState(netConn net.Conn, state http.ConnState) {
@@ -141,7 +142,7 @@ func (c *client) attach() {
 	state := c.tls.ConnectionState()
 	if state.HandshakeComplete || len(state.PeerCertificates) > 0 {
 		c.conn.Store(connOf(&state))
-		c.conn.Load().attach(func() *socket { return socketOf(c.tls, "", nil) })
+		c.conn.Load().attach(func() *socket { return socketOf(c.tls, upstream{}, nil) })
 		c.attached.Store(true)
 	}
 }
@@ -158,17 +159,17 @@ func attachNewClients() {
 	}
 }
 
-func socketOf(tlsConn *tls.Conn, upstream string, retire func()) *socket {
+func socketOf(tlsConn *tls.Conn, to upstream, retire func()) *socket {
 	raw := tlsConn.NetConn()
 	return &socket{
 		close:    func() { _ = raw.Close() }, // the peer may have closed it
 		isClosed: func() bool { return private.IsClosed(raw) },
-		local:    raw.LocalAddr(), remote: raw.RemoteAddr(), upstream: upstream, retire: retire,
+		local:    raw.LocalAddr(), remote: raw.RemoteAddr(), upstream: to, retire: retire,
 	}
 }
 
 // attachQUIC returns when the handshake is over.
-func attachQUIC(q *quic.Conn, upstream string, retire func()) {
+func attachQUIC(q *quic.Conn, to upstream, retire func()) {
 	select {
 	case <-q.HandshakeComplete():
 	case <-q.Context().Done():
@@ -180,7 +181,12 @@ func attachQUIC(q *quic.Conn, upstream string, retire func()) {
 		return &socket{
 			close:    func() { _ = q.CloseWithError(quic.ApplicationErrorCode(http3.ErrCodeNoError), "") },
 			isClosed: func() bool { return q.Context().Err() != nil },
-			local:    q.LocalAddr(), remote: q.RemoteAddr(), upstream: upstream, retire: retire,
+			local:    q.LocalAddr(), remote: q.RemoteAddr(), upstream: to, retire: retire,
 		}
 	})
+}
+
+// hasStrictSNI reports whether a server refuses a request for another host than its connection's.
+func hasStrictSNI(server *caddyhttp.Server) bool {
+	return server.StrictSNIHost != nil && *server.StrictSNIHost
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/pki/trust"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
@@ -65,7 +66,7 @@ func (s *sweeps) run() {
 		c.endOnPanic(func() {
 			for _, h := range c.openHolds(successors) {
 				inUse[h.check] = true
-				switch j, err := h.check.current(); {
+				switch j, err := h.check.current(c.serverName); {
 				case err != nil, h.isDue(), j != h.judge && j.MayRefuse(c.chain):
 					s.wakeAt(h.verify())
 				case j != h.judge:
@@ -132,15 +133,15 @@ func (h *hold) isDue() bool { return !h.until.IsZero() && !time.Now().Before(h.u
 // verify ends or lapses the connection if its peer is refused. It returns when to ask again.
 func (h *hold) verify() time.Time {
 	c, now := h.conn, time.Now()
-	j, err := h.check.current()
+	j, err := h.check.current(c.serverName)
 	h.verdict = verdict{judge: j}
 	if err == nil {
-		h.until, err = j.AcceptedUntil(c.chain, now)
+		h.until, err = j.check(c.chain, c.host(), now)
 	}
 	switch {
 	case err == nil:
 		h.acceptedAt = now
-	case j != nil && !h.strict && j.IsOnlyLate(c.chain, h.acceptedAt, now):
+	case j != nil && !h.strict && trust.ReasonOf(err) != trust.WrongName && j.IsOnlyLate(c.chain, h.acceptedAt, now):
 		c.expire()
 	default:
 		c.end(h.check.refused(err, c.chain, c.serverName))

@@ -2,18 +2,15 @@ package mtls
 
 import (
 	"cmp"
-	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/http"
-	"net/http/httptrace"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-	"github.com/quic-go/quic-go"
 	"github.com/quic-go/quic-go/http3"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -21,7 +18,6 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
-	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
 // An Upstream is a transport whose credentials follow mounts.
@@ -84,7 +80,7 @@ func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, er
 	var j *judge
 	if u.check != nil {
 		var err error
-		if j, err = u.check.current(); err != nil {
+		if j, err = u.check.current(""); err != nil {
 			return nil, err
 		}
 	}
@@ -128,48 +124,6 @@ func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, er
 	return connectionPool{&clone, h3}, nil
 }
 
-// verifyWith leaves the host name to crypto/tls, unless peers stands in for it.
-func (u *Upstream) verifyWith(c *tls.Config, j *judge) {
-	c.RootCAs, c.InsecureSkipVerify = j.Roots(), len(u.check.rules.Peers) > 0
-	c.VerifyConnection = func(state tls.ConnectionState) error {
-		_, err := u.check.admitConnection(&state)
-		return err
-	}
-}
-
-// followConn returns a request that tells the sweep which socket it gets.
-func (u *Upstream) followConn(req *http.Request) *http.Request {
-	gotConn := func(info httptrace.GotConnInfo) {
-		if tlsConn, ok := info.Conn.(*tls.Conn); ok {
-			connOf(new(tlsConn.ConnectionState())).attach(func() *socket { return socketOf(tlsConn, addressOf(req.Context(), req.URL.Host), u.retire()) })
-		}
-	}
-	return req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{GotConn: gotConn}))
-}
-
-// addressOf returns the address of a request's upstream as the config has it, or else the one that is dialed.
-func addressOf(ctx context.Context, dialed string) string {
-	if info, ok := reverseproxy.GetDialInfo(ctx); ok && info.Upstream != nil {
-		return info.Upstream.Dial
-	}
-	return dialed
-}
-
-func (u *Upstream) followQUIC(h3 *http3.Transport) {
-	dial := h3.Dial
-	if dial == nil {
-		dial = quic.DialAddrEarly
-	}
-	h3.Dial = func(ctx context.Context, address string, tlsConfig *tls.Config, config *quic.Config) (*quic.Conn, error) {
-		q, err := dial(ctx, address, tlsConfig, config)
-		if err == nil {
-			upstream := addressOf(ctx, address)
-			panics.Go(func() { attachQUIC(q, upstream, u.retire()) })
-		}
-		return q, err
-	}
-}
-
 // retire returns a function that has new requests use new connections.
 func (u *Upstream) retire() func() {
 	return sync.OnceFunc(func() { u.pools.change(func() {}) })
@@ -201,20 +155,16 @@ func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 	default:
 	}
 	if u.check != nil {
-		req = u.followConn(req)
+		return u.roundTripChecked(req)
 	}
-	resp, err := u.pools.RoundTrip(req)
-	if refusal, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && u.check != nil {
-		_ = u.check.refused(refusal, refusal.UnverifiedCertificates, req.URL.Hostname()) // crypto/tls refused before the verifier was asked
-	}
-	return resp, err
+	return u.pools.RoundTrip(req)
 }
 
 // refreshCredentials serves a connection that has outlived its config, and with
 // it the transport's subscriptions.
 func (u *Upstream) refreshCredentials() error {
 	if u.check != nil {
-		j, err := u.check.current()
+		j, err := u.check.current("")
 		if err != nil {
 			return err
 		}

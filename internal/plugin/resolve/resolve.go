@@ -85,7 +85,7 @@ func Validate(o mount.PairOptions) error {
 
 // Trust resolves the options of a trust mount.
 func Trust(o mount.TrustOptions) (mount.TrustOptions, error) {
-	if err := Path(&o.Path, &o.Bundle, &o.CRL); err != nil {
+	if err := Path(&o.Path, &o.Bundle, &o.CRL, &o.PeersFile, &o.DenyFile); err != nil {
 		return o, err
 	}
 	o.MorePaths = slices.Clone(o.MorePaths)
@@ -94,15 +94,22 @@ func Trust(o mount.TrustOptions) (mount.TrustOptions, error) {
 			return o, err
 		}
 	}
-	for _, path := range append([]string{o.Path}, o.MorePaths...) {
-		if !o.Literal && mount.IsGlob(path) {
-			return o, fmt.Errorf("%s: a trust mount cannot be a glob", path)
-		}
-	}
-	if err := timing(&o.Timing); err != nil {
+	if err := errors.Join(validateTrust(o), timing(&o.Timing)); err != nil {
 		return o, fmt.Errorf("%s: %w", o.Path, err)
 	}
 	return o, nil
+}
+
+func validateTrust(o mount.TrustOptions) error {
+	switch {
+	case o.KeepRemovedCAs < 0:
+		return errors.New("keep_removed_cas must be positive")
+	case o.PerHost:
+		return mount.ValidatePerHost(o)
+	case !o.Literal && slices.ContainsFunc(append([]string{o.Path}, o.MorePaths...), mount.IsGlob):
+		return errors.New("a trust mount cannot be a glob; use the bundle option for several files, or per_host for a CA for each host")
+	}
+	return nil
 }
 
 func timing(t *mount.Timing) error {

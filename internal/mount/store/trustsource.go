@@ -1,0 +1,64 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/certmount/caddy-certmount/internal/mount"
+)
+
+// PrepareTrust gives the mounts of a source what is stored for them, before they start.
+func (k *Keeper) PrepareTrust(ctx context.Context, source *mount.TrustSource) {
+	pool := newSyncPool()
+	defer pool.wait()
+	for _, m := range source.Mounts() {
+		pool.run(func() {
+			t := k.trust(m)
+			err := t.recallKept(ctx)
+			if !m.HasRecalled() {
+				_, _, listsErr := t.recall(ctx)
+				m.SetStorageError(errors.Join(err, listsErr))
+			}
+		})
+	}
+}
+
+// FollowTrust has the keeper store the changes of a source's mounts, and read their lists again
+// now and then. Another replica may have stored a later list, and some modules report an
+// outage as a value that does not exist.
+func (k *Keeper) FollowTrust(source *mount.TrustSource) {
+	k.follow(func(context.Context) (cancel func()) {
+		return source.Subscribe(func(old, next *mount.TrustState) {
+			if next.Noted != old.Noted {
+				k.changed(k.trustJob(next.Mount))
+			}
+		})
+	})
+}
+
+// trustJob returns that of a mount. Hosts come and go, so it is made when first needed.
+func (k *Keeper) trustJob(m *mount.Trust) *job {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.trustJobs[m] == nil {
+		k.trustJobs[m] = &job{record: k.trust(m)}
+	}
+	return k.trustJobs[m]
+}
+
+// AcceptTrust is [mount.Trust.Accept], and also brings storage up to date. If only that
+// fails, the error wraps ErrNotStored.
+func (k *Keeper) AcceptTrust(ctx context.Context, m *mount.Trust) error {
+	j := k.trustJob(m)
+	t := j.record.(*TrustRecord)
+	_, _, _ = t.recall(ctx) // so that a list which only storage has is forgotten too
+	if err := m.Accept(); err != nil {
+		return err
+	}
+	defer k.changed(j) // so that a failed write is tried again
+	if err := t.sync(ctx); err != nil {
+		return fmt.Errorf("%w: %w", ErrNotStored, err)
+	}
+	return nil
+}
