@@ -10,6 +10,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -22,11 +23,47 @@ import (
 type delivery struct {
 	slot *slot
 	leaf *pki.Cert
-	// cas are delivered beside the leaf. The key may not be the leaf's.
+	// cas are delivered beside the leaf.
 	cas []*pki.Cert
-	key *pki.Cert
-	// falseLink says that one of cas has an issuer's name and another key.
-	falseLink bool
+	// number counts the deliveries of its case.
+	number int
+	// unusable is set for a key that is not the leaf's, or that TLS cannot use.
+	unusable bool
+	// public is set if the chain leads to the system's root, and wasGood once it
+	// has had no fault and no doubt.
+	public, wasGood bool
+	// These have the results of keyFits, anchorRoots and verifies. The turn clears verified.
+	fits     map[*drawnSite]bool
+	anchors  map[int]*x509.CertPool
+	verified map[*x509.CertPool]bool
+}
+
+// newDelivery dates each leaf a second after the one before, so that it does not
+// depend on the machine's speed which was issued last.
+func (s *scenario) newDelivery(to *slot, issuer *pki.Cert, options ...pki.Option) *delivery {
+	d := &delivery{
+		slot: to, number: len(s.deliveries),
+		fits: make(map[*drawnSite]bool), anchors: make(map[int]*x509.CertPool), verified: make(map[*x509.CertPool]bool),
+	}
+	issued := func(c *pki.Cert) { c.NotBefore = s.began.Add(time.Duration(d.number)*time.Second - time.Hour) }
+	d.leaf = issuer.Leaf(append([]pki.Option{issued}, options...)...)
+	return d
+}
+
+func (d *delivery) certificates() []*pki.Cert { return append([]*pki.Cert{d.leaf}, d.cas...) }
+
+// publish swaps the files in as kubelet does, so that Caddy does not wait for them to settle.
+func (s *scenario) publish(d *delivery, files pki.Files, what string) {
+	to := d.slot
+	files.Publish(to.dir)
+	d.public = d.leadsToSystemRoot()
+	to.onDisk, to.history, s.deliveries[serialOf(d.leaf)] = d, append(to.history, d), d
+	s.note("  %s gets %v for %v from %q: %s", to.dir, d, d.leaf.DNSNames, d.leaf.Issuer.CommonName, what)
+}
+
+func (s *scenario) nextCAName() string {
+	s.cas++
+	return fmt.Sprint("CA ", s.cas)
 }
 
 // An edit is one change to a certificate. Nothing says whether it does harm:
@@ -108,14 +145,14 @@ func (s *scenario) drawIssuer(to *slot, turn time.Time) *pki.Cert {
 	for range []int{0, 1, 1, 2}[s.IntN(4)] {
 		options, edits := s.drawEdits(s.issuerEdits(), 45, turn)
 		parent := issuer
-		issuer = parent.Intermediate("CA "+rand.Text()[:6], options...)
+		issuer = parent.Intermediate(s.nextCAName(), options...)
 		s.note("    %q under %q %q", issuer.Subject.CommonName, parent.Subject.CommonName, edits)
 	}
 	return issuer
 }
 
 // strayNames belong to a site, to a tenant or to nobody.
-var strayNames = []string{"a.app", "b.app", "c.app", "m.app", "*.app", "*.wild", "*.auto", "www.auto", "t0.shop", "t1.shop", "*.shop", "*.*", "no.body"}
+var strayNames = []string{"a.app", "b.app", "c.app", "m.app", "*.app", "*.wild", "www.wild", "*.auto", "www.auto", "t0.shop", "t1.shop", "*.shop", "*.*", "no.body"}
 
 func (s *scenario) drawNames(to *slot) (names []string) {
 	for _, name := range to.names {
@@ -144,7 +181,6 @@ func (s *scenario) drawCAs(d *delivery) (names []string) {
 			add(ca, "")
 		case draw == 3:
 			add(ca.Parent.Intermediate(name), "a namesake of ")
-			d.falseLink = true
 		default:
 			if add(ca.Parent.Intermediate(name, pki.Key(ca.Key), pki.Expired), "an expired copy of "); draw == 4 {
 				add(ca, "")
@@ -154,37 +190,39 @@ func (s *scenario) drawCAs(d *delivery) (names []string) {
 	return names
 }
 
-func (s *scenario) deliverTo(to *slot, turn time.Time) {
-	d, issuer := &delivery{slot: to}, s.drawIssuer(to, turn)
+// deliverRandom delivers a pair that may be wrong in any number of ways.
+func (s *scenario) deliverRandom(to *slot, turn time.Time) {
+	issuer := s.drawIssuer(to, turn)
 	options, edits := s.drawEdits(leafEdits, 24, turn)
 	if to.site.options.prefersRSA() && !s.oneIn(4) {
 		options, edits = append(options, pki.Key(sharedRSAKey())), append(edits, "RSA")
 	}
 	// Files that no server can use would fail the config, at a start with a listed mount that has never worked.
 	unusable := (to.site.glob || to.lastGood != nil) && s.oneIn(12)
-	if unusable && s.oneIn(2) {
-		options, edits, unusable = append(options, onCurve(elliptic.P224())), append(edits, "P-224"), false
+	wrongKey := unusable && s.oneIn(2)
+	if unusable && !wrongKey {
+		options, edits = append(options, onCurve(elliptic.P224())), append(edits, "P-224")
 	}
-	d.leaf = issuer.Leaf(append([]pki.Option{pki.Names(s.drawNames(to)...)}, options...)...)
-	if d.key = d.leaf; unusable {
-		d.key, edits = Root.Leaf(), append(edits, "the wrong key")
+	d := s.newDelivery(to, issuer, append([]pki.Option{pki.Names(s.drawNames(to)...)}, options...)...)
+	d.unusable = unusable
+	key := d.leaf.KeyPEM()
+	if wrongKey {
+		key, edits = Root.Leaf().KeyPEM(), append(edits, "the wrong key")
 	}
-	names := s.drawCAs(d)
-	certs := append([]*pki.Cert{d.leaf}, d.cas...)
+	caNames := s.drawCAs(d)
+	certs := d.certificates()
 	if s.oneIn(6) {
 		s.Shuffle(len(certs), func(i, j int) { certs[i], certs[j] = certs[j], certs[i] })
 		edits = append(edits, "shuffled")
 	}
-	pki.Files{"tls.crt": pki.Bundle(certs...), "tls.key": d.key.KeyPEM()}.Publish(to.dir)
-	to.onDisk, s.deliveries[serialOf(d.leaf)] = d, d
-	s.note("  %s gets %s for %v %q from %q, with %q", to.dir, serialOf(d.leaf), d.leaf.DNSNames, edits, d.leaf.Issuer.CommonName, names)
+	s.publish(d, pki.Files{"tls.crt": pki.Bundle(certs...), "tls.key": key}, fmt.Sprintf("%q with %q", edits, caNames))
 }
 
 // deliverFirst leaves the last tenant to arrive later.
 func (s *scenario) deliverFirst() {
 	for _, site := range s.sites {
 		for _, to := range site.slots[:min(2, len(site.slots))] {
-			s.deliverTo(to, time.Time{})
+			s.deliverRandom(to, time.Time{})
 		}
 	}
 }

@@ -2,8 +2,10 @@ package caddytest
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,46 +15,67 @@ import (
 // A scenario is one random case: a few sites with a port and a domain of their own.
 type scenario struct {
 	generator
-	seed         uint64
-	domain, port string
-	sites        []*drawnSite
-	slots        []*slot
-	hosts        []*drawnHost
-	deliveries   map[string]*delivery // by the leaf's serial
-	story        strings.Builder
-	// judged is when the last verdict was reached, before any wait for a managed certificate.
-	judged time.Time
+	seed   uint64
+	domain string
+	// port has the sites with their mounts, and stockPort has them in stock Caddy.
+	port, stockPort string
+	sites           []*drawnSite
+	slots           []*slot
+	hosts           []*drawnHost
+	// glob is the status of the glob's own row, if there is a glob.
+	glob Status
+
+	began      time.Time
+	deliveries map[string]*delivery // by the leaf's serial
+	cas        int                  // how many intermediates it has named
+
+	story    strings.Builder
+	failures []string
+	batch    *batch
 }
+
+// mounted leaves out a tenant that has not arrived yet.
+func (s *scenario) mounted() []*slot {
+	return slices.DeleteFunc(slices.Clone(s.slots), func(m *slot) bool { return m.onDisk == nil })
+}
+
+func (s *scenario) globPattern() string { return s.dir + "/tenants/*" }
+
+// A drawnHost is a name that clients ask for: under a site's address, or a tenant's.
+type drawnHost struct {
+	site *drawnSite
+	// address differs from name where it is a wildcard.
+	address, name string
+	// tenant is the one whose name it is, or nil.
+	tenant *slot
+	// last is the last handshake, and connected says whether its client took the chain.
+	last      sighting
+	connected bool
+	// changed is set if the last handshake ended otherwise than the one before it.
+	changed bool
+	// holder is the tenant's pair that served the name before the last restart, or nil.
+	holder *delivery
+}
+
+// unlistedLabel is in no certificate, so only a wildcard covers a name that starts with it.
+const unlistedLabel = "any"
 
 // A drawnSite has listed mounts, or a glob and no address, or else is managed.
 type drawnSite struct {
 	addresses []string
 	options   siteTLS
-	// mounts has the directives that give it certificates.
-	mounts []string
-	slots  []*slot
-	// Only listed mounts persist.
-	glob, persist bool
-	// root issues most of its deliveries. With trusted, it is the mounts' trust.
-	root    *pki.Cert
-	trusted bool
+	// directives give it certificates, and its mounts have the tag.
+	directives []string
+	tag        string
+	slots      []*slot
+	// Only listed mounts persist, and only a glob has exclusive names.
+	glob, persist, exclusive bool
+	// root issues most of its deliveries. If the mounts have it as their trust, trust is not nil.
+	root  *pki.Cert
+	trust *x509.CertPool
 }
 
 func (site *drawnSite) managed() bool { return len(site.slots) == 0 }
-
-// A slot is the directory of a mount or of a tenant.
-type slot struct {
-	site  *drawnSite
-	dir   string
-	names []string // those of a sound delivery
-	// status and served are as Caddy last told them. history has all that was served,
-	// and lastGood is the last of that whose status was serving.
-	status                   Status
-	onDisk, served, lastGood *delivery
-	history                  []*delivery
-	// verified says that a good one worked with the trust or the system's CAs.
-	verified bool
-}
 
 // siteTLS has the same options for a Caddyfile and for crypto/tls.
 type siteTLS struct {
@@ -78,8 +101,11 @@ var siteTLSChoices = []siteTLS{
 	tls12With(tls.TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256),
 }
 
-func drawScenario(seed uint64, dir string) *scenario {
-	s := &scenario{seed: seed, domain: fmt.Sprintf(".s%d.test", seed), port: FreePort(), deliveries: make(map[string]*delivery)}
+func drawScenario(seed uint64, dir string, b *batch) *scenario {
+	s := &scenario{
+		seed: seed, domain: fmt.Sprintf(".s%d.test", seed), port: FreePort(), stockPort: FreePort(),
+		began: time.Now(), deliveries: make(map[string]*delivery), batch: b,
+	}
 	s.Rand, s.dir = rand.New(rand.NewPCG(seed, 0)), fmt.Sprint(dir, "/", seed)
 	s.addListed([]string{"a.app", "b.app"}[:1+s.IntN(2)]...)
 	if s.oneIn(3) {
@@ -97,9 +123,9 @@ func drawScenario(seed uint64, dir string) *scenario {
 // addManaged follows addGlob. As in stock Caddy, a site with no TLS options has
 // those of the site with no address, so it needs some if those demand RSA.
 func (s *scenario) addManaged(host string) {
-	site := &drawnSite{mounts: []string{"tls internal"}}
+	site := &drawnSite{directives: []string{"tls internal"}}
 	if other := s.sites[len(s.sites)-1]; other.glob && other.options.prefersRSA() {
-		site.mounts = []string{"tls internal {\nprotocols tls1.2 tls1.3\n}"}
+		site.directives = []string{"tls internal {\nprotocols tls1.2 tls1.3\n}"}
 	} else if other.glob {
 		site.options = other.options
 		site.options.text = ""
@@ -107,11 +133,18 @@ func (s *scenario) addManaged(host string) {
 	s.addSite(site, host)
 }
 
+// addSite gives a wildcard two names, since a certificate may list one of them.
 func (s *scenario) addSite(site *drawnSite, hosts ...string) {
-	for _, host := range hosts {
-		s.hosts = append(s.hosts, &drawnHost{site: site, address: host + s.domain, name: strings.Replace(host, "*", "www", 1) + s.domain})
-		if !site.glob {
-			site.addresses = append(site.addresses, host+s.domain)
+	for i, address := range s.inDomain(hosts) {
+		h := &drawnHost{site: site, address: address, name: strings.Replace(address, "*", "www", 1)}
+		s.hosts = append(s.hosts, h)
+		if h.name != address {
+			s.hosts = append(s.hosts, &drawnHost{site: site, address: address, name: strings.Replace(address, "*", unlistedLabel, 1)})
+		}
+		if site.glob {
+			h.tenant = site.slots[i]
+		} else {
+			site.addresses = append(site.addresses, address)
 		}
 	}
 	s.sites, s.slots = append(s.sites, site), append(s.slots, site.slots...)
@@ -121,11 +154,13 @@ func (s *scenario) addSite(site *drawnSite, hosts ...string) {
 // or without trust. It also returns the options of the site's mounts.
 func (s *scenario) mountedSite() (*drawnSite, []string) {
 	site := &drawnSite{options: siteTLSChoices[s.IntN(len(siteTLSChoices))], root: Root}
-	options := []string{"poll_only", "poll_interval 1h"} // Recheck alone delivers
+	site.tag = fmt.Sprintf("s%d-site%d", s.seed, len(s.sites))
+	options := []string{"tags " + site.tag, "poll_only", "poll_interval 1h"} // Recheck alone delivers
 	if !s.oneIn(3) {
-		site.root, site.trusted = pki.NewCA(fmt.Sprint("private root ", len(s.sites))), s.oneIn(2)
+		site.root = pki.NewCA(fmt.Sprint("private root ", len(s.sites)))
 	}
-	if site.trusted {
+	if site.root != Root && s.oneIn(2) {
+		site.trust = pki.Pool(site.root)
 		dir := fmt.Sprint(s.dir, "/trust", len(s.sites))
 		trust(site.root).Publish(dir)
 		options = append(options, block("trust", dir, "poll_only"))
@@ -140,17 +175,18 @@ func (s *scenario) addListed(hosts ...string) {
 	}
 	for i := range 1 + s.IntN(4)/3 {
 		dir := fmt.Sprintf("%s/site%d-%d", s.dir, len(s.sites), i)
-		site.slots, site.mounts = append(site.slots, &slot{site: site, dir: dir, names: hosts}), append(site.mounts, mount(dir, options...))
+		site.slots, site.directives = append(site.slots, &slot{site: site, dir: dir, names: hosts}), append(site.directives, mount(dir, options...))
 	}
 	s.addSite(site, hosts...)
 }
 
 func (s *scenario) addGlob() {
 	site, options := s.mountedSite()
-	if s.oneIn(4) {
+	if site.exclusive = s.oneIn(4); site.exclusive {
 		options = append(options, "exclusive_names")
 	}
-	site.glob, site.addresses, site.mounts = true, []string{""}, []string{mount(s.dir+"/tenants/*", options...)}
+	site.glob, site.addresses, site.directives = true, []string{""}, []string{mount(s.globPattern(), options...)}
+	s.batch.catchAlls = append(s.batch.catchAlls, site)
 	names := []string{"t0.shop", "t1.shop", "t2.shop"}
 	for i := range names {
 		site.slots = append(site.slots, &slot{site: site, dir: fmt.Sprint(s.dir, "/tenants/t", i), names: names[i : i+1]})
@@ -160,16 +196,16 @@ func (s *scenario) addGlob() {
 
 func (s *scenario) caddyfile() (text string) {
 	for _, site := range s.sites {
-		body := strings.Join(site.mounts, "\n")
-		if site.options.text != "" {
-			body += "\ntls {\n" + site.options.text + "\n}"
-		}
-		text += fmt.Sprintf("%s:%s {\n%s\n}\n", strings.Join(site.addresses, ":"+s.port+", "), s.port, body)
+		text += site.block(s.port, site.directives)
 	}
 	return text
 }
 
-// note adds a line to the story that a failure prints.
-func (s *scenario) note(format string, args ...any) {
-	fmt.Fprintln(&s.story, strings.NewReplacer(s.dir+"/", "", s.domain, "").Replace(fmt.Sprintf(format, args...)))
+// block is the site in a Caddyfile, with these directives for its certificates.
+func (site *drawnSite) block(port string, directives []string) string {
+	body := strings.Join(directives, "\n")
+	if site.options.text != "" {
+		body += "\ntls {\n" + site.options.text + "\n}"
+	}
+	return fmt.Sprintf("%s:%s {\n%s\n}\n", strings.Join(site.addresses, ":"+port+", "), port, body)
 }
