@@ -61,6 +61,12 @@ func (t *Table) file(old, next *State) {
 			// A mount that regains a name goes last, since another may have served it meanwhile.
 			if regains := next.Holds(name) && !old.Holds(name); at >= 0 && !regains {
 				claim.Since = row[at].Since
+			} else if wildcard := policy.Wildcard(name); next.Options().ExclusiveNames && old.Holds(wildcard) {
+				// The mount has kept the name from other tenants all along, by its wildcard.
+				above := t.Lookup(wildcard)
+				if i := slices.IndexFunc(above, func(c Claim) bool { return c.Mount == old.Mount }); i >= 0 {
+					claim.Since = above[i].Since
+				}
 			}
 			if at < 0 || old.Mount != next.Mount {
 				return append(row, claim)

@@ -188,9 +188,14 @@ func (p Pairs) Main() *Entry {
 	return p.Newest
 }
 
-// Overrides reports whether a guard has anything that accept would end.
+// Overrides reports whether the mount has anything that accept would forget or override.
 func (p Pairs) Overrides() bool {
-	return p.Held != nil || len(p.Earlier) > 0 || len(p.Notes) > 0 || p.Newest != nil && p.Newest.Doubt != nil
+	if p.Newest == nil {
+		return false
+	}
+	// The last good chain is another than the newest if that has a fault or a doubt.
+	hasOtherChain := p.LastGood.Pair != nil && !p.LastGood.Pair.Equal(p.Newest.Pair)
+	return p.Held != nil || len(p.Earlier) > 0 || len(p.Notes) > 0 || p.Newest.Doubt != nil || hasOtherChain
 }
 
 // SameAs reports whether nothing differs that handshakes, staples or storage depend on.

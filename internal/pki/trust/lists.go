@@ -25,7 +25,7 @@ func (t *Trust) settle(lists []list, now time.Time) *Trust {
 		t.prove(&lists[i], lists)
 	}
 	next := *t
-	next.lists = withinBounds(slices.DeleteFunc(slices.Clone(lists), func(l list) bool { return isNeedless(l, lists, now) }))
+	next.lists = withinBounds(slices.DeleteFunc(slices.Clone(lists), func(l list) bool { return t.isNeedless(l, lists, now) }))
 	next.index()
 	return &next
 }
@@ -63,10 +63,16 @@ func (t *Trust) prove(l *list, all []list) {
 	for _, ca := range t.bySubject[l.issuer] {
 		known = append(known, list{signer: ca, origin: bundled})
 	}
+	var noted []list
 	for _, ca := range t.noted {
 		if t.nameOf(ca.RawSubject) == l.issuer && (l.onDisk || l.origin != bundled && l.origin != departed) {
-			known = append(known, list{signer: ca, origin: presented})
+			noted = append(noted, list{signer: ca, origin: presented})
 		}
+	}
+	// The first that fits gives the origin. A mount's notes must not change that of a departed
+	// signer, which bears on every peer.
+	if t.isView {
+		known = append(known, noted...)
 	}
 	if l.signer != nil {
 		known = append(known, *l)
@@ -76,6 +82,7 @@ func (t *Trust) prove(l *list, all []list) {
 			known = append(known, list{signer: other.signer, origin: other.origin})
 		}
 	}
+	known = append(known, noted...)
 
 	fits := func(k list) bool {
 		return l.proven() && sameKey(l.signer, k.signer) || !l.proven() && l.signature.fits(k.signer)
@@ -100,12 +107,14 @@ func (t *Trust) prove(l *list, all []list) {
 }
 
 // isNeedless reports whether a list can leave memory.
-func isNeedless(l list, all []list, now time.Time) bool {
+func (t *Trust) isNeedless(l list, all []list, now time.Time) bool {
 	switch {
 	case l.signer != nil && !l.onDisk && now.After(l.signer.NotAfter):
 		return true
 	case l.damaged:
 		return !l.onDisk
+	case l.onDisk && (l.signer == nil || l.origin == presented && !t.isView):
+		return false // it applies to every peer, and its successors may not
 	}
 	var later []list
 	for _, other := range all {

@@ -51,7 +51,7 @@ func (t *Trust) withPresented(cas []*x509.Certificate, now time.Time) *Trust {
 		return t
 	}
 	next := *t
-	next.noted = cas
+	next.noted, next.isView = cas, true
 	return next.settle(t.lists, now)
 }
 

@@ -37,6 +37,8 @@ type Trust struct {
 	domains map[string][]string
 	// noted are CAs that peers have presented, and that lead to the bundle.
 	noted []*x509.Certificate
+	// isView is set if those are one peer's, and the trust is only for that peer's verdict.
+	isView bool
 
 	lists    []list
 	byIssuer map[certfile.Name][]list // by the issuers of the certificates that a list speaks for

@@ -34,9 +34,10 @@ type clientKey struct {
 
 func newSuccessors() *successors { return &successors{byClient: make(map[clientKey][]*Check)} }
 
-// of returns the checks that must all accept a connection's peer in place of a retired one.
+// of returns the checks that must all accept a connection's peer in place of a hold's retired one.
 // It returns none if no module takes that place.
-func (s *successors) of(old *Check, c *conn, socket *socket) []*Check {
+func (s *successors) of(h *hold, socket *socket) []*Check {
+	old, c := h.check, h.conn
 	if s.active == nil {
 		s.active = activeServers()
 	}
@@ -44,7 +45,7 @@ func (s *successors) of(old *Check, c *conn, socket *socket) []*Check {
 	case old.kind == Handler:
 		return s.active.handlersFor(old)
 	case old.kind == Transport && socket != nil:
-		return s.active.transportFor(old, socket.upstream, c.chain)
+		return s.active.transportFor(h.addedBy, socket.upstream, c.chain)
 	case old.policy == nil:
 		return nil
 	}
@@ -81,8 +82,19 @@ func (s *servers) handlersFor(old *Check) []*Check {
 	if !ok {
 		return nil
 	}
-	server := s.serverAt(old.server)
-	return slices.DeleteFunc(slices.Clone(s.routes().handlers[route]), func(c *Check) bool { return c.server != server })
+	all := s.routes().handlers[route]
+	if here := onServer(all, s.serverAt(old.server)); len(here) > 0 {
+		return here
+	}
+	// The route may have moved to another address. An equal one that was there before is not this route.
+	before := scope.Value[servers](old.config)
+	return slices.DeleteFunc(slices.Clone(all), func(c *Check) bool {
+		return len(onServer(before.routes().handlers[route], before.serverAt(c.server))) > 0
+	})
+}
+
+func onServer(checks []*Check, server *caddyhttp.Server) []*Check {
+	return slices.DeleteFunc(slices.Clone(checks), func(c *Check) bool { return c.server != server })
 }
 
 // transportFor returns the one for an upstream's address. Of several it takes those on the
@@ -96,16 +108,17 @@ func (s *servers) transportFor(old *Check, to upstream, chain []*x509.Certificat
 			continue
 		}
 		own, _ := c.route()
-		isOnRoute := own == route && c.server == s.serverAt(old.server)
 		dials := slices.ContainsFunc(proxy.Upstreams, func(u *reverseproxy.Upstream) bool { return u.Dial == to.address })
 		switch {
-		case isOnRoute && (dials || proxy.DynamicUpstreams != nil):
+		case own == route && (dials || proxy.DynamicUpstreams != nil):
 			onRoute = append(onRoute, c)
 		case dials:
 			all = append(all, c)
 		}
 	}
-	if len(onRoute) > 0 {
+	if here := onServer(onRoute, s.serverAt(old.server)); len(here) > 0 {
+		all = here
+	} else if len(onRoute) > 0 {
 		all = onRoute
 	}
 	if len(all) == 0 {

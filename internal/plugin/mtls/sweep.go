@@ -111,7 +111,7 @@ func (c *conn) openHolds(successors *successors) []*hold {
 			c.forget()
 			return nil
 		}
-		next := successors.of(h.check, c, socket)
+		next := successors.of(h, socket)
 		if len(next) == 0 {
 			continue
 		}

@@ -98,8 +98,10 @@ func (x *index) isBetter(c choice, own *candidate, r request) bool {
 	switch {
 	case !c.covers(r.name), !c.works(), !r.supports(c.cert) && r.supports(&own.Pair.TLS):
 		return false
-	case own.isLastResort():
+	case own.isLastResort(), !r.limits.fits(own.KeyType) && r.supports(c.cert):
 		return true
+	case !own.needsVouching():
+		return false
 	case c.pair != nil:
 		return c.pair.Verified
 	}

@@ -133,24 +133,28 @@ func inUse(state *mount.State, earlier *policy.Entry, name string, isHost bool, 
 	return ""
 }
 
-// heldBy returns the claim for which exclusive_names withholds a name from another claim of
-// the same glob, or false. rivals are the claims on the name and on its wildcard.
-func heldBy(claim mount.Claim, name string, rivals ...[]mount.Claim) (mount.Claim, bool) {
+// heldBy returns the tenant that keeps a name from a claim on it under exclusive_names, or false.
+// exact and above are the claims on the name and on its wildcard. A key that the site cannot use holds nothing.
+func heldBy(claim mount.Claim, name string, limits keyLimits, exact, above []mount.Claim) (mount.Claim, bool) {
 	if !claim.Options().ExclusiveNames {
 		return mount.Claim{}, false
 	}
 	own := claim.Main()
-	for _, row := range rivals {
+	firstIn := func(row []mount.Claim, held string) (mount.Claim, bool) {
 		for _, rival := range row {
 			isTenant := rival.Mount != claim.Mount && rival.Mount.Source() == claim.Mount.Source()
-			if !isTenant || !rival.Holds(name) && !rival.Holds(policy.Wildcard(name)) {
+			if !isTenant || rival.Since >= claim.Since || !rival.Holds(held) || !limits.fits(rival.Newest.KeyType) {
 				continue
 			}
 			// The same leaf is a directory that was renamed.
-			if rival.Since < claim.Since && (rival.Newest.Verified || !own.Verified) && rival.Newest.LeafHash != own.LeafHash {
+			if (rival.Newest.Verified || !own.Verified) && rival.Newest.LeafHash != own.LeafHash {
 				return rival, true
 			}
 		}
+		return mount.Claim{}, false
 	}
-	return mount.Claim{}, false
+	if rival, ok := firstIn(exact, name); ok {
+		return rival, true
+	}
+	return firstIn(above, policy.Wildcard(name))
 }

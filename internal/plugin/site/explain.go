@@ -46,9 +46,12 @@ func Explain(ctx context.Context, name string) (answers []status.Explanation) {
 	}
 	servers := slices.SortedFunc(slices.Values(x.sites().servers), func(a, b *server) int { return slices.Compare(a.http.Listen, b.http.Listen) })
 	hasSite := func(s *server) bool { return len(s.sitesFor(nil, name)) > 0 }
+	statuses := make(map[*Source][]status.Status) // servers often share their mounts
 	for _, s := range servers {
 		if hasSite(s) || !slices.ContainsFunc(servers, hasSite) {
-			answers = append(answers, s.explain(ctx, name))
+			e := s.explain(ctx, name)
+			e.Mounts = x.troubledMounts(cmp.Or(s.closest(name), &site{index: x}), name, statuses)
+			answers = append(answers, e)
 		}
 	}
 	return answers
@@ -101,7 +104,7 @@ func (s *server) handshake(ctx context.Context, name string) (cert *tls.Certific
 
 func (s *server) explain(ctx context.Context, name string) status.Explanation {
 	x, own := s.index, cmp.Or(s.closest(name), &site{index: s.index})
-	e := status.Explanation{Listen: s.http.Listen, Others: []status.Choice{}, Mounts: x.troubledMounts(own, name)}
+	e := status.Explanation{Listen: s.http.Listen, Others: []status.Choice{}}
 	limits := s.limitsFor(name)
 	others := x.everyCandidate(own, name, limits)
 
@@ -170,7 +173,8 @@ func (x *index) candidateOf(cert *tls.Certificate, known []candidate) (*candidat
 }
 
 // troubledMounts returns what is wrong with the mounts that a name depends on, or may be meant to.
-func (x *index) troubledMounts(own *site, name string) []status.MountFault {
+// It keeps the statuses that it works out in a map.
+func (x *index) troubledMounts(own *site, name string, statuses map[*Source][]status.Status) []status.MountFault {
 	var related, unknown []status.MountFault
 	sources := own.sources
 	if len(sources) == 0 {
@@ -178,7 +182,10 @@ func (x *index) troubledMounts(own *site, name string) []status.MountFault {
 	}
 	for _, source := range sources {
 		o := source.Options()
-		for _, s := range x.statuses(source, true) {
+		if statuses[source] == nil {
+			statuses[source] = x.statuses(source, true)
+		}
+		for _, s := range statuses[source] {
 			hasName := func(c *status.Summary) bool { return c != nil && policy.Coverage(c.Names).Covers(name) }
 			isSites := own.has(source.Source) && (!o.Glob || s.IsGlob())
 			problem := status.MountFault{Path: s.Path, State: s.State, Reason: s.Reason, Error: s.Error}

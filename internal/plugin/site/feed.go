@@ -215,7 +215,9 @@ func (f *feed) entriesFor(name string) (entries []private.Filing) {
 		source := x.sources[c.claim.Mount.Source()]
 		isSelectable := len(source.Tags) > 0 && !source.inSite
 		switch {
-		case !c.exact && c.standsIn == "":
+		// A wildcard that stands in for a host is filed under that host, since it may be in use
+		// for no other name. A change of its mount refiles only such names.
+		case !c.exact && (c.standsIn == "" || !x.isExactHost(c.claim.State, name)):
 			wildcardAhead = true
 		case c.standsIn != "" && wildcardAhead && !isSelectable:
 		case c.isLastResort() && (x.hasOwn(name) || x.hasOwn(policy.Wildcard(name))) && !isSelectable:

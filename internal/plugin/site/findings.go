@@ -128,9 +128,9 @@ func (f *findings) examineHosts(x *index, source *Source, state *mount.State, ad
 		for _, v := range x.views(source, host, anyKey) {
 			isOwn := v.pair != nil && v.pair.claim.Mount == state.Mount
 			switch {
-			case !v.covers(host) && !state.Newest.Names.Covers(host):
+			case (!v.covers(host) || !v.fits) && !state.Newest.Names.Covers(host):
 				uncovered = append(uncovered, host)
-			case !v.fits && (isOwn || !o.Glob):
+			case !v.fits:
 				misfits = append(misfits, host)
 			case isOwn && !v.pair.Sound():
 				f.failing = true // the mount's own status has the reason
@@ -186,7 +186,7 @@ func (f *findings) examineConflicts(x *index, state *mount.State) {
 		if i < 0 {
 			continue // the mount has changed again
 		}
-		if rival, ok := heldBy(row[i], name, x.all.claims(name), x.all.claims(policy.Wildcard(name))); ok {
+		if rival, ok := heldBy(row[i], name, x.sites().limitsFor(name), x.all.claims(name), x.all.claims(policy.Wildcard(name))); ok {
 			withheld, holder = append(withheld, name), cmp.Or(holder, rival)
 		}
 	}

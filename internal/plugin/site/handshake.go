@@ -131,7 +131,7 @@ func (s *site) mayGiveWay(own *candidate, r request) bool {
 		return false
 	case !own.Sound():
 		return own.claim.Options().Glob
-	case own.isLastResort(), own.needsVouching():
+	case own.isLastResort(), own.needsVouching(), !r.limits.fits(own.KeyType):
 		return slices.ContainsFunc(s.index.cached(r), func(c choice) bool { return s.index.isBetter(c, own, r) })
 	}
 	return false

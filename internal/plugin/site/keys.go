@@ -102,7 +102,7 @@ func supports(p *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo, cert *tl
 	}
 	// In TLS 1.2, SupportsCertificate refuses an ECDSA key whose curve the policy leaves
 	// out of the key exchange. A handshake does not.
-	if _, isECDSA := cert.PrivateKey.(*ecdsa.PrivateKey); !isECDSA || len(p.Curves) == 0 || limitsOf(p).noECDSA {
+	if _, isECDSA := cert.PrivateKey.(*ecdsa.PrivateKey); !isECDSA || limitsOf(p).noECDSA {
 		return false
 	}
 	client := tls.ClientHelloInfo{

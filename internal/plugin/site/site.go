@@ -62,12 +62,12 @@ func (s *site) candidates(name string, limits keyLimits, standIns bool) (candida
 		}
 	}
 	for _, claim := range exact {
-		if _, withheld := heldBy(claim, name, exact, above); !withheld {
+		if _, withheld := heldBy(claim, name, limits, exact, above); !withheld {
 			add(claim, name)
 		}
 	}
 	for _, claim := range above {
-		if _, withheld := heldBy(claim, wildcard, above); !withheld && wildcard != name {
+		if _, withheld := heldBy(claim, wildcard, limits, above, nil); !withheld && wildcard != name {
 			add(claim, wildcard)
 		}
 	}
