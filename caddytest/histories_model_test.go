@@ -13,7 +13,7 @@ type admission int
 
 const (
 	mustRefuse admission = iota
-	// mayAdmit is where it depends on what earlier handshakes have taught the mount.
+	// mayAdmit is where the rules leave the verdict open.
 	mayAdmit
 	mustAdmit
 )
@@ -25,10 +25,10 @@ func (h *history) admission(client *credential) admission {
 		clean, anchor := mustAdmit, slices.IndexFunc(path, func(c *credential) bool { return c.bundled })
 		for i, c := range path {
 			if !c.isRoot() {
-				clean = min(clean, h.ownLists(c, i < len(path)-1), h.namesakesLists(c, known))
+				clean = min(clean, ownLists(c, i < len(path)-1, known), h.namesakesLists(c, known))
 			}
 			if h.requireCRL && i < anchor {
-				clean = min(clean, h.coverage(c))
+				clean = min(clean, h.coverage(c, known))
 			}
 		}
 		best = max(best, clean)
@@ -51,31 +51,53 @@ func wholePaths(c *credential, known []*credential) (paths [][]*credential) {
 	return paths
 }
 
-// listing is what an authority's lists say of a serial. Only a proven list lifts.
-func (a *authority) listing(c *credential, proven bool) admission {
-	names := func(e edition) bool {
-		return slices.ContainsFunc(e.revokes, func(other *credential) bool { return other.SerialNumber.Cmp(c.SerialNumber) == 0 })
-	}
-	switch {
-	case !slices.ContainsFunc(a.editions, names):
-		return mustAdmit
-	case names(a.editions[len(a.editions)-1]):
-		return mustRefuse
-	case proven:
-		return mustAdmit
-	}
-	return mayAdmit
+// names goes by the serial alone, which the certificates of namesakes share.
+func (e edition) names(c *credential) bool {
+	return slices.ContainsFunc(e.revokes, func(other *credential) bool { return other.SerialNumber.Cmp(c.SerialNumber) == 0 })
 }
 
-func (h *history) ownLists(c *credential, issuerOnPath bool) admission {
-	a := c.issuer
-	switch {
-	case a.damaged == nil || len(a.editions) > 0:
-		return a.listing(c, issuerOnPath || a.proven)
-	case issuerOnPath && bytes.Equal(a.onDisk, a.damaged):
+// latestNames is what an authority's lists say where they are proven, on disk or not.
+func (a *authority) latestNames(c *credential) bool {
+	return len(a.editions) > 0 && a.editions[len(a.editions)-1].names(c)
+}
+
+// diskNames is what an authority's lists say where they are not proven.
+func (a *authority) diskNames(c *credential) bool {
+	return slices.ContainsFunc(a.editions, func(e edition) bool { return bytes.Equal(e.text, a.onDisk) && e.names(c) })
+}
+
+func refusedIf(named bool) admission {
+	if named {
 		return mustRefuse
 	}
-	return mayAdmit // a damaged list that has gone may be forgotten
+	return mustAdmit
+}
+
+// either is the verdict where the rules allow two readings.
+func either(a, b admission) admission {
+	if a != b {
+		return mayAdmit
+	}
+	return a
+}
+
+// ownLists is what the lists of a certificate's issuer say of it. The known CAs are
+// those that are bundled or that this peer presents: other peers' CAs never count.
+func ownLists(c *credential, issuerOnPath bool, known []*credential) admission {
+	a := c.issuer
+	proven, unproven := refusedIf(a.latestNames(c)), refusedIf(a.diskNames(c))
+	switch {
+	case len(a.editions) == 0:
+		damagedOnDisk := a.damaged != nil && bytes.Equal(a.onDisk, a.damaged)
+		return refusedIf(damagedOnDisk && issuerOnPath)
+	case issuerOnPath:
+		return proven
+	case a.proven: // the signer has left the bundle, and its lists still apply to what it signed
+		return proven
+	case a.isAmong(known): // the signer is presented, and does not lead to the bundle
+		return either(proven, unproven)
+	}
+	return unproven
 }
 
 // namesakes returns the other authorities of that name which have a list.
@@ -85,39 +107,59 @@ func (h *history) namesakes(a *authority) []*authority {
 	})
 }
 
-// teachable returns the CAs that any client presents.
-func (h *history) teachable() (cas []*credential) {
-	for _, client := range h.clients {
-		cas = append(cas, client.presents...)
-	}
-	return cas
-}
-
 func (h *history) namesakesLists(c *credential, known []*credential) admission {
-	result, all := mustAdmit, append(h.bundle(), h.teachable()...)
+	result := mustAdmit
 	for _, other := range h.namesakes(c.issuer) {
-		bundled, absent := other.isAmong(h.bundle()), !other.isAmong(all)
-		least, most := kinshipOf(c.issuer, other, known), kinshipOf(c.issuer, other, all)
-		listing, hasOwn := other.listing(c, other.proven), len(c.issuer.editions) > 0
-		switch {
-		case absent && other.proven: // it has left the bundle
-		case absent && !other.everBundled, bundled && (least.linked || least.sameRootName && !hasOwn):
-			result = min(result, listing)
-		case bundled && least.rooted && !most.linked && (hasOwn || !most.sameRootName):
-		default:
-			result = min(result, max(listing, mayAdmit))
-		}
+		result = min(result, namesakeLists(c, other, known))
 	}
 	return result
 }
 
+// namesakeLists is what the lists of another authority with its issuer's name say of a certificate.
+func namesakeLists(c *credential, other *authority, known []*credential) admission {
+	proven, unproven := refusedIf(other.latestNames(c)), refusedIf(other.diskNames(c))
+	verified := slices.DeleteFunc(slices.Clone(known), func(ca *credential) bool { return len(wholePaths(ca, known)) == 0 })
+	kin := kinshipOf(c.issuer, other, known)
+	switch {
+	case kinshipOf(c.issuer, other, verified).linked: // the lists are proven for this peer's path
+		return proven
+	case kin.linked: // only by certificates that anyone could have made
+		return either(mustAdmit, min(proven, unproven))
+	case other.isAmong(verified):
+		return strangersLists(c, other, kin)
+	case other.proven: // the signer has left the bundle, and did not sign this certificate
+		return mustAdmit
+	case other.everBundled, other.isAmong(known):
+		return either(mustAdmit, unproven)
+	}
+	return unproven
+}
+
+// strangersLists is for a namesake that is trusted, and that no certificate links to the
+// issuer. Its lists are not proven for this path, so they count only while they are on disk.
+func strangersLists(c *credential, other *authority, kin kinship) admission {
+	if !other.diskNames(c) || !other.latestNames(c) {
+		return mustAdmit
+	}
+	latestOnDisk := bytes.Equal(other.onDisk, other.editions[len(other.editions)-1].text)
+	switch {
+	case !kin.rooted:
+		return mayAdmit
+	case !kin.sameRootName, len(c.issuer.editions) > 0:
+		return mustAdmit
+	case latestOnDisk:
+		return mustRefuse
+	}
+	return mayAdmit // the list on disk has been replaced, by a list that has gone
+}
+
 // coverage is whether require_crl has a list for a certificate. Another key of its CA may sign that.
-func (h *history) coverage(c *credential) admission {
+func (h *history) coverage(c *credential, known []*credential) admission {
 	if len(c.issuer.editions) > 0 {
 		return mustAdmit
 	}
 	for _, other := range h.namesakes(c.issuer) {
-		if kinshipOf(c.issuer, other, h.cas).linked {
+		if kinshipOf(c.issuer, other, known).linked {
 			return mayAdmit
 		}
 	}

@@ -63,8 +63,6 @@ type history struct {
 
 func (h *history) note(format string, args ...any) { fmt.Fprintf(&h.story, format+"\n", args...) }
 
-func anyOf[T any](h *history, choices []T) T { return choices[h.IntN(len(choices))] }
-
 func drawHistory(seed uint64, dir string) *history {
 	h := &history{Rand: rand.New(rand.NewPCG(seed, 2)), seed: seed, dir: fmt.Sprint(dir, "/", seed), streams: make(map[*credential]duplex)}
 	h.requireCRL, h.sound = h.IntN(2) == 0, h.IntN(2) == 0
@@ -72,23 +70,23 @@ func drawHistory(seed uint64, dir string) *history {
 	roots := 1 + h.IntN(3)
 	for i := range roots + 1 + h.IntN(4) {
 		a := &authority{label: string(rune('A' + i)), name: fmt.Sprint("CA ", i)}
-		a.file = anyOf(h, []string{a.label + ".crl", a.label + ".crl", "crl.pem", "ca.crt"})
+		a.file = oneOf(h.Rand, []string{a.label + ".crl", a.label + ".crl", "crl.pem", "ca.crt"})
 		if i > 0 && h.IntN(3) == 0 {
-			a.name = anyOf(h, h.authorities).name
+			a.name = oneOf(h.Rand, h.authorities).name
 		}
 		if i < roots {
 			h.certify(a, a).bundled = i == 0 || h.IntN(4) > 0
 		} else {
-			h.certify(a, anyOf(h, h.authorities)).bundled = h.IntN(3) == 0
+			h.certify(a, oneOf(h.Rand, h.authorities)).bundled = h.IntN(3) == 0
 		}
 		if i > 0 && h.IntN(3) == 0 { // cross-signed, or issued again
-			h.certify(a, anyOf(h, h.authorities)).bundled = h.IntN(3) == 0
+			h.certify(a, oneOf(h.Rand, h.authorities)).bundled = h.IntN(3) == 0
 		}
 		h.authorities = append(h.authorities, a)
 		h.note("%s is named %q, has the certificates %v, and its list in %s", a.label, a.name, a.certs, a.file)
 	}
 	for range 6 {
-		h.drawClient(anyOf(h, h.authorities))
+		h.drawClient(oneOf(h.Rand, h.authorities))
 	}
 	for _, a := range h.authorities {
 		if h.IntN(3) > 0 || h.requireCRL && h.IntN(3) > 0 {
@@ -155,7 +153,7 @@ func (h *history) publishList(a *authority) {
 
 // change delivers one change of the bundle or of a list.
 func (h *history) change() {
-	a, ca := anyOf(h, h.authorities), anyOf(h, h.cas)
+	a, ca := oneOf(h.Rand, h.authorities), oneOf(h.Rand, h.cas)
 	switch kind := h.IntN(10); {
 	case kind < 3 && (!ca.bundled || len(h.bundle()) > 1):
 		ca.bundled = !ca.bundled

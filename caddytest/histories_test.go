@@ -1,144 +1,47 @@
 package caddytest
 
 import (
-	"bytes"
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"slices"
-	"sync"
 	"testing"
-
-	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
-var historyCount = flag.Uint64("histories", 8, "how many random cases of PKIs, bundles and revocation lists to run")
+var historyCount = flag.Uint64("histories", 8, "how many random histories of trust to run")
 
-// A historyBatch takes its cases through the same steps, on one Caddy.
-type historyBatch struct {
-	*Caddy
-	cases       []*history
-	pair, echo  string
-	settle      int
-	withOpenSSL bool
-	counts      map[string]int
-}
-
-func (b *historyBatch) config() (config string) {
-	for _, h := range b.cases {
-		options := []string{fmt.Sprintf("settle %dms", 50+b.settle)}
-		if h.requireCRL {
-			options = append(options, "require_crl")
-		}
-		config += site(h.host(), mount(b.pair), clientAuth(block("verifier mount", h.dir, options...)),
-			"reverse_proxy /rpc h2c://"+b.echo, "reverse_proxy /ws "+b.echo+" {\nstream_close_delay 1h\n}")
-	}
-	return config
-}
-
-func (b *historyBatch) take(step string) {
-	for _, h := range b.cases {
-		h.note("--- %s", step)
-	}
-	switch step {
-	case "start":
-		b.Start(b.config())
-	case "reload":
-		b.Load(b.config())
-	case "reload with other options":
-		b.settle++
-		b.Load(b.config())
-	case "restart", "restart on other files":
-		Eventually(b.T, "the lists are stored", b.hasStored)
-		b.Kill()
-		pki.Check(os.RemoveAll(b.Data + "/caddy/locks")) // one that was held would take seconds to go stale
-		for _, h := range b.cases {
-			for _, client := range h.clients {
-				h.hangUp(client)
-			}
-			if step != "restart" {
-				h.change()
-			}
-		}
-		b.Start(b.config())
-	default:
-		for _, h := range b.cases {
-			h.change()
-		}
-		b.Recheck()
-	}
-}
-
-// hasStored looks for each latest list, followed by its signer if the bundle has proven it.
-func (b *historyBatch) hasStored() bool {
-	var values []byte
-	for _, path := range pki.Must(filepath.Glob(b.Data + "/caddy/certmount/v1/crls/*.pem")) {
-		value, _ := os.ReadFile(path) // it may be being replaced
-		values = append(values, value...)
-	}
-	for _, h := range b.cases {
-		for _, a := range h.authorities {
-			if len(a.editions) == 0 {
-				continue
-			}
-			_, rest, found := bytes.Cut(values, a.editions[len(a.editions)-1].text)
-			if !found || a.proven && !bytes.HasPrefix(rest, []byte("-----BEGIN CERTIFICATE")) {
-				return false
-			}
-		}
-	}
-	return true
-}
-
-// run drops a case at its first fault. The steps depend on the batch's number
-// alone, so that a case has the same ones when it runs by itself.
-func (b *historyBatch) run(number uint64) {
-	steps := append(slices.Repeat([]string{"deliver"}, 12), "reload", "reload with other options", "restart", "restart on other files")
-	rand.New(rand.NewPCG(number, 3)).Shuffle(len(steps), func(i, j int) { steps[i], steps[j] = steps[j], steps[i] })
-	_, noOpenSSL := exec.LookPath("openssl")
-	for i, step := range append([]string{"start"}, steps...) {
-		b.take(step)
-		b.withOpenSSL = noOpenSSL == nil && i%4 == 0 // it costs a process for each peer
-		b.cases = slices.DeleteFunc(b.cases, func(h *history) bool {
-			for _, client := range h.clients {
-				if err := b.judgePeer(h, client); err != nil {
-					b.T.Errorf("-case-seed %d -histories 1: the client %v %v\n%s", h.seed, client, err, h.story.String())
-					return true
-				}
-			}
-			return false
-		})
-	}
-}
-
+// Each seed draws two cases. In "lists", a tangled PKI changes under one verifier.
+// In "modules", the PKI is simple, and reloads change the modules that use it.
 func TestTrustFollowsAnyHistory(t *testing.T) {
 	t.Parallel()
-	var (
-		mu     sync.Mutex
-		totals = make(map[string]int)
-	)
-	t.Cleanup(func() { t.Logf("%d cases: %v", *historyCount, totals) })
+	inBatchesOfSeeds(t, "lists", func(t *testing.T, number uint64, seeds []uint64) {
+		b := newHistoryBatch(t, seeds)
+		b.run(number)
+		t.Log(b.counts)
+	})
+	inBatchesOfSeeds(t, "modules", func(t *testing.T, number uint64, seeds []uint64) {
+		b := newModuleBatch(t, seeds)
+		b.run(number)
+		t.Logf("the slowest cut took %v; %v", b.slowestCut, b.counts)
+	})
+}
+
+// inBatchesOfSeeds runs a subtest for each batch. A seed is always in the batch of the same number.
+func inBatchesOfSeeds(t *testing.T, name string, run func(t *testing.T, number uint64, seeds []uint64)) {
 	for next, end := *caseSeed, *caseSeed+*historyCount; next < end; {
-		first, number := next, next/batchSize
-		last := min(end, (number+1)*batchSize) - 1
-		next = last + 1
-		t.Run(fmt.Sprintf("seeds %d to %d", first, last), func(t *testing.T) {
+		number := next / batchSize
+		var seeds []uint64
+		for ; next < min(end, (number+1)*batchSize); next++ {
+			seeds = append(seeds, next)
+		}
+		t.Run(fmt.Sprintf("%s of seeds %d to %d", name, seeds[0], next-1), func(t *testing.T) {
 			t.Parallel()
-			pair, _ := issued(t, pki.Names("*.peers.test"))
-			dir, echo := t.TempDir(), echoBackend(t)
-			b := &historyBatch{Caddy: New(t), pair: pair.dir, echo: echo, counts: make(map[string]int)}
-			for seed := first; seed <= last; seed++ {
-				b.cases = append(b.cases, drawHistory(seed, dir))
-			}
-			b.run(number)
-			mu.Lock()
-			defer mu.Unlock()
-			for what, n := range b.counts {
-				totals[what] += n
-			}
+			run(t, number, seeds)
 		})
 	}
+}
+
+func oneOf[T any](r *rand.Rand, choices []T) T { return choices[r.IntN(len(choices))] }
+
+func shuffle[T any](r *rand.Rand, items []T) {
+	r.Shuffle(len(items), func(i, j int) { items[i], items[j] = items[j], items[i] })
 }
