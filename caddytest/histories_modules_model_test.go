@@ -164,9 +164,13 @@ func (m *moduleHistory) handOver(way []*checkpoint) {
 		rules := m.rulesAt(c)
 		c.vacated = len(rules) == 0
 		if c.vacated {
-			rules = c.accepting()
+			continue
 		}
 		c.rules = rules
+		// Of several transports, one that accepts the peer is enough.
+		if accepting := c.accepting(); len(accepting) > 0 {
+			c.rules = accepting
+		}
 	}
 }
 
@@ -183,10 +187,10 @@ func (c *checkpoint) admission() admission {
 		return mayAdmit // a module that came later need not look for requests that it never saw
 	case accepting == 0:
 		return mustRefuse
-	case c.vacated:
-		return mayAdmit // of several transports that have gone, any may be the one that was kept
 	}
-	return mustAdmit
+	// Several transports accepted the peer at a reload, and any may have taken it over.
+	// Since then, some of them have come to refuse it.
+	return mayAdmit
 }
 
 // admissionOn is the verdict on an open request.

@@ -135,7 +135,7 @@ func (b *moduleBatch) keepRequesting(errands []steadyErrand, reloading bool) (st
 			select {
 			case <-stopping:
 				return
-			case <-time.After(time.Millisecond):
+			case <-time.After(2 * time.Millisecond):
 			}
 			e := errands[requests%len(errands)]
 			switch err := b.request(e.history, e.errand); {

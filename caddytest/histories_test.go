@@ -7,7 +7,17 @@ import (
 	"testing"
 )
 
-var historyCount = flag.Uint64("histories", 8, "how many random histories of trust to run")
+var historyCount = flag.Uint64("histories", 0, "how many random histories of trust to run (default 8, or 3 with -short)")
+
+func historiesToRun() uint64 {
+	switch {
+	case *historyCount > 0:
+		return *historyCount
+	case testing.Short():
+		return 3
+	}
+	return 8
+}
 
 // Each seed draws two cases. In "lists", a tangled PKI changes under one verifier.
 // In "modules", the PKI is simple, and reloads change the modules that use it.
@@ -27,7 +37,7 @@ func TestTrustFollowsAnyHistory(t *testing.T) {
 
 // inBatchesOfSeeds runs a subtest for each batch. A seed is always in the batch of the same number.
 func inBatchesOfSeeds(t *testing.T, name string, run func(t *testing.T, number uint64, seeds []uint64)) {
-	for next, end := *caseSeed, *caseSeed+*historyCount; next < end; {
+	for next, end := *caseSeed, *caseSeed+historiesToRun(); next < end; {
 		number := next / batchSize
 		var seeds []uint64
 		for ; next < min(end, (number+1)*batchSize); next++ {
