@@ -184,11 +184,27 @@ func (p pattern) String() string {
 	return p.value
 }
 
-// PatternsFor returns the patterns without a wildcard that would match a leaf.
+// These bound the output of PatternsFor, since anyone can make a certificate.
+const (
+	maxShownOfAKind = 10
+	maxShownLength  = 300
+)
+
+// PatternsFor returns the patterns without a wildcard that would match a leaf. It gives the
+// first few of each kind, and leaves out a long pattern, which would not match if it were cut.
 func PatternsFor(leaf *x509.Certificate) (patterns []string) {
+	shown := make(map[kind]int)
 	for p := range patternsOf(leaf, false) {
-		if parsed, err := parsePattern(p.String()); err == nil && parsed == p && p.kind != dnsWildcard && p.kind != uriPrefix {
-			patterns = append(patterns, p.String())
+		text := p.String()
+		if p.kind == dnsWildcard || p.kind == uriPrefix {
+			continue
+		}
+		if shown[p.kind] == maxShownOfAKind || len(text) > maxShownLength {
+			continue
+		}
+		if parsed, err := parsePattern(text); err == nil && parsed == p {
+			patterns = append(patterns, text)
+			shown[p.kind]++
 		}
 	}
 	return patterns
