@@ -157,16 +157,18 @@ func startTrust(r *testrig.Rig, k *Keeper, crls ...[]byte) *mount.Trust {
 	}
 	files.Publish(r.Dir)
 	o := mount.TrustOptions{Path: r.Dir, Timing: polling}
-	m, record := mount.NewTrust(mount.Env{Hub: r.Hub, Report: r.Report}, o, nil), k.Trust(o)
-	r.Cleanup(m.Close)
-	pki.Check(record.Start(r.Context(), m))
-	record.Follow(m)
-	return m
+	source := mount.NewTrustSource(mount.Env{Hub: r.Hub, Report: r.Report}, o, nil)
+	r.Cleanup(source.Close)
+	pki.Check(source.Read())
+	k.PrepareTrust(r.Context(), source)
+	source.Start()
+	k.FollowTrust(source)
+	return source.Single()
 }
 
 func admits(m *mount.Trust, client *pki.Cert) bool {
 	chain := pki.Must(x509.ParseCertificates(slices.Concat(client.Chain()...)))
-	_, err := trust.NewVerifier(m.Current(), trust.Rules{}).Verify(chain, time.Now())
+	_, err := trust.NewVerifier(m.State().ForPeers, trust.Rules{}).Verify(chain, time.Now())
 	return err == nil
 }
 
@@ -175,7 +177,7 @@ func TestDamagedCRLsInStorageAreIgnoredAndReplaced(t *testing.T) {
 		storage, warnings := new(shelf), make(chan error, 8)
 		keeper := NewKeeper(storage, func(_ string, err error) { warnings <- err })
 		// The checksum is right, so only decoding finds the damage.
-		pki.Check(keeper.Trust(mount.TrustOptions{Path: r.Dir}).value.storePublic(r.Context(), pki.PEM("X509 CRL", []byte("junk"))))
+		pki.Check(keeper.value("crls", r.Dir, "", "").storePublic(r.Context(), pki.PEM("X509 CRL", []byte("junk"))))
 		revoked := r.CA.Parent.Leaf()
 		m := startTrust(r, keeper, r.CA.Parent.CRL(1, revoked))
 		runKeeper(r, keeper)()

@@ -32,7 +32,7 @@ func trustWithCRL(crl []byte) func(*mount) {
 		Lists:   []trust.ListFile{trust.ParseListFile(certfile.File{Name: "ca.crl", Data: crl})},
 	}
 	return func(m *mount) {
-		m.roots, m.rules.HasTrust = NewRoots(nil, trust.Decide(files, nil, trust.Stored{}, trust.Options{}, time.Now()).Serve), true
+		m.roots, m.rules.HasTrust = NewRoots(nil, trust.Decide(files, nil, trust.News{}, trust.Options{}, time.Now()).Serve), true
 	}
 }
 

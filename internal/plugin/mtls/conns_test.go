@@ -59,7 +59,7 @@ func TestRegistryHoldsOnlyOpenConnections(t *testing.T) {
 		"to an upstream": func(t *testing.T) any {
 			server := accept(t, cert)
 			clients.Delete(server)
-			connOf(new(server.ConnectionState())).attach(func() *socket { return socketOf(server, func() {}) })
+			connOf(new(server.ConnectionState())).attach(func() *socket { return socketOf(server, upstream{}, func() {}) })
 			return server
 		},
 		"with no socket": func(*testing.T) any {

@@ -23,7 +23,7 @@ func TestRequestOnAnEndedConnectionIsRefused(t *testing.T) {
 	c.end(refusal)
 
 	response := httptest.NewRecorder()
-	err := (&counter{caddyhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error {
+	err := (&counter{next: caddyhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error {
 		t.Error("the request reached the routes")
 		return nil
 	})}).ServeHTTP(response, request)
