@@ -2,6 +2,7 @@ package certmount
 
 import (
 	"encoding/json"
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -50,6 +51,46 @@ func TestCaddyfile(t *testing.T) {
 		if got, err := adapt(site); err != nil || !json.Valid([]byte(got)) || !strings.Contains(got, want) {
 			t.Errorf("%s\ngave %s, %v\nwant %s", site, got, err, want)
 		}
+	}
+}
+
+func TestCaddyfileOptionsOfWhoIsAdmitted(t *testing.T) {
+	for module, format := range map[string]string{
+		"verifier":  "tls {\nclient_auth {\nverifier mount /ca {\n%s\n}\n}\n}",
+		"handler":   "tls_mount_verify /ca {\n%s\n}",
+		"transport": "reverse_proxy b:1 {\ntransport mount {\ntrust /ca {\n%s\n}\n}\n}",
+	} {
+		for option, want := range map[string]string{
+			"peers_file p":             `"peers_file":"p"`,
+			`deny a.test "cn:Ann Lee"`: `"deny":["a.test","cn:Ann Lee"]`,
+			"deny_file /d":             `"deny_file":"/d"`,
+			"keep_removed_cas 1d":      `"keep_removed_cas":86400000000000`,
+		} {
+			t.Run(module+" "+option, func(t *testing.T) {
+				got, err := adapt(fmt.Sprintf(format, option))
+				if !strings.Contains(got, want) {
+					t.Errorf("got %s, %v\nwant %s", got, err, want)
+				}
+			})
+		}
+		for option, want := range map[string]string{
+			"deny":                     "wrong argument count",
+			"peers_file a b":           "wrong argument count",
+			"deny_file a\ndeny_file b": "deny_file is given twice",
+			"keep_removed_cas -1h":     "positive duration",
+		} {
+			t.Run(module+" "+option, func(t *testing.T) {
+				if _, err := adapt(fmt.Sprintf(format, option)); !strings.Contains(fmt.Sprint(err), want) {
+					t.Errorf("got the error %v, want %s", err, want)
+				}
+			})
+		}
+		t.Run(module+" per_host", func(t *testing.T) {
+			got, err := adapt(fmt.Sprintf(format, "per_host"))
+			if want := module == "verifier"; strings.Contains(got, `"per_host":true`) != want || (err == nil) != want {
+				t.Errorf("got %s, %v; want it taken: %t", got, err, want)
+			}
+		})
 	}
 }
 
