@@ -4,6 +4,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
 // Caddy advertises HTTP/3 on the port that it listens on, and the Service has another.
@@ -33,4 +35,23 @@ func TestKubernetesExampleAdvertisesNoPortOfThePod(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestKubernetesMTLSComponentDeniesAClient(t *testing.T) {
+	t.Parallel()
+	const component = "../examples/kubernetes/components/mtls/"
+	shipped := read(component + "deny.txt")
+	cas, denials := newVolume(t, trust(Root)), newVolume(t, pki.Files{"deny.txt": []byte(shipped)})
+	c := New(t)
+	cert, _, localize := etc(t, c)
+	directives := strings.NewReplacer("/etc/client-ca", cas.dir, "/etc/client-deny", denials.dir).Replace(read(component + "app-mtls.caddy"))
+	pki.Files{"app-mtls.caddy": []byte(directives)}.Write(c.Dir)
+	c.Start(localize(read("../examples/kubernetes/base/Caddyfile")))
+	request := func(client *pki.Cert) error { return Request(c.Addr, TLS(cert.DNSNames[0], client)) }
+
+	client := Root.Leaf()
+	must(t, request(client))
+	denials.put(pki.Files{"deny.txt": []byte(shipped + "serial:" + serialOf(client) + "\n")})
+	Eventually(t, "the client is denied", func() bool { return isAlert(request(client)) })
+	must(t, request(Root.Leaf()))
 }

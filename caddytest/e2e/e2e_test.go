@@ -151,6 +151,26 @@ func TestTenantsClientCAsAndSubPath(t *testing.T) {
 	c.wantRefused("of the removed CA", old.Leaf(), "bad certificate")
 	c.wantField("restartCount", "0 0")
 	t.Logf("the client CA rolled over beside %d requests, and the old one is refused", requests)
+
+	denied := next.Leaf()
+	deniedLoad := c.load(host, denied)
+	deniedLoad.Pause(10)
+	deniedLoad.Stop()
+	otherLoad := c.load(host, next.Leaf())
+	c.setConfigMap("client-deny", "deny.txt", fmt.Appendf(nil, "serial:%x\n", denied.SerialNumber))
+	c.nudge()
+	for _, p := range c.pods {
+		c.await(p.name+" denies the client", func() bool {
+			// Asking makes no refused connection, which would end the tunnel under the other client.
+			out, _ := c.try(denied.ChainPEM(), "exec", "--stdin", p.name, "--", "caddy", "certmount", "explain", "--peer", "/dev/stdin")
+			return strings.Contains(out, "/etc/client-ca: denied")
+		})
+	}
+	otherLoad.Pause(10)
+	requests = otherLoad.Stop()
+	c.wantRefused("that is denied", denied, "bad certificate")
+	c.wantField("restartCount", "0 0")
+	t.Logf("serial %x was denied beside %d requests of another client", denied.SerialNumber, requests)
 }
 
 // The monitoring component needs an operator, so it is only built.
