@@ -397,6 +397,15 @@ func TestHostThatIsMadeAgainKeepsNoCA(t *testing.T) {
 	t.Parallel()
 	const host, keep = "b.test", "keep_removed_cas 1h"
 	for name, handOver := range map[string]func(*hosting){
+		"before Caddy looks": func(h *hosting) {
+			h.Load(h.config(keep, "poll_only", "poll_interval 1h"))
+			h.remove(host)
+			h.add(host)
+		},
+		"at once": func(h *hosting) {
+			h.remove(host)
+			h.add(host)
+		},
 		"after a start without it": func(h *hosting) {
 			h.Kill()
 			h.remove(host)
