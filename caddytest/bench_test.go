@@ -29,15 +29,14 @@ func BenchmarkSwap(b *testing.B) {
 
 func BenchmarkHandshake(b *testing.B) {
 	for _, size := range []int{1, fleetSize} {
-		stock, ours := newPeer(b, size).asStock(), newPeer(b, size).asList()
-		if size > 1 {
-			ours.asGlob()
-		}
-		compare(fmt.Sprintf("CPU per handshake with %d, µs", size), 150,
+		stock, glob, list := newPeer(b, size).asStock(), newPeer(b, size).asGlob(), newPeer(b, size).asList()
+		compare(fmt.Sprintf("CPU per handshake with %d, µs", size), 60,
 			&contender{name: "stock", sample: stock.handshakeCPU()},
-			&contender{name: "certmount", sample: ours.handshakeCPU()})
+			&contender{name: "certmount, a glob", sample: glob.handshakeCPU()},
+			&contender{name: "certmount, a list", sample: list.handshakeCPU()})
 		stock.Kill()
-		ours.Kill()
+		glob.Kill()
+		list.Kill()
 	}
 }
 
@@ -53,30 +52,43 @@ func BenchmarkSwapAll(b *testing.B) {
 	fmt.Printf("  certmount after each 10,000, MiB: resident %v, live heap %v; stock at the end: resident %d\n", resident, heap, stock.Resident()>>20)
 }
 
-// BenchmarkStartUp compares time and memory, with one process running at a time.
 func BenchmarkStartUp(b *testing.B) {
-	names := []string{"stock, 10,000", "certmount, a glob of 10,000", "certmount, a list of 10,000"}
-	peers := []*peer{newPeer(b, fleetSize).asStock(), newPeer(b, fleetSize).asGlob(), newPeer(b, fleetSize).asList()}
+	compareStarts(9, []string{"stock, 10,000", "certmount, a glob of 10,000", "certmount, a list of 10,000"},
+		newPeer(b, fleetSize).asStock(), newPeer(b, fleetSize).asGlob(), newPeer(b, fleetSize).asList())
+}
+
+func BenchmarkCaddyfileStart(b *testing.B) {
+	const sites = 2000
+	compareStarts(5, []string{"stock, 2,000 sites", "certmount, 2,000 sites"},
+		newPeer(b, sites).asSites("tls DIR/tls.crt DIR/tls.key"), newPeer(b, sites).asSites("tls_mount DIR"))
+}
+
+// compareStarts compares time and memory, with one process running at a time.
+func compareStarts(rounds int, names []string, peers ...*peer) {
+	heaps := make([]*contender, len(peers))
 	times, sizes := make([]*contender, len(peers)), make([]*contender, len(peers))
 	for i, p := range peers {
-		sizes[i] = &contender{name: names[i]}
+		sizes[i], heaps[i] = &contender{name: names[i]}, &contender{name: names[i]}
 		times[i] = &contender{name: names[i], sample: func(int) float64 {
 			defer p.Kill()
 			took := p.start()
 			sizes[i].samples = append(sizes[i].samples, p.residentMiB())
+			heaps[i].samples = append(heaps[i].samples, float64(p.Heap())/(1<<20))
 			return milliseconds(took)
 		}}
 	}
-	compare("Start-up, ms", 9, times...)
+	compare("Start-up, ms", rounds, times...)
 	show("Resident memory, MiB", sizes...)
+	show("Live heap, MiB", heaps...)
 }
 
 func BenchmarkIdle(b *testing.B) {
 	const window = 2 * time.Minute // the runtime collects garbage that often
-	p := newPeer(b, fleetSize).asGlob().running()
-	time.Sleep(5 * time.Second)
-	before := p.CPU()
+	glob, list := newPeer(b, fleetSize).asGlob().running(), newPeer(b, fleetSize).asList().running()
+	time.Sleep(15 * time.Second) // the list stores its chains
+	globBefore, listBefore := glob.CPU(), list.CPU()
 	time.Sleep(window)
-	fmt.Printf("\nIdle with 10,000: %.2f%% of a core, and at most %.2f%% more for reading all files every 10 minutes\n",
-		100*(p.CPU()-before).Seconds()/window.Seconds(), 100*p.rereadCPU().Seconds()/600)
+	share := func(cpu, of time.Duration) float64 { return 100 * cpu.Seconds() / of.Seconds() }
+	fmt.Printf("\nIdle with 10,000, %% of a core: a glob %.2f, a list %.2f\n", share(glob.CPU()-globBefore, window), share(list.CPU()-listBefore, window))
+	fmt.Printf("Reading all files every 10 minutes adds at most %.2f\n", share(glob.rereadCPU(), 10*time.Minute))
 }

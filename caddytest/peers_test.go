@@ -44,6 +44,16 @@ func (p *peer) configure(loader, entry string) *peer {
 func (p *peer) asGlob() *peer { return p.configure("load_mounts", `{"path":"`+p.dir+`/*"}`) }
 func (p *peer) asList() *peer { return p.configure("load_mounts", `{"path":"DIR"}`) }
 
+// asSites makes a Caddyfile with a site for each directory.
+func (p *peer) asSites(directive string) *peer {
+	var sites strings.Builder
+	for i := range p.size {
+		sites.WriteString(site(tenantName(i), strings.ReplaceAll(directive, "DIR", p.dir+"/"+tenantName(i))))
+	}
+	p.config = sites.String()
+	return p
+}
+
 // forceReload does not wait for the old listeners, which would add to the time.
 func (p *peer) forceReload() { pki.Check(p.post(p.config)) }
 

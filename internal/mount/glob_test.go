@@ -25,7 +25,7 @@ func (r *rig) glob(edits ...func(*PairOptions)) *Source {
 	for _, edit := range edits {
 		edit(&o)
 	}
-	g := NewSource(r.env, o, nil)
+	g := NewSource(r.env, &o, nil)
 	r.Cleanup(g.Close)
 	return g
 }

@@ -33,11 +33,14 @@ type Mount struct {
 	pairs    policy.Pairs
 	departed bool
 	memory   memory
+	// unannounced is the last decision before the start. A glob starts its mounts one by
+	// one, so deciding again there would use only one core.
+	unannounced *policy.Outcome
 }
 
 func (s *Source) newMount(path string, pool *watch.Pool, seat seat, old *Mount) *Mount {
 	m := &Mount{source: s, seat: seat, plan: layout.PairPlan{PairConfig: s.layout}, files: certfile.Parsed{Fault: errUnread}}
-	m.reader = reader[layout.PairSelection]{owner: m, path: path, timing: &s.options.Timing}
+	m.reader = reader[layout.PairSelection]{owner: m, path: path, timing: &s.options.Timing, quickPolls: true}
 	m.reader.task = s.env.Hub.NewTask(pool, &m.reader, s.options.Period(), nil)
 	m.state.Store(&State{Mount: m})
 	if old != nil {
@@ -49,7 +52,7 @@ func (s *Source) newMount(path string, pool *watch.Pool, seat seat, old *Mount) 
 func (m *Mount) inherit(old *Mount) {
 	old.mu.Lock()
 	defer old.mu.Unlock()
-	o, main := &m.source.options, old.pairs.Main()
+	o, main := m.source.options, old.pairs.Main()
 	if main != nil && main.Bootstrap && !o.Bootstrap {
 		return
 	}
@@ -104,7 +107,7 @@ func (m *Mount) Status() (status.Status, bool) {
 }
 
 func (m *Mount) describe() status.Status {
-	o := &m.source.options
+	o := m.source.options
 	s := m.progress.status(Key{Role: o.Role, Path: m.Path(), File: cmp.Or(o.Certificate, m.plan.Picked())})
 	s.Glob = m.seat.glob()
 	files := m.chooseLeaf(time.Now())
@@ -159,11 +162,25 @@ func (m *Mount) start() {
 		return
 	}
 	m.progress.started, m.seat.arrived = true, !m.seat.isShown()
-	m.decide()
+	if now := time.Now(); m.canAnnounce(now) {
+		m.announce(*m.unannounced, now)
+	} else {
+		m.decide()
+	}
+	m.unannounced = nil
 	if m.progress.faulty() || !m.seat.isShown() {
 		// The first read may not have finished, and a faulty mount watches more files.
 		m.reader.task.Poll()
 	}
+}
+
+// canAnnounce reports whether the last decision before the start still holds.
+func (m *Mount) canAnnounce(now time.Time) bool {
+	if m.unannounced == nil || m.progress.closed || !m.seat.isShown() {
+		return false
+	}
+	next := m.unannounced.Next
+	return (next.IsZero() || now.Before(next)) && m.pairs.VerifiedUnder(m.source.currentRoots())
 }
 
 func (m *Mount) presence() presence {

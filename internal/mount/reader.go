@@ -2,6 +2,7 @@ package mount
 
 import (
 	"crypto/sha256"
+	"sync/atomic"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
@@ -37,7 +38,7 @@ type readResult struct {
 }
 
 // A reader takes stable snapshots of one path, and watches what they depend on.
-// Once it has a task, only Run uses its other fields.
+// Once it has a task, only Run uses digest and settler.
 type reader[S any] struct {
 	owner  owner[S]
 	path   string
@@ -45,14 +46,47 @@ type reader[S any] struct {
 	task   *watch.Task
 
 	digest  [sha256.Size]byte
-	records snapshot.Records
 	settler snapshot.Settler
-	readAt  time.Time
+	last    atomic.Pointer[lastRead] // nil until the first read
+	// quickPolls lets most polls of a kubelet volume look at only one file.
+	quickPolls bool
+}
+
+// lastRead is what a poll compares the files with.
+type lastRead struct {
+	records snapshot.Records
+	at      time.Time
+	// oneGeneration is set if a swap of ..data changes all of the records.
+	oneGeneration bool
+}
+
+// thoroughEvery is how often a poll looks at every file of a ..data generation. Kubelet
+// never edits those files, but other tools might.
+const thoroughEvery = 6
+
+// IsIdle implements watch.Idler.
+func (r *reader[S]) IsIdle(now time.Time, round uint64) bool {
+	return r.isUnchanged(now, r.quickPolls && round%thoroughEvery != 0)
+}
+
+func (r *reader[S]) isUnchanged(now time.Time, quick bool) bool {
+	last := r.last.Load()
+	if r.owner.poll(now) || last == nil {
+		return false
+	}
+	if isLastPollBeforeReread := now.Sub(last.at) > rereadInterval-r.timing.Period(); isLastPollBeforeReread {
+		return false
+	}
+	records := last.records
+	if quick && last.oneGeneration {
+		records = records[:1]
+	}
+	return !records.Changed(r.task)
 }
 
 // Run implements watch.Job.
 func (r *reader[S]) Run(cause watch.Cause) (done bool) {
-	if now := time.Now(); cause == watch.Polled && !r.owner.poll(now) && !r.rereadDue(now) && !r.records.Changed(r.task) {
+	if cause == watch.Polled && r.isUnchanged(time.Now(), false) {
 		return true
 	}
 
@@ -68,7 +102,7 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	}
 	if digest == r.digest || renamed != "" && !snap.Atomic() && r.owner.isWhole(selection, snap, renamed) {
 		r.settler = snapshot.Settler{}
-	} else if wait, gaveUp := r.settler.Wait(snap, r.timing.Settle, now, r.readAt.IsZero()); wait > 0 {
+	} else if wait, gaveUp := r.settler.Wait(snap, r.timing.Settle, now, r.last.Load() == nil); wait > 0 {
 		r.task.WakeAt(now.Add(wait))
 		if !gaveUp {
 			r.follow(snap, false)
@@ -79,7 +113,8 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 
 	result := readResult{digest: digest, changed: digest != r.digest, warnings: snap.BindWarnings()}
 	r.follow(snap, r.owner.update(selection, snap, result))
-	r.digest, r.records, r.readAt = digest, snap.Records(), now
+	r.digest = digest
+	r.last.Store(&lastRead{records: snap.Records(), at: now, oneGeneration: snap.OneGeneration()})
 	return true
 }
 
@@ -88,11 +123,6 @@ func (r *reader[S]) Stalled() { r.owner.stalled() }
 
 // Panicked implements watch.Job.
 func (r *reader[S]) Panicked(err error) { r.owner.Panicked(err) }
-
-// rereadDue reports whether this is the last poll within rereadInterval.
-func (r *reader[S]) rereadDue(now time.Time) bool {
-	return now.Sub(r.readAt) > rereadInterval-r.timing.Period()
-}
 
 func (r *reader[S]) follow(snap *snapshot.Snapshot, faulty bool) {
 	if !r.timing.PollOnly {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/status"
+	"github.com/certmount/caddy-certmount/internal/status/fault"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 	"github.com/certmount/caddy-certmount/internal/testrig"
 )
@@ -18,10 +19,8 @@ func TestFilesAreRereadEvenIfTheirMetadataSaysNothing(t *testing.T) {
 		m := r.start()
 		r.Pass(time.Second)
 		// As on a file system that caches metadata, no stat shows the change.
-		single := m.Single()
-		single.mu.Lock() // the next poll takes the lock before it uses the records
-		single.reader.records = nil
-		single.mu.Unlock()
+		last := &m.Single().reader.last
+		last.Store(&lastRead{at: last.Load().at})
 		next.Secret().Publish(r.Dir)
 
 		r.Pass(rereadInterval - 2*testrig.Poll)
@@ -42,4 +41,27 @@ func TestRenameAboveTheMountIsFoundByAPoll(t *testing.T) {
 		r.Pass(testrig.Poll)
 		r.want(m, next, status.Current, "")
 	})
+}
+
+func TestPollsFindEveryEditOfAKubeletVolume(t *testing.T) {
+	for name, test := range map[string]struct {
+		file  string
+		polls time.Duration
+	}{
+		"the certificate": {"tls.crt", 1},
+		"the key":         {"tls.key", thoroughEvery},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(r *rig) {
+				served := r.CA.Leaf()
+				served.Secret().Publish(r.Dir)
+				m := r.start()
+				r.Pass(time.Second)
+				pki.Check(os.WriteFile(filepath.Join(r.Dir, test.file), nil, 0o600))
+
+				r.Pass(test.polls*testrig.Poll + time.Second)
+				r.want(m, served, status.Stale, fault.Empty)
+			})
+		})
+	}
 }

@@ -40,7 +40,7 @@ func (r *rig) options(edits ...func(*PairOptions)) PairOptions {
 
 // read returns a source that has read its files, and has not started.
 func (r *rig) read(old *Source, edits ...func(*PairOptions)) *Source {
-	s := NewSource(r.env, r.options(edits...), old)
+	s := NewSource(r.env, new(r.options(edits...)), old)
 	r.Cleanup(s.Close)
 	pki.Check(s.Read())
 	return s

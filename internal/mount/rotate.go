@@ -67,16 +67,21 @@ func (m *Mount) decide() {
 	if newest := m.pairs.Newest; newest != nil && newest.Pair.Equal(m.files.Pair) {
 		m.files.Pair, m.files.Leaf = newest.Pair, nil // one copy in memory is enough
 	}
-	if !m.progress.started {
-		return
+	outcome := m.pairs.Outcome(m.Path(), files, unusable, now)
+	outcome.Next = certfile.Soonest(now, outcome.Next, m.nextLeafDate(now))
+	if m.progress.started {
+		m.announce(outcome, now)
+	} else {
+		m.unannounced = new(outcome)
 	}
+}
 
+// announce publishes and reports a decision.
+func (m *Mount) announce(outcome policy.Outcome, now time.Time) {
 	before := m.State().Main()
 	if old := m.State(); !m.pairs.SameAs(old.Pairs) || m.departed != old.Departed {
 		m.publish(&State{Mount: m, Pairs: m.pairs, Departed: m.departed})
 	}
-	outcome := m.pairs.Outcome(m.Path(), files, unusable, now)
-	outcome.Next = certfile.Soonest(now, outcome.Next, m.nextLeafDate(now))
 	m.reader.task.WakeAt(outcome.Next)
 	m.seat.setTroubled(m, outcome.Fault != nil)
 	after := m.pairs.Main()

@@ -12,7 +12,7 @@ import (
 type Source struct {
 	members
 	env         Env
-	options     PairOptions
+	options     *PairOptions
 	layout      *layout.PairConfig
 	subscribers subscribers[func(old, next *State)]
 	roots       roots
@@ -22,8 +22,8 @@ type Source struct {
 }
 
 // NewSource returns a source that does nothing until Read. It inherits from old, which
-// may be nil and otherwise has the same key.
-func NewSource(env Env, options PairOptions, old *Source) *Source {
+// may be nil and otherwise has the same key. Nobody may change the options afterwards.
+func NewSource(env Env, options *PairOptions, old *Source) *Source {
 	s := &Source{env: env, options: options, layout: options.layout()}
 	if options.Role != status.RoleServer {
 		s.env.Table = nil
@@ -64,7 +64,7 @@ func (s *Source) Start(holders map[string]string) {
 }
 
 // Options returns those of the source. Nobody may change them.
-func (s *Source) Options() *PairOptions { return &s.options }
+func (s *Source) Options() *PairOptions { return s.options }
 
 // Mount returns the mount that has a path, or nil.
 func (s *Source) Mount(path string) *Mount {

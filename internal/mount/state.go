@@ -17,7 +17,7 @@ type State struct {
 }
 
 // Options returns those of the mount's source.
-func (s *State) Options() *PairOptions { return &s.Mount.source.options }
+func (s *State) Options() *PairOptions { return s.Mount.source.options }
 
 // IsUnverifiedTenant reports whether a pair of the mount is a glob's, and no CA vouches for it.
 func (s *State) IsUnverifiedTenant(e *policy.Entry) bool { return s.Options().Glob && !e.Verified }

@@ -4,7 +4,6 @@ package layout
 import (
 	"bytes"
 	"cmp"
-	"crypto/x509"
 	"fmt"
 	"strings"
 
@@ -36,9 +35,9 @@ type PairConfig struct {
 // The files alone decide which are chosen; see [PairPlan.keep] for the exception.
 type PairPlan struct {
 	*PairConfig
-	// last made the last pair, of lastLeaf. picked is set if the names told it from others.
+	// last made the last pair, which is lastPair. picked is set if the names told it from others.
 	last     PairFiles
-	lastLeaf *x509.Certificate
+	lastPair *certfile.Pair
 	picked   bool
 	// completed is set while the leaf's issuer is known to come in a side file.
 	completed bool
@@ -156,7 +155,7 @@ func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan)
 		parsed = p.keep(s, parsed)
 	}
 	if parsed.Pair != nil {
-		p.last, p.lastLeaf, p.picked = PairFiles{parsed.Certificate, parsed.Key}, parsed.Leaf, parsed.Picked
+		p.last, p.lastPair, p.picked = PairFiles{parsed.Certificate, parsed.Key}, parsed.Pair, parsed.Picked
 	}
 	parsed.NoLeaf = sel.noLeaf
 	return p.complete(s, parsed, sel.sideFiles)
@@ -174,9 +173,9 @@ func (p PairPlan) keep(s *snapshot.Snapshot, found certfile.Parsed) certfile.Par
 			found.Fault.Reason, strings.TrimSpace(found.Fault.File+" "+found.Fault.Cause), found.Fault.Remedy))
 	case last.Pair != nil, found.Pair == nil:
 		return found
-	case found.Leaf.NotBefore.After(p.lastLeaf.NotBefore),
-		found.Certificate == p.last.Certificate && found.Leaf.Equal(last.Leaf),                                          // its key has moved
-		found.Key == p.last.Key && !bytes.Equal(found.Leaf.RawSubjectPublicKeyInfo, p.lastLeaf.RawSubjectPublicKeyInfo): // a new key has come
+	case found.Leaf.NotBefore.After(p.lastPair.Leaf().NotBefore),
+		found.Certificate == p.last.Certificate && found.Leaf.Equal(last.Leaf),                                                 // its key has moved
+		found.Key == p.last.Key && !bytes.Equal(found.Leaf.RawSubjectPublicKeyInfo, p.lastPair.Leaf().RawSubjectPublicKeyInfo): // a new key has come
 		return found
 	default:
 		last.Repairs = []string{"a restart would serve " + found.Certificate + ", which is no newer; remove it if it is left over"}

@@ -90,6 +90,12 @@ func (s *Snapshot) Atomic() bool {
 	return generation != "" && !s.loose
 }
 
+// OneGeneration reports whether the snapshot is atomic, and depends on no other file than
+// those that it has read.
+func (s *Snapshot) OneGeneration() bool {
+	return s.Atomic() && !s.doubtful && len(s.records) == len(s.files)
+}
+
 // Records returns the metadata for a poll to compare.
 func (s *Snapshot) Records() Records { return slices.Clone(s.records) }
 

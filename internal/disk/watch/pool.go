@@ -76,6 +76,13 @@ func (p *Pool) start(t *Task) {
 	t.started = true
 }
 
+// isResting reports whether a task has started, and is neither running nor due.
+func (p *Pool) isResting(t *Task) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return t.started && !t.closed && !t.running && t.cause == 0
+}
+
 func (s *schedule) releaseAll() {
 	release(s.waiting...)
 	release(s.answering...)

@@ -46,15 +46,6 @@ func NewHub(warn func(error)) *Hub {
 	return &Hub{events: events{warn: warn}, polls: make(map[time.Duration]*poll)}
 }
 
-// A poll serves all tasks of one interval, so that an idle process wakes once
-// for all of them.
-type poll struct {
-	timer *time.Timer
-	// tasks are roughly in the order of their directories, which the kernel then
-	// finds in adjacent memory.
-	tasks []*Task
-}
-
 // A Task connects a job to its events, its poll and its pool.
 type Task struct {
 	hub      *Hub
@@ -87,17 +78,6 @@ func (h *Hub) NewTask(pool *Pool, job Job, interval time.Duration, onEvent func(
 	}
 	t.position, p.tasks = len(p.tasks), append(p.tasks, t)
 	return t
-}
-
-func (h *Hub) tick(p *poll, interval time.Duration) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	for _, t := range p.tasks {
-		t.Poll()
-	}
-	if len(p.tasks) > 0 {
-		p.timer.Reset(interval)
-	}
 }
 
 // Start lets the job run, at once if that has been asked for, and then at each poll.

@@ -30,19 +30,32 @@ type Handle[S Source] struct {
 // options are plain data. Sources are shared if theirs are deeply equal.
 type options interface{ MountKey() mount.Key }
 
+// pairOptions returns empty options for a trust mount.
+func pairOptions(o options) *mount.PairOptions {
+	if pair, ok := o.(*mount.PairOptions); ok {
+		return pair
+	}
+	return &noPairOptions
+}
+
+var noPairOptions mount.PairOptions
+
 // open calls start unless a source with these options is running. start is given
 // the active scope's source with the same key, or nil.
 func open[S Source](s *Scope, o options, report func(status.Change), start func(env mount.Env, old S) (S, error)) (*Handle[S], error) {
-	pair, _ := o.(mount.PairOptions)
-	r, key, hosts := s.registry, o.MountKey(), pair.Hosts
+	r, key, hosts := s.registry, o.MountKey(), pairOptions(o).Hosts
 	r.mu.Lock()
-	i := slices.IndexFunc(r.entries[key], func(e *entry) bool { return slices.Equal(e.hosts, hosts) && reflect.DeepEqual(e.options, o) })
+	// The hosts tell the sites of one folder apart quickly.
+	i := slices.IndexFunc(r.entries[key], func(e *entry) bool {
+		return slices.Equal(pairOptions(e.options).Hosts, hosts) && reflect.DeepEqual(e.options, o)
+	})
 	isNew := i < 0
 	var old S
 	if isNew {
-		old, _ = r.activeSource(key, o).(S)
+		old, _ = r.activeSource(o).(S)
 		r.lastID++
-		i, r.entries[key] = len(r.entries[key]), append(r.entries[key], &entry{id: r.lastID, key: key, options: o, hosts: hosts, opened: make(chan struct{})})
+		i, r.entries[key] = len(r.entries[key]), append(r.entries[key], &entry{id: r.lastID, options: o})
+		r.entries[key][i].opening.Add(1)
 	}
 	e := r.entries[key][i]
 	ref := e.referenceOf(s)
@@ -63,9 +76,9 @@ func open[S Source](s *Scope, o options, report func(status.Change), start func(
 		r.mu.Lock()
 		e.source, e.err = source, err
 		r.mu.Unlock()
-		close(e.opened)
+		e.opening.Done()
 	}
-	<-e.opened
+	e.opening.Wait()
 	h := &Handle[S]{scope: s, entry: e}
 	h.Source, _ = e.source.(S) // there is none after a panic
 	if e.err != nil {
@@ -106,7 +119,7 @@ func (h *Handle[S]) Current() (S, error) {
 	r := h.scope.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	successor, ok := r.activeSource(h.entry.key, h.entry.options).(S)
+	successor, ok := r.activeSource(h.entry.options).(S)
 	switch {
 	case ok:
 		return successor, nil
@@ -158,9 +171,10 @@ func (h *Handle[S]) Close() {
 	if last {
 		// The reference stays, for a change that is being reported right now.
 		e.closed.Store(true)
-		r.entries[e.key] = slices.DeleteFunc(r.entries[e.key], func(other *entry) bool { return other == e })
-		if len(r.entries[e.key]) == 0 {
-			delete(r.entries, e.key)
+		key := e.options.MountKey()
+		r.entries[key] = slices.DeleteFunc(r.entries[key], func(other *entry) bool { return other == e })
+		if len(r.entries[key]) == 0 {
+			delete(r.entries, key)
 		}
 	} else {
 		e.references = slices.DeleteFunc(e.references, func(other *reference) bool { return other == ref })

@@ -19,11 +19,11 @@ func (s *Scope) OpenSource(ctx context.Context, o mount.PairOptions, keeper *sto
 			return nil, fmt.Errorf("%s: trust: %w", o.Path, err)
 		}
 	}
-	h, err := open(s, o, report, func(env mount.Env, old *mount.Source) (*mount.Source, error) {
+	h, err := open(s, &o, report, func(env mount.Env, old *mount.Source) (*mount.Source, error) {
 		if trust != nil {
 			env.Trust = trust.Source.Single()
 		}
-		source := mount.NewSource(env, o, old)
+		source := mount.NewSource(env, &o, old)
 		return source, s.start(ctx, source, keeper, old == nil)
 	})
 	if err != nil {

@@ -51,13 +51,11 @@ func New(hub *watch.Hub) *Registry {
 // An entry is one source and the scopes that use it.
 type entry struct {
 	id      uint64
-	key     mount.Key
 	options options
-	hosts   []string // those of the options, which tell the sites of one folder apart quickly
 
-	opened chan struct{} // closed once source or err is set
-	source Source
-	err    error
+	opening sync.WaitGroup // done once source or err is set
+	source  Source
+	err     error
 	// closed is set once no config uses the source. It still runs while it has any holds.
 	closed atomic.Bool
 	holds  int
@@ -139,12 +137,12 @@ func (r *Registry) Commit(s *Scope) {
 	s.held = nil
 }
 
-// activeSource returns a source of the active scope that has a key, or nil. Of
+// activeSource returns a source of the active scope with the key of o, or nil. Of
 // several it prefers one for the same names or hosts, since those may pick the pair.
 // The caller holds the lock.
-func (r *Registry) activeSource(key mount.Key, o options) (source Source) {
+func (r *Registry) activeSource(o options) (source Source) {
 	best := -1
-	for _, e := range r.entries[key] {
+	for _, e := range r.entries[o.MountKey()] {
 		if e.source == nil || e.referenceOf(r.active) == nil {
 			continue
 		}
@@ -156,8 +154,7 @@ func (r *Registry) activeSource(key mount.Key, o options) (source Source) {
 }
 
 func sharedNames(a, b options) (count int) {
-	old, _ := a.(mount.PairOptions)
-	next, _ := b.(mount.PairOptions)
+	old, next := pairOptions(a), pairOptions(b)
 	for _, name := range slices.Concat(next.Names, next.Hosts) {
 		if old.Names.Has(name) || old.Hosts.Has(name) {
 			count++

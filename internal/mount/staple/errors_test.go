@@ -103,7 +103,7 @@ func TestStapleOfAnEarlierConfig(t *testing.T) {
 				dir := t.TempDir()
 				r.leaf("ocsp.test").Secret().Publish(dir)
 				load := func(old *mount.Source, stapling bool) *mount.Source {
-					source := mount.NewSource(mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}}, mount.PairOptions{
+					source := mount.NewSource(mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}}, &mount.PairOptions{
 						Rules: policy.Rules{Role: status.RoleServer, Stapling: policy.Stapling{On: stapling}},
 						Path:  dir, Timing: mount.Timing{PollInterval: time.Hour, PollOnly: true},
 					}, old)

@@ -79,7 +79,7 @@ func (f *Fetcher) Follow(_, state *mount.State) {
 	for _, e := range state.ToStaple() {
 		if stop := last[e.Pair]; stop != nil {
 			next[e.Pair] = stop
-		} else if address, _ := state.Options().Stapling.Responder(e.Pair.Leaf()); address != "" {
+		} else if address, _ := state.Options().Stapling.Responder(e); address != "" {
 			next[e.Pair] = f.follow(m, e.Pair, address, e.Response())
 		} else if !e.Response().Expires.IsZero() { // from an earlier config
 			panics.Go(func() { m.SetOCSP(e.Pair, policy.OCSP{}) })
@@ -130,7 +130,7 @@ func (f *Fetcher) follow(m holder, pair *certfile.Pair, responder string, last p
 	if f.slots[host] == nil {
 		f.slots[host] = semaphore.NewWeighted(maxRequests)
 	}
-	j := &job{fetcher: f, cert: pair.TLS, responder: responder, slots: f.slots[host], result: last, due: time.Now().Add(untilRefresh(last))}
+	j := &job{fetcher: f, cert: pair.WithLeaf(), responder: responder, slots: f.slots[host], result: last, due: time.Now().Add(untilRefresh(last))}
 	ctx, cancel := context.WithCancel(f.ctx)
 	var timer *time.Timer
 	timer = panics.AfterFunc(math.MaxInt64, func() {

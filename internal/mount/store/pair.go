@@ -65,7 +65,11 @@ func (p *PairRecord) load(ctx context.Context) (s stored, err error) {
 // recall is load, and also gives the values to a mount that has not had them.
 func (p *PairRecord) recall(ctx context.Context, m *mount.Mount) (stored, error) {
 	s, err := p.load(ctx)
-	if !m.Memory().Recalled {
+	switch now := m.Memory(); {
+	case now.Recalled:
+	case s.pair == nil && bytes.Equal(s.chain, encode(now.LastGood)): // as after most restarts
+		m.Recall(policy.Chain{}, nil, err == nil)
+	default:
 		m.Recall(decode(s.chain), s.pair, err == nil)
 	}
 	return s, err
@@ -214,7 +218,7 @@ func encode(chain policy.Chain) (text []byte) {
 	if chain.Public {
 		text = []byte(publicLine)
 	}
-	return append(text, certfile.EncodeChain(chain.Pair.Leaf(), chain.Pair.Issuers())...)
+	return append(text, chain.Pair.ChainPEM()...)
 }
 
 // decode returns the zero value for text that is no chain.

@@ -94,7 +94,7 @@ func (r rig) start(purpose string) (m *mount.Mount, follow func(), err error) {
 		Timing:  mount.Timing{PollInterval: 10 * time.Minute, PollOnly: true},
 		Persist: purpose == persist, Bootstrap: purpose == bootstrap,
 	}
-	source := mount.NewSource(mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}}, o, nil)
+	source := mount.NewSource(mount.Env{Hub: watch.NewHub(nil), Report: func(status.Change) {}}, &o, nil)
 	r.Cleanup(source.Close)
 	pki.Check(source.Read())
 	m = source.Single()

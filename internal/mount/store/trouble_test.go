@@ -78,7 +78,7 @@ func runKeeper(r *testrig.Rig, k *Keeper) (stop func()) {
 // startBootstrap starts a mount that has no files. The keeper is yet to run.
 func startBootstrap(r *testrig.Rig, k *Keeper, host string) (*PairRecord, error) {
 	o := mount.PairOptions{Rules: policy.Rules{Role: status.RoleServer, Hosts: []string{host}}, Path: r.Dir, Timing: polling, Bootstrap: true}
-	source, record := mount.NewSource(mount.Env{Hub: r.Hub, Report: r.Report}, o, nil), k.Pair(&o)
+	source, record := mount.NewSource(mount.Env{Hub: r.Hub, Report: r.Report}, &o, nil), k.Pair(&o)
 	r.Cleanup(source.Close)
 	pki.Check(source.Read())
 	if err := record.Prepare(r.Context(), source.Single()); err != nil {

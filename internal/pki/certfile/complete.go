@@ -51,8 +51,8 @@ func (p Parsed) Complete(sideFiles []File, expected bool) Parsed {
 	if len(p.Chain) > 0 {
 		p.Pair = NewPair(p.Pair.key(), append(path, rest...)...)
 	} else if !rooted && p.Pair.LacksIssuer() && (expected || c.hasIntermediate(p.Certificate)) {
-		pair := *p.Pair
-		pair.awaitsIssuer, p.Pair = true, &pair
+		p.Pair = NewPair(p.Pair.key(), append([]*x509.Certificate{p.Leaf}, p.Pair.issuers...)...)
+		p.Pair.awaitsIssuer = true
 	}
 	return p
 }

@@ -19,8 +19,9 @@ import (
 
 // A Pair is a certificate chain and the key of its leaf. It never changes.
 type Pair struct {
-	// TLS has its Leaf set.
+	// TLS usually has no Leaf. Use [Pair.Leaf].
 	TLS     tls.Certificate
+	leaf    weakLeaf
 	issuers []*x509.Certificate
 	// awaitsIssuer is set if a side file is expected to supply the leaf's issuer.
 	awaitsIssuer bool
@@ -163,15 +164,13 @@ func assemble(certs, keys *content, key crypto.Signer, leaf *x509.Certificate) P
 
 // NewPair takes a chain that is in order.
 func NewPair(key crypto.Signer, chain ...*x509.Certificate) *Pair {
-	p := &Pair{TLS: tls.Certificate{Certificate: make([][]byte, len(chain)), PrivateKey: key, Leaf: chain[0]}, issuers: chain[1:]}
+	p := &Pair{TLS: tls.Certificate{Certificate: make([][]byte, len(chain)), PrivateKey: key}, issuers: slices.Clone(chain[1:])}
 	for i, cert := range chain {
 		p.TLS.Certificate[i] = cert.Raw
 	}
+	p.setLeaf(chain[0])
 	return p
 }
-
-// Leaf returns the certificate that belongs to the key.
-func (p *Pair) Leaf() *x509.Certificate { return p.TLS.Leaf }
 
 func (p *Pair) key() crypto.Signer { return p.TLS.PrivateKey.(crypto.Signer) }
 
@@ -208,15 +207,27 @@ func (p *Pair) PEM() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return append(EncodeChain(p.Leaf(), p.issuers), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), nil
+	return append(p.ChainPEM(), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), nil
 }
 
+// ChainPEM encodes the leaf and its issuers.
+func (p *Pair) ChainPEM() []byte { return encodeCertificates(p.TLS.Certificate) }
+
 // EncodeChain returns a leaf and its issuers as PEM.
-func EncodeChain(leaf *x509.Certificate, issuers []*x509.Certificate) (text []byte) {
-	for _, cert := range append([]*x509.Certificate{leaf}, issuers...) {
-		text = append(text, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
+func EncodeChain(leaf *x509.Certificate, issuers []*x509.Certificate) []byte {
+	chain := [][]byte{leaf.Raw}
+	for _, cert := range issuers {
+		chain = append(chain, cert.Raw)
 	}
-	return text
+	return encodeCertificates(chain)
+}
+
+func encodeCertificates(chain [][]byte) []byte {
+	var text bytes.Buffer
+	for _, der := range chain {
+		_ = pem.Encode(&text, &pem.Block{Type: "CERTIFICATE", Bytes: der}) // a buffer never fails
+	}
+	return text.Bytes()
 }
 
 // InDate reports whether now is within the certificate's dates.

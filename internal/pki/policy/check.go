@@ -123,7 +123,7 @@ func (e *Entry) noStaple(rules Rules) *fault.Fault {
 	if e.Response().Staple != nil || !mustStaple(leaf) {
 		return nil
 	}
-	if _, on := rules.Stapling.Responder(leaf); !on {
+	if _, on := rules.Stapling.Responder(e); !on {
 		return nil
 	}
 	return fault.New(fault.NoStaple, "", "the certificate is Must-Staple, and has no staple").

@@ -44,6 +44,8 @@ type Entry struct {
 	Bootstrap bool
 	// Unrelated is set for an earlier pair that shares no name with the newest.
 	Unrelated bool
+	// usesOCSP is set if the leaf names a responder or is Must-Staple.
+	usesOCSP bool
 	// OCSP is nil until the responder has answered.
 	OCSP *OCSP
 
@@ -85,7 +87,7 @@ func NewEntry(pair *certfile.Pair) *Entry {
 	leaf := pair.Leaf()
 	e := &Entry{
 		Pair: pair, Names: CoverageOf(leaf), LeafHash: sha256.Sum256(leaf.Raw), KeyType: leaf.PublicKeyAlgorithm,
-		OnlySPIFFE: isOnlySPIFFE(leaf), NotBefore: leaf.NotBefore,
+		OnlySPIFFE: isOnlySPIFFE(leaf), NotBefore: leaf.NotBefore, usesOCSP: len(leaf.OCSPServer) > 0 || mustStaple(leaf),
 	}
 	if name := leaf.Subject.CommonName; len(leaf.DNSNames) == 0 && IsHostName(name) {
 		e.CommonName = strings.ToLower(name)

@@ -28,10 +28,11 @@ type StaplingPolicy struct {
 }
 
 // Responder returns the URL to ask about a leaf, or "" for none, and whether stapling is on for it.
-func (s Stapling) Responder(leaf *x509.Certificate) (address string, on bool) {
-	if !s.On || len(leaf.OCSPServer) == 0 && !mustStaple(leaf) {
+func (s Stapling) Responder(e *Entry) (address string, on bool) {
+	if !s.On || !e.usesOCSP {
 		return "", false
 	}
+	leaf := e.Pair.Leaf()
 	address = cmp.Or(leaf.OCSPServer...)
 	i := slices.IndexFunc(s.Policies, func(p StaplingPolicy) bool { return p.isFor(leaf) })
 	if i < 0 {

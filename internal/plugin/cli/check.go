@@ -158,7 +158,7 @@ func (c *checker) inspectPairs(env mount.Env, path string, role status.Role) ([]
 		}
 		trust.Start()
 	}
-	source := mount.NewSource(env, o, nil)
+	source := mount.NewSource(env, &o, nil)
 	defer source.Close()
 	if err := source.Read(); err != nil {
 		return nil, err

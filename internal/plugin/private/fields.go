@@ -3,7 +3,6 @@
 package private
 
 import (
-	"encoding/json"
 	"fmt"
 	"reflect"
 
@@ -59,11 +58,11 @@ func LeaveUnmanaged(app *caddyhttp.App, host string) error {
 	return err
 }
 
-// RawApp returns the JSON of an app that has not been provisioned yet.
-func RawApp(ctx caddy.Context, name string) (json.RawMessage, error) {
+// RawApps returns the JSON of the apps that are being provisioned or are yet to be.
+func RawApps(ctx caddy.Context) (caddy.ModuleMap, error) {
 	config, err := field[*caddy.Config](&ctx, "cfg")
 	if err != nil {
 		return nil, err
 	}
-	return (*config).AppsRaw[name], nil
+	return (*config).AppsRaw, nil
 }

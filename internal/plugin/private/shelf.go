@@ -1,6 +1,8 @@
 package private
 
 import (
+	"bytes"
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -24,8 +26,9 @@ const behindMark = "-"
 // post to the certificate's URL, with no timeout, on the goroutine that also renews.
 var freshForever = &ocsp.Response{Status: ocsp.Good, ThisUpdate: time.Now(), NextUpdate: time.Now().AddDate(200, 0, 0)}
 
-// noLeaf is the leaf of an entry with no certificate. It counts as expired, so
-// maintenance passes over it.
+// noLeaf stands in for the leaf of an entry that has no certificate, or that is the only
+// choice for its name. CertMagic needs a leaf in every entry, but reads it only to choose
+// among several. noLeaf counts as expired, so maintenance passes over it.
 var noLeaf = &x509.Certificate{SerialNumber: new(big.Int)}
 
 var lastShelf atomic.Uint64
@@ -42,7 +45,8 @@ type Shelf struct {
 
 // A Filing is a certificate to be filed.
 type Filing struct {
-	// Certificate is nil for an entry that only keeps a name from automatic HTTPS.
+	// Certificate is nil for an entry that only keeps a name from automatic HTTPS. It needs
+	// a Leaf only if Caddy may select it by the leaf's fields, or add a rival later.
 	Certificate *tls.Certificate
 	Tags        []string
 	// Behind puts it after Caddy's own certificates for the name, and not before them.
@@ -94,17 +98,45 @@ func (s *Shelf) File(name string, filings []Filing) func() {
 		if len(keys) == 0 {
 			delete(*c.index, name)
 		}
+		c.parseRivals(keys)
 	}
+}
+
+// parseRivals gives the entries of one name their leaves, if CertMagic has a choice to make.
+func (c *Cache) parseRivals(keys []string) {
+	isRival := func(key string) bool {
+		return !slices.EqualFunc((*c.entries)[key].Certificate.Certificate, (*c.entries)[keys[0]].Certificate.Certificate, bytes.Equal) ||
+			!strings.HasPrefix(key, keyPrefix)
+	}
+	if len(keys) < 2 || !slices.ContainsFunc(keys, isRival) {
+		return
+	}
+	for _, key := range keys {
+		entry := (*c.entries)[key]
+		entry.Certificate = *WithLeaf(&entry.Certificate)
+		(*c.entries)[key] = entry
+	}
+}
+
+// WithLeaf returns a certificate from the cache with its real leaf in place of a stand-in.
+func WithLeaf(cert *tls.Certificate) *tls.Certificate {
+	if cert.Leaf != noLeaf || len(cert.Certificate) == 0 {
+		return cert
+	}
+	parsed := *cert
+	parsed.Leaf, _ = x509.ParseCertificate(cert.Certificate[0]) // its mount has parsed it before
+	return &parsed
 }
 
 func (s *Shelf) has(key string) bool { return strings.HasPrefix(key, s.prefix) }
 
 func (s *Shelf) add(name string, f Filing) (key string) {
 	entry := s.template
-	entry.Names, entry.Tags, entry.Leaf = []string{name}, f.Tags, noLeaf
+	entry.Names, entry.Tags = []string{name}, f.Tags
 	if f.Certificate != nil {
 		entry.Certificate = *f.Certificate
 	}
+	entry.Leaf = cmp.Or(entry.Leaf, noLeaf)
 	s.lastKey++
 	key = s.prefix + strconv.FormatUint(s.lastKey, 36)
 	if f.Behind {

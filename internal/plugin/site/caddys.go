@@ -47,7 +47,7 @@ func (x *index) identify(cert *tls.Certificate, r request) choice {
 			return choice{cert: cert, pair: &c}
 		}
 	}
-	return choice{cert: cert}
+	return choice{cert: private.WithLeaf(cert)}
 }
 
 // cached returns the certificates in Caddy's cache that cover a name, in its order.

@@ -1,6 +1,7 @@
 package site
 
 import (
+	"bytes"
 	"crypto/tls"
 	"errors"
 	"maps"
@@ -8,6 +9,9 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
 	"github.com/certmount/caddy-certmount/internal/pki/policy"
@@ -34,6 +38,8 @@ type feed struct {
 	index   *index
 	shelf   *private.Shelf
 	cancels []func()
+	// needsLeaves is set if Caddy may read the leaf of any entry.
+	needsLeaves bool
 
 	mu sync.Mutex
 	// hasSites is set once the config runs. Until then only newest pairs are filed, since
@@ -50,6 +56,9 @@ type feed struct {
 func (f *feed) start(x *index) (err error) {
 	f.index = x
 	if f.shelf, err = x.cache.NewShelf(x.tls); err != nil {
+		return err
+	}
+	if f.needsLeaves, err = mayReadLeaves(x.ctx, x.tls); err != nil {
 		return err
 	}
 	for _, source := range x.all.sources {
@@ -76,6 +85,22 @@ func (f *feed) start(x *index) (err error) {
 		}
 	}
 	return nil
+}
+
+// mayReadLeaves reports whether a config that is loading may select certificates by their
+// fields, or add its own under the name of a mount's. Any app may have connection policies,
+// so this looks for the options by name. A false alarm only costs memory.
+func mayReadLeaves(ctx caddy.Context, app *caddytls.TLS) (bool, error) {
+	apps, err := private.RawApps(ctx)
+	for _, raw := range apps {
+		for _, option := range []string{"serial_number", "subject_organization", "public_key_algorithm", "ignore_loaded_certificates"} {
+			if bytes.Contains(raw, []byte(option)) {
+				return true, nil
+			}
+		}
+	}
+	hasOtherLoaders := len(app.CertificatesRaw) > 1
+	return hasOtherLoaders, err
 }
 
 // completeSites files what depends on the sites, once automatic HTTPS has looked.
@@ -202,8 +227,11 @@ func (f *feed) write(names []string, timeout time.Duration) bool {
 func (f *feed) entriesFor(name string) (entries []private.Filing) {
 	x := f.index
 	var limits keyLimits
+	needsLeaf := f.needsLeaves
 	if f.hasSites {
 		limits = x.sites().limitsFor(name)
+		_, isHost := x.sites().hosts[name] // automatic HTTPS may be obtaining a certificate for it
+		needsLeaf = needsLeaf || isHost
 	}
 	candidates := slices.DeleteFunc(x.all.candidates(name, limits, f.hasSites), func(c candidate) bool { return x.keepsToItsSite(c.claim.State, c.Entry) })
 	rank(candidates, func(cert *tls.Certificate) bool { return limits.fits(keyTypeOf(cert)) })
@@ -222,7 +250,11 @@ func (f *feed) entriesFor(name string) (entries []private.Filing) {
 		case c.standsIn != "" && wildcardAhead && !isSelectable:
 		case c.isLastResort() && (x.hasOwn(name) || x.hasOwn(policy.Wildcard(name))) && !isSelectable:
 		default:
-			entries = append(entries, private.Filing{Certificate: c.Certificate(), Tags: source.Tags, Behind: c.isLastResort() || c.needsVouching()})
+			cert := *c.Certificate()
+			if needsLeaf || isSelectable {
+				cert.Leaf = c.Pair.Leaf()
+			}
+			entries = append(entries, private.Filing{Certificate: &cert, Tags: source.Tags, Behind: c.isLastResort() || c.needsVouching()})
 		}
 	}
 	// An entry with no certificate would hide a wildcard from the config that still runs.

@@ -140,11 +140,11 @@ func (x *index) findSiteGlobs() error {
 	if !slices.ContainsFunc(x.all.sources, func(s *Source) bool { return s.Options().Glob && !s.inSite && len(s.Tags) > 0 }) {
 		return nil
 	}
-	raw, err := private.RawApp(x.ctx, "http")
+	apps, err := private.RawApps(x.ctx)
 	var app struct {
 		Servers map[string]rawRoutes `json:"servers"`
 	}
-	_ = json.Unmarshal(raw, &app) // Caddy reports the error
+	_ = json.Unmarshal(apps["http"], &app) // Caddy reports the error
 	for _, routes := range app.Servers {
 		x.markSiteSources(routes)
 	}

@@ -128,7 +128,7 @@ func (r *rig) open(path string, old *mount.Source, options ...option) *Source {
 			edit(&o)
 		}
 	}
-	source := &Source{Source: mount.NewSource(mount.Env{Hub: r.Hub, Table: scope.Table(), Report: r.Report}, o, old), inSite: true}
+	source := &Source{Source: mount.NewSource(mount.Env{Hub: r.Hub, Table: scope.Table(), Report: r.Report}, &o, old), inSite: true}
 	r.Cleanup(source.Close)
 	pki.Check(source.Read())
 	source.Start(nil)
