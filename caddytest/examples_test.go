@@ -19,6 +19,10 @@ func etc(t *testing.T, c *Caddy) (app, shop *pki.Cert, localize func(text string
 	app, shop = Issuer.Leaf(pki.Names("app.example.com")), Issuer.Leaf(pki.Names("shop.example.com"))
 	app.Secret().With("ca.crt", pki.Bundle(Root)).Publish(dir + "/tls")
 	shop.Secret().Publish(dir + "/tenants/shop")
+	shop.Secret().With("client-ca.crt", pki.Bundle(Root)).Publish(dir + "/tenants/shop.example.com") // for per_host
+	app.Secret().Publish(dir + "/letsencrypt/live/app.example.com")
+	trust(Root).Publish(dir + "/server-ca")
+	trust(Root).With("peers.txt", []byte("*.ops.example.com")).With("deny.txt", []byte("# no one")).Publish(dir + "/client-ca")
 	c.Globals, c.Env = "https_port "+c.Port, append(c.Env, "HEALTH_PORT="+FreePort())
 	pki.Files{"svid.pem": app.ChainPEM(), "svid_key.pem": app.KeyPEM(), "svid_bundle.pem": pki.Bundle(Root)}.Publish(dir + "/spiffe")
 	trust(Root).With("crl.pem", Root.CRL(1)).Publish(dir + "/easy-rsa/pki")
@@ -47,7 +51,7 @@ func TestCaddyfilesOfExamplesAndManual(t *testing.T) {
 	for _, path := range pki.Must(filepath.Glob("../examples/*Caddyfile")) {
 		configs[path] = read(path)
 	}
-	for _, path := range append(pki.Must(filepath.Glob("../docs/*.md")), "../README.md") {
+	for _, path := range manualPages() {
 		for _, match := range regexp.MustCompile("(?s)```caddyfile\n(.*?)```").FindAllStringSubmatch(read(path), -1) {
 			configs[path+"\n"+match[1]] = match[1]
 		}

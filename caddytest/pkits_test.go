@@ -13,7 +13,7 @@ import (
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
 
-var pkits = flag.String("pkits", "", "a folder with NIST PKITS's certs, crls and pkcs12, and a cases.tsv as docs/mtls.md describes")
+var pkits = flag.String("pkits", "", "a folder with NIST PKITS's certs, crls and pkcs12, and a cases.tsv as docs/testing.md describes")
 
 // TestPKITS runs NIST's revocation tests over real handshakes.
 func TestPKITS(t *testing.T) {

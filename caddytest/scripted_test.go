@@ -91,7 +91,7 @@ func (s *script) await(prefix string) {
 	Eventually(s.t, "storage gets the call "+prefix, func() bool { return len(s.counts(prefix)) > 0 })
 }
 
-// storageKey makes a key as docs/restarts.md describes.
+// storageKey makes a key as docs/storage.md describes.
 func storageKey(purpose string, fields ...string) string {
 	return fmt.Sprintf("certmount/v1/%s/%x.pem", purpose, sha256.Sum256(pki.Must(json.Marshal(fields))))
 }
