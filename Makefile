@@ -15,7 +15,7 @@ BUILD = build $(shell go list -m -f '{{.Version}}' github.com/caddyserver/caddy/
 # A folder's time changes when a file in it is deleted.
 SOURCES := Makefile go.mod caddytest/go.mod $(wildcard *.go) $(shell find internal)
 BINARIES := $(ARCHES:%=dist/caddy-linux-%)
-VERSION := $(shell sed -n 's/^const release = "\(.*\)"/\1/p' internal/plugin/admin/routes.go)
+VERSION := $(shell sed -n 's/^const Version = "\(.*\)"/\1/p' internal/release/release.go)
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:

@@ -15,10 +15,10 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// parse reads a mount that is served. Syntax:
+// parse reads a tls_mount directive. Syntax:
 //
 //	tls_mount <path> [<key file>] {
-//		<options of an identity>
+//		<options of the transport's identity block>
 //		hosts           <hosts...>
 //		tags            <tags...>
 //		remove_after    <duration>
@@ -49,12 +49,13 @@ func (m *Mount) parse(d *caddyfile.Dispenser) error {
 	return nil
 }
 
-// misplacedTLSOptions are for a tls directive that has been renamed with its block.
+// misplacedTLSOptions rejects the options of the tls directive with a helpful error. They end up
+// here when someone renames tls to tls_mount and keeps its block.
 func misplacedTLSOptions() parsers {
 	o := make(parsers)
 	for _, name := range slices.Concat(automationOptions, []string{"alpn", "ciphers", "client_auth", "curves", "insecure_secrets_log", "protocols"}) {
 		o[name] = func(d *caddyfile.Dispenser) error {
-			return d.Errf("%s is an option of tls, which stands beside tls_mount in the site: tls { %s ... }", name, name)
+			return d.Errf("%s is an option of tls, not of tls_mount; put it in a separate block in the site: tls { %s ... }", name, name)
 		}
 	}
 	return o
@@ -71,7 +72,8 @@ func (m *PairMount) parseFiles(d *caddyfile.Dispenser) error {
 		return nil
 	}
 	m.Literal = true
-	// This key starts at the working directory, and the option at the certificate's.
+	// A key given as an argument is relative to the working directory, as it is for tls. The Key
+	// field is relative to the certificate's directory, so make the path absolute.
 	m.Key = args[1]
 	if !filepath.IsAbs(m.Key) && !strings.HasPrefix(m.Key, "{") {
 		m.Key = "{system.wd}/" + m.Key
@@ -79,7 +81,7 @@ func (m *PairMount) parseFiles(d *caddyfile.Dispenser) error {
 	return nil
 }
 
-// parsers has a parser for each option, which starts at the option's name.
+// parsers maps an option's name to its parser. A parser is called with the dispenser on that name.
 type parsers map[string]func(*caddyfile.Dispenser) error
 
 func (m *PairMount) parsers() parsers {
@@ -174,7 +176,7 @@ func duration(target *caddy.Duration) func(*caddyfile.Dispenser) error {
 		}
 		parsed, err := caddy.ParseDuration(value)
 		if err != nil || parsed <= 0 {
-			return d.Errf("%s needs a positive duration, such as 10s, and not %q", option, value)
+			return d.Errf("%s needs a positive duration, such as 10s, not %q", option, value)
 		}
 		*target = caddy.Duration(parsed)
 		return nil

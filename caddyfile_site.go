@@ -18,11 +18,11 @@ const mountDirective = "tls_mount"
 
 // adapterState is what the sites of one Caddyfile share.
 type adapterState struct {
-	// first has the first entry with each set of options. Caddy encodes the entries last,
-	// so they can still be changed. entries counts them all.
+	// first maps a set of options, as JSON, to the first loader entry with those options. Caddy
+	// encodes the entries after it has parsed all sites, so later sites can still change them.
 	first    map[string]Loader
-	entries  int
-	lastSite *caddyfile.Token // its first tls_mount
+	entries  int              // how many entries have been made
+	lastSite *caddyfile.Token // the first tls_mount of the site that was parsed last
 }
 
 func stateOf(h httpcaddyfile.Helper) *adapterState {
@@ -32,8 +32,8 @@ func stateOf(h httpcaddyfile.Helper) *adapterState {
 	return h.State[mountDirective].(*adapterState)
 }
 
-// parseSiteMounts handles all tls_mount directives of a site at the first of
-// them, since together they make one handler.
+// parseSiteMounts is called for each tls_mount directive. The directives of a site share one
+// handler, so the first call parses them all and the later calls return nothing.
 func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 	h.Next()
 	block, err := private.SiteBlock(&h)
@@ -86,8 +86,9 @@ func parseSiteMounts(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error
 	return append(values, h.NewRoute(nil, handler)...), nil
 }
 
-// addEntry returns a new entry for a site's mount. If an earlier entry has the same
-// options, the files decide whether the two can be one mount, so that is left to the load.
+// addEntry returns a new loader entry for a site's mount. If an earlier entry has the same
+// options, both get the same Merge value. Whether they can really be one mount depends on the
+// files, so [Loader.merged] decides that when the config is loaded.
 func (s *adapterState) addEntry(m Mount, options string, siteHosts []string) Loader {
 	m.Tags = append(m.Tags, site.TagPrefix+strconv.Itoa(s.entries))
 	s.entries++
@@ -103,8 +104,8 @@ func (s *adapterState) addEntry(m Mount, options string, siteHosts []string) Loa
 	return loader
 }
 
-// hostsMayPickPair reports whether the site's hosts would pick one of several pairs in
-// the mount's directory, as in lego's.
+// hostsMayPickPair reports whether the site's hosts would choose the certificate if the directory
+// held several, as lego's directory does.
 func (m Mount) hostsMayPickPair() bool {
 	namesThePair := len(m.Names) > 0 || len(m.Hosts) > 0 || m.Certificate != "" || m.Key != ""
 	return !namesThePair && !mount.IsSurelyGlob(m.Path)
@@ -118,8 +119,9 @@ func segmentsOf(block *caddyfile.ServerBlock, directive string) []caddyfile.Segm
 }
 
 type siteAddresses struct {
-	hosts               []string // of the HTTPS addresses
-	hostless, plaintext bool     // whether any address is so
+	hosts     []string // of the HTTPS addresses
+	hostless  bool     // some HTTPS address has no host
+	plaintext bool     // some address is plain HTTP
 }
 
 func addressesOf(h httpcaddyfile.Helper, block *caddyfile.ServerBlock) (a siteAddresses) {
@@ -141,12 +143,12 @@ func addressesOf(h httpcaddyfile.Helper, block *caddyfile.ServerBlock) (a siteAd
 	return a
 }
 
-// sitePolicy returns the connection policy that `tls <cert> <key>` would give the
-// site, so that it does not fall under a neighbour's client_auth or TLS options.
+// sitePolicy returns the connection policy that `tls <cert> <key>` would give the site, so that
+// another site's client_auth or TLS options do not apply to it.
 //
-// The adapter drops a policy with no settings, so this one has the tags as a
-// marker, which the handler removes. A site whose own policy has settings gets
-// none: the first policy that matches decides, and the adapter may not merge two.
+// The adapter drops a policy with no settings, so this policy carries the tags as a marker, which
+// the handler removes later. If the site's own tls directive has policy settings, sitePolicy
+// returns nil: only the first matching policy applies, and the adapter may not merge the two.
 func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, handler *site.Handler, markers []string) *caddytls.ConnectionPolicy {
 	switch own := segmentsOf(block, "tls"); {
 	case slices.ContainsFunc(own, hasPolicySettings):
@@ -154,21 +156,22 @@ func sitePolicy(block *caddyfile.ServerBlock, a siteAddresses, handler *site.Han
 	case !a.plaintext:
 		return &caddytls.ConnectionPolicy{CertSelection: &caddytls.CustomCertSelectionPolicy{AnyTag: markers}}
 	case a.hostless && len(own) == 0:
-		// Caddy refuses a marker on an HTTP address. This still makes the others HTTPS.
+		// Caddy refuses a marker on an HTTP address. An empty policy still turns on HTTPS for the
+		// site's other addresses.
 		return new(caddytls.ConnectionPolicy)
 	}
 	handler.OwnPolicy = a.hosts
 	return nil
 }
 
-// automationOptions are those of the tls directive that say how certificates are obtained.
+// automationOptions are the options of the tls directive that say how certificates are obtained.
 var automationOptions = []string{
 	"ca", "ca_root", "dns", "dns_challenge_override_domain", "dns_ttl", "eab", "force_automate", "get_certificate", "issuer", "key_type", "load",
 	"on_demand", "propagation_delay", "propagation_timeout", "renewal_window_ratio", "resolvers", "reuse_private_keys",
 }
 
-// hasPolicySettings reports whether a tls directive sets more than how certificates
-// are obtained. An option that is not known counts, so that no marker hides it.
+// hasPolicySettings reports whether a tls directive sets more than how certificates are obtained.
+// An unknown option counts as a setting, so that the marker policy never overrides it.
 func hasPolicySettings(tls caddyfile.Segment) bool {
 	d := caddyfile.NewDispenser(tls)
 	if d.Next(); len(d.RemainingArgs()) == 2 { // a certificate and its key

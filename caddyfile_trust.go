@@ -34,7 +34,7 @@ func (v *Verifier) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 // parseHandler sets up the handler from Caddyfile tokens. Syntax:
 //
 //	tls_mount_verify [<matcher>] <paths...> {
-//		<options of the verifier, but per_host>
+//		<options of the verifier, except per_host>
 //		close_streams
 //	}
 func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
@@ -54,7 +54,7 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 			if matcher, err = h.ExtractMatcherSet(); err != nil {
 				return nil, err
 			}
-			h.Next() // that went back to the start
+			h.Next() // ExtractMatcherSet has rewound the dispenser
 		}
 	}
 	if err := handler.parse(h.Dispenser, handler.peerParsers(), parsers{"close_streams": flag(&handler.CloseStreams)}); err != nil {
@@ -67,7 +67,7 @@ func parseHandler(h httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
 //
 //	transport mount {
 //		trust <paths...> {
-//			<options of the verifier, but per_host>
+//			<options of the verifier, except per_host>
 //			system_roots
 //		}
 //		identity <path> [<key file>] {

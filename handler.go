@@ -14,19 +14,21 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Handler checks each request's client certificate against the mounted trust
-// of that moment, and answers 403 if it is absent or refused. It is for rules by
-// route, and for checking dates at each request.
+// Handler checks the client certificate of each request against the CAs and CRLs that are mounted
+// at that moment. It answers 403 if the certificate is missing or refused. Use it to give routes
+// different rules, or to refuse a certificate that expires while its connection is open.
 type Handler struct {
 	TrustMount
 	PeerRules
 
-	// When this handler would refuse a client, also for a date, end the connection
-	// that has its requests in flight, gRPC streams and WebSockets, within a second.
+	// If true, a client's connection is closed within a second once this handler would refuse the
+	// client, for example because its certificate has expired. This also ends requests in flight,
+	// gRPC streams and WebSockets. Default: false.
 	CloseStreams bool `json:"close_streams,omitempty"`
 
-	// The Caddyfile's first argument, of several. The config fails if it looks meant as
-	// a matcher and was taken for the path, or the other way round. JSON needs none.
+	// Set by the Caddyfile adapter; leave it out of JSON that you write yourself. It holds the
+	// first of several arguments of `tls_mount_verify`. The config fails to load if that argument
+	// looks like a matcher but was taken for a trust path, or the other way round.
 	FirstArgument string `json:"first_argument,omitempty"`
 
 	check *mtls.Check
@@ -56,8 +58,8 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 	return h.check.JoinRoute(h.CloseStreams)
 }
 
-// checkFirstPath fails if the first path has no bundle, since it may be meant as a matcher.
-// It is given the error of opening the mount.
+// checkFirstPath fails if the first path has no CA bundle, since the user may have meant it as a
+// request matcher. openErr is the error from opening the mount.
 func (h *Handler) checkFirstPath(openErr error) error {
 	if openErr == nil && h.check.HasBundleInFirstPath() {
 		return nil
@@ -69,8 +71,8 @@ func (h *Handler) checkFirstPath(openErr error) error {
 		"@name path %[1]s, and tls_mount_verify @name <paths...>", h.Path), openErr)
 }
 
-// checkMatcher fails if the matcher may be meant as a trust path, since the requests
-// that it does not match would get in unchecked.
+// checkMatcher fails if the user may have meant the matcher as a trust path. Otherwise every
+// request that it does not match would get in unchecked.
 func (h *Handler) checkMatcher() error {
 	const remedy = "for trust paths write tls_mount_verify * <paths...>, and for a request path use a named matcher"
 	switch found, answered := h.findBundle(h.FirstArgument); {
@@ -82,7 +84,8 @@ func (h *Handler) checkMatcher() error {
 	return nil
 }
 
-// findBundle returns a match of a glob that holds a CA bundle, or "".
+// findBundle returns the first match of the glob that holds a CA bundle, or "". answered is false
+// if the disk did not answer in time.
 func (h *Handler) findBundle(glob string) (found string, answered bool) {
 	bundle := h.Bundle
 	if resolve.Path(&glob, &bundle) != nil {

@@ -32,33 +32,37 @@ type Loader []Mount
 type Mount struct {
 	PairMount
 
-	// The names that are served from this mount. If a new certificate lacks one of
-	// them, the earlier certificate stays in use for it. The Caddyfile fills it from the site's addresses.
+	// The host names that this mount serves. If a new certificate lacks one of these names, the
+	// earlier certificate stays in use for that name. The Caddyfile adapter fills this in from the
+	// site's addresses.
 	Hosts []string `json:"hosts,omitempty"`
 
-	// Tags for `certificate_selection` in a connection policy.
+	// Tags to give the mount's certificates. `certificate_selection` in a connection policy can
+	// select certificates by tag.
 	Tags []string `json:"tags,omitempty"`
 
-	// For a glob: how long a directory must be gone before its certificate is
-	// dropped. Default: 1m.
+	// How long a directory that matched the glob must be gone before its certificate is no longer
+	// served. Applies only if the path is a glob. Default: 1m.
 	RemoveAfter caddy.Duration `json:"remove_after,omitempty"`
 
-	// For a glob: a directory cannot take a name that another directory serves. Its
-	// certificate is still served for its other names.
+	// If true, a directory cannot take over a name that another directory already serves. Its
+	// certificate is still served for its other names. Applies only if the path is a glob.
+	// Default: false.
 	ExclusiveNames bool `json:"exclusive_names,omitempty"`
 
-	// Serve a self-signed certificate for `names`, or else `hosts`, until the first
-	// real one arrives. Replicas share it through Caddy's storage.
+	// If true, Caddy serves a self-signed certificate until the first real certificate arrives.
+	// The self-signed certificate covers `names`, or `hosts` if `names` is not set. Replicas share
+	// it through Caddy's storage. Cannot be used with a glob. Default: false.
 	Bootstrap bool `json:"bootstrap,omitempty"`
 
-	// Keep the last good pair, private key included, in Caddy's storage, so
-	// that Caddy can serve it after a restart while the mount is broken. Needs
-	// `names` or `hosts`.
+	// If true, the last good certificate and its private key are saved in Caddy's storage, so that
+	// Caddy can serve them if it restarts while the mounted files are broken. Requires `names` or
+	// `hosts`, and cannot be used with a glob. Default: false.
 	Persist bool `json:"persist,omitempty"`
 
-	// Entries that have the same value here, and differ only in `hosts` and `tags`,
-	// become one mount, unless their directory holds several pairs for the hosts to
-	// pick from. The Caddyfile sets this for sites that have the same `tls_mount`.
+	// Set by the Caddyfile adapter for sites that have the same `tls_mount`. Entries that have the
+	// same value here, and differ only in `hosts` and `tags`, become one mount. They stay separate
+	// if their directory holds several certificates for the hosts to choose from.
 	Merge string `json:"merge,omitempty"`
 
 	config *scope.Config

@@ -10,11 +10,11 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// diskTimeout bounds a look at the disk while a config loads, since a volume may hang.
+// diskTimeout limits how long a config load waits for a look at the disk, since a volume may hang.
 const diskTimeout = time.Second
 
-// merged returns the mounts to open. It adds the hosts and tags of each merged entry to
-// the first entry of its kind.
+// merged returns the mounts to open. Of the entries that can be one mount (see [Mount.Merge]),
+// only the first is returned, and it gains the hosts and tags of the rest.
 func (l Loader) merged() (mounts []*Mount) {
 	first := make(map[string]*Mount)
 	severalPairs := make(map[string]bool) // by path
@@ -51,10 +51,10 @@ func holdsSeveralPairs(path string) bool {
 		return false // the mount reports the error
 	}
 	several, answered := inTime(func() bool { return layout.HasSeveralPairs(path) })
-	return several || !answered // mounts that stay apart work either way
+	return several || !answered // separate mounts are correct in either case
 }
 
-// inTime returns the result of a look at the disk, unless that takes over diskTimeout.
+// inTime returns the result of look. If look takes longer than diskTimeout, answered is false.
 func inTime[T any](look func() T) (result T, answered bool) {
 	answer := make(chan T, 1)
 	panics.Go(func() { answer <- look() })

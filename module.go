@@ -1,6 +1,6 @@
-// Package certmount makes Caddy follow mounted certificate directories. New
-// files are served within milliseconds and with no config reload; broken ones
-// are reported, and the last good content stays.
+// Package certmount makes Caddy follow mounted certificate directories. New files are served
+// within milliseconds, with no config reload. Broken files are reported, and the last good
+// certificate stays in use.
 //
 //	example.com {
 //		tls_mount /etc/tls
@@ -40,7 +40,7 @@ func init() {
 	caddycmd.RegisterCommand(cli.Command)
 
 	httpcaddyfile.RegisterDirective(mountDirective, parseSiteMounts)
-	// Last, so that its handler changes no label of Caddy's HTTP metrics.
+	// tls_mount comes last, so that its handler changes no label of Caddy's HTTP metrics.
 	httpcaddyfile.RegisterDirectiveOrder(mountDirective, httpcaddyfile.After, "acme_server")
 	httpcaddyfile.RegisterHandlerDirective("tls_mount_ready", parseReady)
 	httpcaddyfile.RegisterDirectiveOrder("tls_mount_ready", httpcaddyfile.Before, "redir")

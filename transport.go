@@ -16,21 +16,22 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// Transport is the `http` transport, with all its options, whose trusted CAs
-// and client certificate follow mounts. After a change, new requests use new
-// connections; those in flight finish on the old ones. It also follows the files of
-// the `http` transport's own client certificate, of its `file` trust pool, and of
-// `root_ca_pem_files`.
+// Transport is the `http` transport, with all its options, plus trusted CAs and a client
+// certificate that are reloaded when their files change. After a change, new requests use new
+// connections, and requests in flight finish on the old connections.
+//
+// Files named in the `http` transport's own options are reloaded too: its client certificate, its
+// `file` trust pool and `root_ca_pem_files`.
 type Transport struct {
 	reverseproxy.HTTPTransport
 
-	// The CAs that upstreams are verified against. It turns TLS on.
+	// The CAs that upstreams are verified against. Setting this turns TLS on.
 	Trust *UpstreamTrust `json:"trust,omitempty"`
 
-	// The client certificate that is presented to upstreams. It turns TLS on.
+	// The client certificate to present to upstreams. Setting this turns TLS on.
 	Identity *PairMount `json:"identity,omitempty"`
 
-	upstream *mtls.Upstream // nil with no mount
+	upstream *mtls.Upstream // nil if the transport has no mount
 }
 
 // CaddyModule returns the Caddy module information.
@@ -73,7 +74,8 @@ func (t *Transport) enableTLS() {
 	}
 }
 
-// followStockFiles makes mounts of the files that the http transport would read once.
+// followStockFiles turns the files named in the http transport's own TLS options into mounts. The
+// http transport would read them only once.
 func (t *Transport) followStockFiles() (err error) {
 	c := t.TLS
 	if c == nil || slices.Contains(t.Versions, "h2c") {
@@ -106,7 +108,7 @@ func trustInFiles(files []string) *UpstreamTrust {
 	return trust
 }
 
-// validate refuses what would leave a mount without effect.
+// validate refuses options that would leave trust or identity without effect.
 func (t *Transport) validate() error {
 	switch c := t.TLS; {
 	case t.Trust == nil && t.Identity == nil:

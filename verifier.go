@@ -11,16 +11,17 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
 )
 
-// Verifier checks each handshake's client chain, dates, usage, revocation and
-// names against the mounted trust of that moment, and names the mounted CAs in
-// the certificate request. It ends the connections of a client that is revoked or
-// distrusted. Use it instead of `ca`.
+// Verifier checks the client certificate of each handshake against the CAs and CRLs that are
+// mounted at that moment: its chain, validity period, key usage, revocation and names. It lists
+// the mounted CAs in the certificate request, and closes the connections of a client that is later
+// revoked or no longer trusted. Use it instead of `ca`.
 type Verifier struct {
 	TrustMount
 	PeerRules
 
-	// Give each host its own CAs. The path then has one `*`, which stands for the host, as
-	// in `/etc/cas/*.pem`. A pattern of directories needs `bundle`.
+	// If true, each host has its own CAs. The path must then contain one `*`, which stands for the
+	// host, as in `/etc/cas/*.pem`. If the path matches directories, also set `bundle`. Default:
+	// false.
 	PerHost bool `json:"per_host,omitempty"`
 
 	check *mtls.Check

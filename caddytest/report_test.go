@@ -209,8 +209,8 @@ func TestRoutes(t *testing.T) {
 		code          int
 		answer        string
 	}{
-		{"GET", "/certmount/status", 200, `{"mounts":[],"ready":true,"version":"v0.3.0"}`},
-		{"POST", "/certmount/reload", 200, `{"mounts":[],"ready":true,"version":"v0.3.0"}`},
+		{"GET", "/certmount/status", 200, `{"mounts":[],"ready":true,"version":"v0.4.0"}`},
+		{"POST", "/certmount/reload", 200, `{"mounts":[],"ready":true,"version":"v0.4.0"}`},
 		{"POST", "/certmount/status", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/reload", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/status?path=/none", 404, `{"error":"no mount has the path`},

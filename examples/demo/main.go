@@ -1,5 +1,8 @@
-// Command demo runs a Caddy that has the plugin through a renewal, wrong deliveries
-// and a deliberate change, under traffic, and prints what a client sees. Usage: demo <caddy>
+// Command demo starts a Caddy that has the plugin, and sends it traffic. It then delivers a
+// renewal, several wrong certificates and a deliberate change of CA, and prints what a client sees
+// after each.
+//
+// Usage: demo <path of caddy>
 package main
 
 import (
@@ -36,7 +39,8 @@ app.test:%d {
 type demo struct {
 	caddy, dir, mount string
 	admin, site       *net.TCPAddr
-	// Clients trust both CAs. Caddy's system trusts only ca, as it would a public CA.
+	// Clients trust both CAs. Caddy's system roots hold only ca, which so plays the part of a
+	// public CA.
 	ca, privateCA *pki.Cert
 }
 
@@ -86,7 +90,7 @@ func (d demo) play(ctx context.Context, served *pki.Cert) error {
 		return err
 	}
 	endTraffic := d.traffic()
-	defer endTraffic() //nolint:errcheck // it is checked below, where all else went well
+	defer endTraffic() //nolint:errcheck // the error is checked below, if all else went well
 
 	renewed, other := d.ca.Leaf(), d.ca.Leaf()
 	for _, step := range []struct {
@@ -122,7 +126,7 @@ func (d demo) play(ctx context.Context, served *pki.Cert) error {
 	return err
 }
 
-// changeCA makes a change that is meant, but that Caddy cannot tell from a mistake.
+// changeCA makes a change that is intended, but that Caddy cannot tell from a mistake.
 func (d demo) changeCA(ctx context.Context, served *pki.Cert) error {
 	if runtime.GOOS == "darwin" || runtime.GOOS == "windows" {
 		return nil // they ignore SSL_CERT_FILE, so the demo cannot pose as a public CA
@@ -137,7 +141,7 @@ func (d demo) changeCA(ctx context.Context, served *pki.Cert) error {
 		return err
 	}
 
-	fmt.Println("\nThe operator says that it is meant.")
+	fmt.Println("\nThe operator confirms that the change is intended.")
 	output, err := d.command(ctx, "certmount", "accept", "--path", d.mount).Output()
 	show("caddy certmount accept --path "+d.mount, output)
 	if err != nil {

@@ -6,15 +6,15 @@ import "github.com/certmount/caddy-certmount/internal/status/fault"
 type Explanation struct {
 	// Listen are the addresses of the server.
 	Listen []string `json:"listen"`
-	// Served is nil if the handshake gets none.
+	// Served is nil if the handshake gets no certificate.
 	Served *Choice `json:"served"`
 	// Works is set if a client can connect. If not, Reason and Error say why.
 	Works  bool         `json:"works"`
 	Reason fault.Reason `json:"reason"`
 	Error  string       `json:"error"`
-	// Others are some of the other certificates for the name.
+	// Others are some of the certificates that cover the name and were not chosen.
 	Others []Choice `json:"others"`
-	// Mounts are some of the mounts that have a fault, and that the name may depend on.
+	// Mounts are some of the faulty mounts that might otherwise have served the name.
 	Mounts []MountFault `json:"mounts"`
 }
 
@@ -28,18 +28,19 @@ type MountFault struct {
 
 // A Choice is a certificate for a name, and why it is or is not served.
 type Choice struct {
-	// Path is that of its mount, or empty for one that Caddy manages or has loaded.
+	// Path is the path of the certificate's mount. It is empty if Caddy itself manages or loaded
+	// the certificate.
 	Path string `json:"path"`
 	*Summary
 	Why string `json:"why"`
 }
 
-// A PeerVerdict is what one module makes of a peer's chain.
+// A PeerVerdict says whether one module accepts a peer's chain.
 type PeerVerdict struct {
 	// Module is verifier, handler or transport.
 	Module string `json:"module"`
 	Path   string `json:"path"`
-	// Where are the server names of a verifier, or else the addresses of the module's server.
+	// Where has a verifier's server names, or else the listen addresses of the module's server.
 	Where    []string `json:"where"`
 	Accepted bool     `json:"accepted"`
 	Reason   string   `json:"reason"`

@@ -1,4 +1,4 @@
-// Package status describes mounts and their changes, and formats them for a terminal.
+// Package status describes mounts and their changes. Start with [Status].
 package status
 
 import (
@@ -19,14 +19,14 @@ const (
 	RoleTrust  Role = "trust"
 )
 
-// A State says how what is served relates to what is on disk.
+// A State says whether a mount serves the files that are on disk.
 type State string
 
 // The states.
 const (
-	Current   State = "current"   // the files are served
-	Stale     State = "stale"     // the last good content is served
-	Pending   State = "pending"   // the files wait for their start date
+	Current   State = "current"   // the files on disk are served
+	Stale     State = "stale"     // the files were rejected, and the last good content is served
+	Pending   State = "pending"   // the certificate on disk is not valid yet
 	Bootstrap State = "bootstrap" // a self-signed bootstrap certificate is served
 	Failed    State = "failed"    // there is nothing to serve
 )
@@ -36,13 +36,13 @@ const (
 type Status struct {
 	Path string `json:"path"`
 	Role Role   `json:"role"`
-	// File is the certificate or bundle option.
+	// File is the value of the certificate or bundle option.
 	File string `json:"file"`
-	// Glob is the pattern that found the directory.
+	// Glob is the pattern that matched Path, if the mount belongs to a glob.
 	Glob string `json:"glob,omitempty"`
 
 	State State `json:"state"`
-	// Serving is set while what is served works.
+	// Serving is set while the served content works for clients.
 	Serving  bool         `json:"serving"`
 	Since    time.Time    `json:"since"`
 	Reason   fault.Reason `json:"reason"`
@@ -51,35 +51,36 @@ type Status struct {
 
 	Served *Summary `json:"served"`
 	OnDisk *Summary `json:"on_disk"`
-	// Files are those that were chosen.
+	// Files are the names of the files that the mount chose to read.
 	Files []string `json:"files,omitempty"`
 
-	// PeerPatterns and DenyPatterns count those in force from a peers_file and a deny_file.
+	// PeerPatterns and DenyPatterns count the patterns in force from peers_file and deny_file.
 	PeerPatterns *int `json:"peer_patterns,omitempty"`
 	DenyPatterns *int `json:"deny_patterns,omitempty"`
 	// LastRefusal is the latest peer that a trust mount's CAs or rules refused.
 	LastRefusal *Refusal `json:"last_refusal,omitempty"`
 
-	// ListsDue is the earliest next update of the revocation lists, or zero.
+	// ListsDue is the earliest nextUpdate of the mount's CRLs, or zero.
 	ListsDue   time.Time               `json:"-"`
 	Rotations  uint64                  `json:"-"`
 	Rejections map[fault.Reason]uint64 `json:"-"`
 }
 
-// A Refusal is a peer that did not get in.
+// A Refusal records that a peer was refused.
 type Refusal struct {
 	Time    time.Time `json:"time"`
 	Reason  string    `json:"reason"`
 	Subject string    `json:"subject"`
 }
 
-// Matches reports whether a path picks the mount: its own, its glob's, or "".
+// Matches reports whether path is the mount's path or its glob. The empty path matches every
+// mount.
 func (s Status) Matches(path string) bool {
 	path = fault.Printable(path)
 	return path == "" || path == s.Path || path == s.Glob
 }
 
-// Expiry returns when what is served expires, or false if that is no certificate.
+// Expiry returns when the served content expires. It returns false if no certificate is served.
 func (s Status) Expiry() (time.Time, bool) {
 	if s.Served == nil {
 		return time.Time{}, false
@@ -92,10 +93,10 @@ func (s Status) Troubled() bool {
 	return !s.Serving || s.State == Stale
 }
 
-// IsGlob reports whether this is the row of a glob as a whole.
+// IsGlob reports whether this status describes a glob itself, and not one of its matches.
 func (s Status) IsGlob() bool { return s.Glob != "" && s.Glob == s.Path }
 
-// Urgency orders mounts, the worst highest.
+// Urgency ranks a mount for display. The worse its condition, the higher the number.
 func (s Status) Urgency() int {
 	switch {
 	case s.State == Failed:
@@ -125,8 +126,8 @@ func compare(a, b Status) int {
 	return cmp.Or(cmp.Compare(a.Path, b.Path), cmp.Compare(a.Role, b.Role), cmp.Compare(a.File, b.File))
 }
 
-// Fold sorts statuses and leaves one for each row: the worst,
-// where a config uses the same files under different options.
+// Fold sorts statuses and leaves one for each [Row]. A config may use the same files under
+// different options, and then the most urgent status is kept.
 func Fold(statuses []Status) []Status {
 	slices.SortStableFunc(statuses, compare)
 	folded := make([]Status, 0, len(statuses))
@@ -139,7 +140,8 @@ func Fold(statuses []Status) []Status {
 		if cmp.Or(cmp.Compare(kept.Urgency(), s.Urgency()), cmp.Compare(s.Glob, kept.Glob)) < 0 {
 			*kept, s = s, *kept
 		}
-		if kept.ListsDue.IsZero() || !s.ListsDue.IsZero() && s.ListsDue.Before(kept.ListsDue) {
+		dueSooner := !s.ListsDue.IsZero() && s.ListsDue.Before(kept.ListsDue)
+		if kept.ListsDue.IsZero() || dueSooner {
 			kept.ListsDue = s.ListsDue
 		}
 		if kept.LastRefusal == nil || s.LastRefusal != nil && s.LastRefusal.Time.After(kept.LastRefusal.Time) {

@@ -6,8 +6,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A Summary describes a certificate, or a trust bundle. A bundle's dates run
-// from its first CA's start to its last CA's end.
+// A Summary describes a certificate or a CA bundle. For a bundle, NotBefore is the earliest among
+// its CAs, and NotAfter is the latest.
 type Summary struct {
 	Serial    string    `json:"serial,omitempty"`
 	SHA256    string    `json:"sha256,omitempty"`
@@ -19,7 +19,8 @@ type Summary struct {
 	NotAfter  time.Time `json:"not_after,omitzero"`
 	// Temporary marks cert-manager's placeholder.
 	Temporary bool `json:"temporary,omitempty"`
-	// KeptUntil is set for a CA that has left its bundle, and is trusted until then.
+	// KeptUntil is set for a CA that was removed from its bundle, and that keep_removed_cas keeps
+	// trusted until this time.
 	KeptUntil time.Time `json:"kept_until,omitzero"`
 	// Chain has the subjects of the certificates sent after the leaf.
 	Chain []string `json:"chain,omitempty"`
@@ -37,7 +38,7 @@ func Printable(texts []string) []string {
 	return out
 }
 
-// A CRLSummary describes a revocation list.
+// A CRLSummary describes a CRL.
 type CRLSummary struct {
 	Issuer     string    `json:"issuer"`
 	Number     string    `json:"number,omitempty"`

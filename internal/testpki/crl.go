@@ -10,17 +10,17 @@ import (
 	"time"
 )
 
-// listEpoch is the date of list 0. Each later number is dated a second later.
-var listEpoch = time.Now().Add(-time.Hour)
+// crlEpoch is the date of CRL number 0. Each later number is dated one second later.
+var crlEpoch = time.Now().Add(-time.Hour)
 
-// A ListOption edits a revocation list, or its issuer, before it is signed.
+// A ListOption edits a CRL, or its issuer, before the CRL is signed.
 type ListOption func(list *x509.RevocationList, issuer *x509.Certificate)
 
-// List signs a revocation list that is due in a day, as PEM. Unless it is
-// given a date, its date agrees with its number.
+// List returns a signed CRL as PEM, with its nextUpdate in a day. By default, a CRL with a higher
+// number has a later date.
 func (c *Cert) List(number int64, options ...ListOption) []byte {
 	list := &x509.RevocationList{
-		Number: big.NewInt(number), ThisUpdate: listEpoch.Add(time.Duration(number) * time.Second), NextUpdate: time.Now().Add(24 * time.Hour),
+		Number: big.NewInt(number), ThisUpdate: crlEpoch.Add(time.Duration(number) * time.Second), NextUpdate: time.Now().Add(24 * time.Hour),
 	}
 	issuer := *c.Certificate
 	issuer.KeyUsage = x509.KeyUsageCRLSign
@@ -30,14 +30,14 @@ func (c *Cert) List(number int64, options ...ListOption) []byte {
 	return PEM("X509 CRL", Must(x509.CreateRevocationList(rand.Reader, list, &issuer, c.Key)))
 }
 
-// Dated sets the dates of a list, counted from now.
+// Dated sets a CRL's thisUpdate and nextUpdate, counted from now.
 func Dated(from, until time.Duration) ListOption {
 	return func(list *x509.RevocationList, _ *x509.Certificate) {
 		list.ThisUpdate, list.NextUpdate = time.Now().Add(from), time.Now().Add(until)
 	}
 }
 
-// Revoking adds entries.
+// Revoking adds an entry for each certificate.
 func Revoking(certs ...*Cert) ListOption { return withEntries(x509.RevocationListEntry{}, certs) }
 
 // Releasing adds entries with the reason removeFromCRL.
@@ -45,7 +45,7 @@ func Releasing(certs ...*Cert) ListOption {
 	return withEntries(x509.RevocationListEntry{ReasonCode: 8}, certs)
 }
 
-// RevokingFor adds the entry of an indirect list, which names the certificate's issuer.
+// RevokingFor adds an entry for an indirect CRL, which also names the certificate's issuer.
 func RevokingFor(cert *Cert) ListOption {
 	names := Must(asn1.Marshal([]asn1.RawValue{{Class: asn1.ClassContextSpecific, Tag: 4, IsCompound: true, Bytes: cert.RawIssuer}}))
 	return withEntries(x509.RevocationListEntry{
@@ -58,7 +58,7 @@ func Padded(n int) ListOption {
 	return func(list *x509.RevocationList, _ *x509.Certificate) {
 		for range n {
 			serial := Must(rand.Int(rand.Reader, new(big.Int).Lsh(big.NewInt(1), 127)))
-			list.RevokedCertificateEntries = append(list.RevokedCertificateEntries, x509.RevocationListEntry{SerialNumber: serial, RevocationTime: listEpoch})
+			list.RevokedCertificateEntries = append(list.RevokedCertificateEntries, x509.RevocationListEntry{SerialNumber: serial, RevocationTime: crlEpoch})
 		}
 	}
 }
@@ -66,20 +66,20 @@ func Padded(n int) ListOption {
 func withEntries(entry x509.RevocationListEntry, certs []*Cert) ListOption {
 	return func(list *x509.RevocationList, _ *x509.Certificate) {
 		for _, cert := range certs {
-			entry.SerialNumber, entry.RevocationTime = cert.SerialNumber, listEpoch
+			entry.SerialNumber, entry.RevocationTime = cert.SerialNumber, crlEpoch
 			list.RevokedCertificateEntries = append(list.RevokedCertificateEntries, entry)
 		}
 	}
 }
 
-// Critical adds a critical extension to a list.
+// Critical adds a critical extension to a CRL.
 func Critical(id asn1.ObjectIdentifier, value []byte) ListOption {
 	return func(list *x509.RevocationList, _ *x509.Certificate) {
 		list.ExtraExtensions = append(list.ExtraExtensions, pkix.Extension{Id: id, Critical: true, Value: value})
 	}
 }
 
-// DeltaOf makes a list a delta to the complete list of that number.
+// DeltaOf makes a CRL a delta CRL of the base CRL with that number.
 func DeltaOf(base int64) ListOption {
 	return Critical(asn1.ObjectIdentifier{2, 5, 29, 27}, Must(asn1.Marshal(base)))
 }
@@ -89,24 +89,24 @@ func Scope(fields string) ListOption {
 	return Critical(asn1.ObjectIdentifier{2, 5, 29, 28}, []byte(short(0x30, fields)))
 }
 
-// Shard makes a list the part that is published at a URL.
+// Shard makes a CRL one partition of its issuer's CRLs, published at url.
 func Shard(url string) ListOption { return Scope(short(0xa0, short(0xa0, short(0x86, url)))) }
 
-// Indirect marks a list as one that speaks for other issuers too.
+// Indirect marks a CRL as one that also covers other issuers.
 var Indirect = Scope("\x84\x01\xff")
 
 // short encodes a DER object of fewer than 128 bytes.
 func short(tag byte, content string) string { return string([]byte{tag, byte(len(content))}) + content }
 
-// IssuedAs spells the issuer of a list as a common name in a UTF8String, where
-// certificates have a PrintableString.
+// IssuedAs encodes a CRL's issuer as a common name in a UTF8String. The test certificates use a
+// PrintableString.
 func IssuedAs(commonName string) ListOption {
 	return func(_ *x509.RevocationList, issuer *x509.Certificate) {
 		issuer.RawSubject = []byte(short(0x30, short(0x31, short(0x30, "\x06\x03\x55\x04\x03"+short(0x0c, commonName)))))
 	}
 }
 
-// Damaged returns a list whose signature no longer fits.
+// Damaged returns a copy of a CRL with an invalid signature.
 func Damaged(list []byte) []byte {
 	block, _ := pem.Decode(list)
 	block.Bytes[len(block.Bytes)-3] ^= 1

@@ -12,7 +12,7 @@ import (
 // Files holds contents by name, which may have slashes.
 type Files map[string][]byte
 
-// With returns a copy that has one file more, or another.
+// With returns a copy in which the named file is added or replaced.
 func (f Files) With(name string, content []byte) Files {
 	f = maps.Clone(f)
 	f[name] = content
@@ -38,8 +38,8 @@ func (f Files) Publish(dir string) {
 	tidy()
 }
 
-// Stage writes a new generation. swap is the rename that publishes it, and
-// tidy updates the visible links and deletes the old one.
+// Stage writes a new generation of the files, as kubelet does. swap is the rename that publishes
+// it. tidy updates the visible links and deletes the old generation.
 func (f Files) Stage(dir string) (swap, tidy func()) {
 	Check(os.MkdirAll(dir, 0o755))
 	data, temporary := filepath.Join(dir, "..data"), filepath.Join(dir, "..data_tmp")

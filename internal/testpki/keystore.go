@@ -21,9 +21,9 @@ func (c *Cert) HidingKeystore(factor int) []byte {
 	return sequence(der(tag.INTEGER, []byte{3}), dataPart(parts))
 }
 
-// NullPasswordKeystore returns legacy PKCS#12 whose empty password is no bytes at
-// all, where openssl's command writes two zeros. With hiding, the key is in the
-// encrypted part and the certificates are not.
+// NullPasswordKeystore returns legacy PKCS#12 whose empty password is encoded as no bytes at all.
+// The openssl command encodes it as two zero bytes. With hiding, the key is in the encrypted part
+// and the certificates are not.
 func (c *Cert) NullPasswordKeystore(hiding bool) []byte {
 	plain, secret := keyBags(tripleDES(c.KeyDER())), c.certBags()
 	if hiding {
@@ -36,7 +36,8 @@ func (c *Cert) NullPasswordKeystore(hiding bool) []byte {
 	return sequence(der(tag.INTEGER, []byte{3}), dataPart(parts), sequence(digest, octets(nullSalt)))
 }
 
-// nullSalt is minus one as a number, which spares nullKey the arithmetic.
+// nullSalt is all ones, which is -1 as a number. That cancels the +1 in the derivation, so nullKey
+// needs no arithmetic.
 var nullSalt = slices.Repeat([]byte{0xff}, sha1.BlockSize)
 
 // nullKey is the derivation of RFC 7292 §B.2 with no password and one iteration.

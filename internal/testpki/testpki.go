@@ -1,5 +1,5 @@
-// Package testpki makes certificates and mounts for tests and the demo. It
-// panics on errors, since there is no going on without them.
+// Package testpki makes certificates and mounts for tests and the demo. It panics on errors, since
+// neither can go on after one.
 package testpki
 
 import (
@@ -20,7 +20,7 @@ import (
 	"time"
 )
 
-// Name is the one name of a leaf, unless it is given others.
+// Name is the default name of a leaf.
 const Name = "app.test"
 
 // serial only grows, so that a client can tell which certificate is newer.
@@ -57,13 +57,13 @@ func Valid(from, until time.Duration) Option {
 	return func(c *Cert) { c.NotBefore, c.NotAfter = time.Now().Add(from), time.Now().Add(until) }
 }
 
-// Expired ends the certificate an hour ago.
+// Expired makes the certificate expire an hour ago.
 func Expired(c *Cert) { Valid(-2*time.Hour, -time.Hour)(c) }
 
 // Usage sets the extended key usage.
 func Usage(usages ...x509.ExtKeyUsage) Option { return func(c *Cert) { c.ExtKeyUsage = usages } }
 
-// Key sets the key, which is otherwise a new one on P-256.
+// Key sets the key. The default is a new P-256 key.
 func Key(key crypto.Signer) Option { return func(c *Cert) { c.Key = key } }
 
 // NewCA returns a root.
@@ -148,7 +148,7 @@ func (c *Cert) TLS() tls.Certificate {
 	return tls.Certificate{Certificate: c.Chain(), PrivateKey: c.Key, Leaf: c.Certificate}
 }
 
-// Pool trusts the certificates.
+// Pool returns a pool of the certificates.
 func Pool(cas ...*Cert) *x509.CertPool {
 	pool := x509.NewCertPool()
 	for _, ca := range cas {
@@ -157,7 +157,7 @@ func Pool(cas ...*Cert) *x509.CertPool {
 	return pool
 }
 
-// CRL signs a revocation list that is due in a day, as PEM.
+// CRL returns a signed CRL as PEM, with its nextUpdate in a day.
 func (c *Cert) CRL(number int64, revoked ...*Cert) []byte {
 	list := &x509.RevocationList{Number: big.NewInt(number), ThisUpdate: time.Now().Add(-time.Minute), NextUpdate: time.Now().Add(24 * time.Hour)}
 	for _, cert := range revoked {
@@ -167,7 +167,7 @@ func (c *Cert) CRL(number int64, revoked ...*Cert) []byte {
 	return PEM("X509 CRL", Must(x509.CreateRevocationList(rand.Reader, list, c.Certificate, c.Key)))
 }
 
-// Join is cat.
+// Join concatenates the texts.
 func Join(texts ...[]byte) []byte { return slices.Concat(texts...) }
 
 // Must panics on an error.

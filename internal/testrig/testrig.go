@@ -29,7 +29,8 @@ type Rig struct {
 	changes []status.Change
 }
 
-// The system's CAs are looked at on each poll, and a fake clock makes thousands of those.
+// Each poll looks at the system's CAs, and a fake clock makes thousands of polls, so leave out the
+// system's CA directory.
 func init() { pki.Check(os.Setenv("SSL_CERT_DIR", os.DevNull)) }
 
 // Run runs a test on a fake clock.
@@ -47,7 +48,7 @@ func (r *Rig) Report(change status.Change) {
 	r.changes = append(r.changes, change)
 }
 
-// Pass lets time pass, and waits for all that it sets off.
+// Pass advances the fake clock, and waits for all the work that this triggers.
 func (r *Rig) Pass(d time.Duration) {
 	time.Sleep(d)
 	synctest.Wait()
@@ -62,7 +63,8 @@ func (r *Rig) Reported() []status.Change {
 	return changes
 }
 
-// WantReported is Reported for changes of just these kinds.
+// WantReported is Reported, but fails the test unless the changes have exactly these kinds, in
+// order.
 func (r *Rig) WantReported(want ...status.Kind) []status.Change {
 	r.Helper()
 	changes := r.Reported()

@@ -10,7 +10,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Bounds on a search by content.
+// Limits on searching a directory by the content of its files.
 const (
 	maxEntries    = 20_000
 	maxCandidates = 64
@@ -24,8 +24,9 @@ var backupName = regexp.MustCompile(`(?i)~$|^#|\.(dpkg-\w+|rpm\w+|sw[op]|part|sa
 	`|[._-](bak|backup|old|orig|prev|previous)([._-]?\d[\d._-]*)?(\.\w{1,4})?$|[ _-]copy( \(?\d+\)?)?(\.\w{1,4})?$` +
 	`|\.(pem|crt|cer|key|p12|pfx)[._-]\d[\d._T:-]*$`)
 
-// candidates reads the wanted files of the directory. In a crowd it keeps to
-// those named like certificates, and then to those named after one of hosts.
+// candidates reads the wanted files of the directory, and returns their names. If there are too
+// many, it narrows them to files with a certificate's extension, and then to files named after one
+// of the hosts.
 func candidates(s *snapshot.Snapshot, hosts []string, wanted func(name string) bool) ([]string, *fault.Fault) {
 	crowded := fault.New(fault.Ambiguous, "", "holds too many files to search").
 		Fix("name the pair with the certificate and key options, or serve them all with a glob of files")
@@ -72,8 +73,8 @@ func candidates(s *snapshot.Snapshot, hosts []string, wanted func(name string) b
 	return read, nil
 }
 
-// namedAfter returns the names that are a host and extensions. lego writes an
-// underscore for a wildcard.
+// namedAfter returns the names that consist of a host and an extension. lego writes an underscore
+// for a wildcard.
 func namedAfter(hosts, names []string) []string {
 	stems := make(map[string]bool, len(hosts))
 	for _, host := range hosts {
@@ -84,8 +85,8 @@ func namedAfter(hosts, names []string) []string {
 	})
 }
 
-// namedAfterTheirHost returns the files that look like backups only because a
-// host does, such as old-shop.example.com.crt with a certificate for that host.
+// namedAfterTheirHost returns the files that look like backups only because of the host in their
+// name, such as old-shop.example.com.crt holding a certificate for that host.
 func namedAfterTheirHost(s *snapshot.Snapshot, names []string) []string {
 	prefixes := make(map[string]bool)
 	for _, name := range names {

@@ -8,11 +8,12 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// upperChain is the one side file that also extends a chain which has its first issuer.
+// upperChain is the only side file that may extend a chain that already includes the leaf's
+// issuer.
 const upperChain = "chain.pem"
 
-// complete extends the chain from the file that the configuration names. With
-// none, it turns to the side files, but only for a leaf without its issuer.
+// complete adds intermediates to the chain, from the file that the chain option names. Without
+// that option it uses the side files: other files in the directory that may hold intermediates.
 func (p PairPlan) complete(s *snapshot.Snapshot, parsed certfile.Parsed, sideFiles []string) (certfile.Parsed, PairPlan) {
 	switch {
 	case p.Chain != "":

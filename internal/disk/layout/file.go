@@ -20,8 +20,8 @@ func (c *PairConfig) isFileMount(s *snapshot.Snapshot) bool {
 	return !c.OnlyDirectories && c.Named.Certificate == "" && (s.IsFile() || s.IsAbsent() && NamesCertificate(s.Path()))
 }
 
-// readFile reads a mount that is one file. It finds the key and the side files
-// by name, so that a change in a folder of thousands concerns one mount.
+// readFile reads a mount whose path is a file. It finds the key and the side files by name,
+// without listing the directory, so that a change among thousands of files affects only one mount.
 func (p PairPlan) readFile(s *snapshot.Snapshot) PairSelection {
 	sel := PairSelection{Present: !s.IsAbsent(), plan: p}
 	certificate, key := filepath.Base(s.Path()), p.Named.Key
@@ -35,7 +35,7 @@ func (p PairPlan) readFile(s *snapshot.Snapshot) PairSelection {
 		key = certificate
 	default:
 		names := keyNames(certificate)
-		if survey.NoLeaf { // most likely a side file, which is not worth many watches
+		if survey.NoLeaf { // probably a side file, so do not watch many names for its key
 			names = names[:1]
 		}
 		key = names[max(0, slices.IndexFunc(names, s.Exists))]
@@ -48,8 +48,8 @@ func (p PairPlan) readFile(s *snapshot.Snapshot) PairSelection {
 	return sel
 }
 
-// IsBystander reports whether a path is a file that no one would take for a
-// mount: one with nothing to serve, or such as a README.
+// IsBystander reports whether path is a file that is clearly not meant as a mount, such as a lone
+// key, a CA or a README.
 func IsBystander(path string) bool {
 	path, err := filepath.Abs(path)
 	if err != nil {
@@ -69,7 +69,7 @@ func stem(name string) string { return strings.TrimSuffix(name, filepath.Ext(nam
 // certificateWord matches the end of site-cert or site.fullchain.
 var certificateWord = regexp.MustCompile(`[._-](cert|crt|fullchain|bundle)$`)
 
-// keyNames returns the names that a certificate's key goes by, likeliest first.
+// keyNames returns the usual names for the key of a certificate file, the likeliest first.
 func keyNames(certificate string) []string {
 	site := stem(certificate)
 	names := []string{site + ".key", certificate + ".key"}

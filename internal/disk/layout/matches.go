@@ -11,7 +11,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// isPattern is false if there is a file of that very name.
+// isPattern reports whether name is a glob. It is not if a file has exactly that name.
 func isPattern(s *snapshot.Snapshot, name string) bool {
 	return strings.ContainsAny(filepath.Base(name), "*?[") && name != s.Path() && !s.Exists(name)
 }
@@ -21,7 +21,8 @@ func readOne(s *snapshot.Snapshot, name string, limit int64) Selection {
 	return Selection{Names: []string{name}}
 }
 
-// readMatches reads the files that match any of the patterns, which are in one directory.
+// readMatches reads the files that match any of the patterns, which must all be in one directory.
+// With dangling, it includes links whose targets are missing.
 func readMatches(s *snapshot.Snapshot, limit int64, dangling bool, patterns ...string) Selection {
 	dir, sel := filepath.Dir(patterns[0]), Selection{Glob: patterns[0]}
 	entries, complete, f := s.ListDir(dir, maxTrustEntries)
@@ -31,8 +32,8 @@ func readMatches(s *snapshot.Snapshot, limit int64, dangling bool, patterns ...s
 	case !complete:
 		sel.Fault = fault.New(fault.TooLarge, sel.Glob, "its directory has more than %d entries", maxTrustEntries).Fix("join the files into fewer")
 	}
-	// Kubelet adds and removes links only after its swap. Not waiting for a link
-	// keeps a new CA from being trusted ahead of its list.
+	// Kubelet adds and removes the visible links only after it has swapped ..data. Look inside
+	// ..data too, so that a new CA is never trusted before its CRL has been read.
 	generation := filepath.Join(dir, "..data")
 	if s.Exists(generation) {
 		inside, _, _ := s.ListDir(generation, maxTrustEntries)
@@ -59,17 +60,18 @@ func matches(pattern, name string) bool {
 	return matched
 }
 
-// Files is called once the snapshot has settled.
+// Files returns the content of the selected files. Call it once the snapshot has settled.
 func (sel Selection) Files(s *snapshot.Snapshot) []certfile.File {
 	files := make([]certfile.File, len(sel.Names))
 	for i, name := range sel.Names {
 		files[i] = s.File(name)
-		files[i].Name = strings.Replace(name, filepath.FromSlash("..data/"), "", 1) // as it will be called
+		files[i].Name = strings.Replace(name, filepath.FromSlash("..data/"), "", 1) // the name that its link will have
 	}
 	return files
 }
 
-// Nothing returns what stands for a selection with no file of the wanted kind.
+// Nothing returns a placeholder file that carries the fault of a selection without any file of the
+// wanted kind.
 func (sel Selection) Nothing() certfile.File {
 	f := fault.New(fault.Missing, sel.Glob, "matches no file of its kind").Fix("wait for the issuer, or check the pattern")
 	return certfile.File{Name: sel.Glob, Fault: cmp.Or(sel.Fault, f)}

@@ -1,4 +1,5 @@
-// Package layout decides which files make a pair or a bundle.
+// Package layout decides which files of a mount hold its certificate and key, or its CAs and CRLs.
+// Start with [PairPlan.Read] and [TrustPlan.ReadBundles].
 package layout
 
 import (
@@ -15,6 +16,7 @@ import (
 // PairFiles names a certificate file and a key file. Either may be unknown.
 type PairFiles struct{ Certificate, Key string }
 
+// layouts are the well-known file names, in order of preference.
 var layouts = []PairFiles{
 	{"tls.crt", "tls.key"},
 	{"fullchain.pem", "privkey.pem"},
@@ -22,21 +24,22 @@ var layouts = []PairFiles{
 	{"svid.pem", "svid_key.pem"},
 }
 
-// A PairConfig is what the configuration says of a mount's files.
+// A PairConfig holds the options that say which files a mount reads.
 type PairConfig struct {
 	Named           PairFiles
 	Chain, Password string
-	// Names picks one of several pairs.
+	// Names chooses the pair, if the directory holds several.
 	Names []string
-	// OnlyDirectories makes a path that leads to a file no mount.
+	// OnlyDirectories is set if a path that leads to a file does not count as a mount.
 	OnlyDirectories bool
 }
 
-// A PairPlan is a mount's config, and the little that it remembers of its files.
-// The files alone decide which are chosen; see [PairPlan.keep] for the exception.
+// A PairPlan is a mount's config, plus what the mount remembers from its last read. The choice of
+// files depends only on what is on disk; see [PairPlan.keep] for the exception.
 type PairPlan struct {
 	*PairConfig
-	// last made the last pair, of lastLeaf. picked is set if the names told it from others.
+	// last names the files of the last usable pair, and lastLeaf is that pair's leaf. picked is
+	// set if Names chose that pair among several.
 	last     PairFiles
 	lastLeaf *x509.Certificate
 	picked   bool
@@ -44,7 +47,7 @@ type PairPlan struct {
 	completed bool
 }
 
-// Picked returns the certificate file, if the names picked it among several.
+// Picked returns the name of the certificate file if Names chose it among several, or else "".
 func (p PairPlan) Picked() string {
 	if p.picked {
 		return p.last.Certificate
@@ -58,16 +61,17 @@ type PairSelection struct {
 	Present bool
 
 	plan PairPlan
-	// files are those of a known name. Without them, search has the candidates.
+	// files is set if the files were found by name. Otherwise search has the candidates.
 	files     PairFiles
 	search    *search
 	sideFiles []string
-	// hasLast is set if the plan's last files are others, and one is still there.
+	// hasLast is set if the last pair came from other files, and at least one of those files still
+	// exists.
 	hasLast        bool
 	noLeaf, picked bool
 }
 
-// Read reads the files of a known name, or else those to search by content.
+// Read reads the files of a known layout, or else the candidates for a search by content.
 func (p PairPlan) Read(s *snapshot.Snapshot) PairSelection {
 	if p.isFileMount(s) {
 		return p.readFile(s)
@@ -97,7 +101,7 @@ func (f PairFiles) read(s *snapshot.Snapshot) {
 	s.Read(f.Key, certfile.MaxPairFile)
 }
 
-// readOptional reads the password and the chain, if they are named.
+// readOptional reads the password file and the chain file, if the config names them.
 func (c *PairConfig) readOptional(s *snapshot.Snapshot) {
 	for _, name := range []string{c.Password, c.Chain} {
 		if name != "" {
@@ -119,10 +123,11 @@ func (c *PairConfig) knownLayout(s *snapshot.Snapshot) PairFiles {
 	return PairFiles{}
 }
 
-// namedAfterHost finds a site's pair in a crowded directory without listing that, so
-// that a renewal there concerns one site. It returns none unless one host has a pair.
+// namedAfterHost finds a site's pair in a crowded directory without listing the directory, so that
+// a renewal there affects only one site. It returns no files unless exactly one host has a pair.
 func (c *PairConfig) namedAfterHost(s *snapshot.Snapshot) (found PairFiles) {
-	if len(c.Names) == 0 || len(c.Names) > maxCandidates || c.Named != (PairFiles{}) || !s.HasMoreThan(maxCandidates) {
+	mayApply := len(c.Names) > 0 && len(c.Names) <= maxCandidates && c.Named == (PairFiles{})
+	if !mayApply || !s.HasMoreThan(maxCandidates) {
 		return found
 	}
 	for _, host := range c.Names {
@@ -141,8 +146,8 @@ func (c *PairConfig) namedAfterHost(s *snapshot.Snapshot) (found PairFiles) {
 	return found
 }
 
-// Parse is called once the snapshot has settled. It also returns the plan for
-// the next read.
+// Parse parses the selected files. Call it once the snapshot has settled. It also returns the plan
+// for the next read.
 func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan) {
 	var parsed certfile.Parsed
 	p := sel.plan
@@ -162,9 +167,11 @@ func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan)
 	return p.complete(s, parsed, sel.sideFiles)
 }
 
-// keep is where a running mount differs from one that starts, and says so. Its
-// files go on rotating while the directory as a whole has a fault, and while they
-// are broken they give way to no pair that is not newer.
+// keep chooses between the files that the mount has been using and the files that a fresh start
+// has found. The mount stays with its files in two cases, and warns that a restart would differ:
+//
+// If its files are good but the directory has a fault, such as a second pair, the files go on
+// rotating. If its files are broken, the mount does not fall back to an older pair beside them.
 func (p PairPlan) keep(s *snapshot.Snapshot, found certfile.Parsed) certfile.Parsed {
 	last := p.parse(s, p.last)
 	last.Picked = p.picked

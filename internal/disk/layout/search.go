@@ -12,17 +12,17 @@ import (
 // A search is the files that were read to find a pair by content.
 type search struct {
 	names []string
-	// lookalikes are named like backups, but after a host of their certificate.
+	// lookalikes are files that look like backups only because of the host in their name.
 	lookalikes []string
-	// must is what the configuration or half a known layout demands, and awaited
-	// the other half of that layout.
+	// must names the files that the pair has to include, because the config names them or because
+	// they are one half of a known layout. awaited is the missing half of that layout.
 	must    PairFiles
 	awaited string
-	fault   *fault.Fault // of the listing
+	fault   *fault.Fault // from listing the directory
 }
 
-// search reads the candidates. If the files that are named like certificates have
-// a key and a leaf, it leaves out the rest, whose changes would delay a rotation.
+// search reads the candidates. If the files with a certificate's extension hold a key and a leaf,
+// it reads no other files, since changes to those would delay a rotation.
 func (c *PairConfig) search(s *snapshot.Snapshot) *search {
 	found, hasKey, hasLeaf := c.searchAmong(s, certfile.HasCertificateName), false, false
 	for _, file := range contents(s, found.names) {
@@ -61,9 +61,9 @@ func (c *PairConfig) searchAmong(s *snapshot.Snapshot, wanted func(name string) 
 	return found
 }
 
-// halfLayout finds one file of a known layout, and names the other. Such a
-// file is the real one, whatever else is there; but key.pem and privkey.pem
-// are names that anyone might use.
+// halfLayout finds one file of a known layout, and returns the name of the missing file too. The
+// file that it finds is taken to be part of the real pair, whatever else is in the directory.
+// key.pem and privkey.pem do not count, since those names are too common.
 func halfLayout(s *snapshot.Snapshot) (present PairFiles, awaited string) {
 	for _, l := range layouts {
 		if s.Exists(l.Certificate) {
@@ -84,7 +84,8 @@ func (found *search) detect(s *snapshot.Snapshot, c *PairConfig) certfile.Parsed
 	}
 	parsed := among(found.names)
 	if len(found.lookalikes) > 0 && (parsed.Pair == nil || !certfile.CoversAll(parsed.Leaf, c.Names)) {
-		// A broken pair gives way to them only if the names ask for them.
+		// Use the lookalikes if there is no other leaf at all. If there is a pair, even a broken
+		// one, use them only if they cover Names.
 		if other := among(found.lookalikes); parsed.Fault.Absent() && (parsed.Leaf == nil || parsed.Leaf.IsCA) {
 			parsed = other
 		} else if other.Pair != nil && len(c.Names) > 0 && certfile.CoversAll(other.Leaf, c.Names) {
@@ -102,9 +103,9 @@ func (found *search) detect(s *snapshot.Snapshot, c *PairConfig) certfile.Parsed
 	return parsed
 }
 
-// HasSeveralPairs reports whether a directory has no known layout, and several
-// keys, certificates for different names, or too many files to tell. A pair that
-// is half written or half broken counts.
+// HasSeveralPairs reports whether a directory without a known layout holds several keys,
+// certificates for different names, or too many files to tell. A half-written or broken pair
+// counts as a pair.
 func HasSeveralPairs(dir string) (several bool) {
 	snapshot.Take(nil, dir, func(s *snapshot.Snapshot) {
 		config := new(PairConfig)

@@ -11,16 +11,17 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// bundleNames are the only files that are trusted without being named.
+// bundleNames are the only files that are trusted without the bundle option.
 var bundleNames = []string{"ca.crt", "ca-bundle.crt", "service-ca.crt", "root-cert.pem", "svid_bundle.pem"}
 
-// defaultLists are the files that are read without the crl option. Only the first fails a start.
-var defaultLists = []string{"ca.crl", "crl.pem", "*.crl"}
+// defaultCRLs are the files that are read without the crl option. Only a fault in the first keeps
+// Caddy from starting.
+var defaultCRLs = []string{"ca.crl", "crl.pem", "*.crl"}
 
-// maxTrustEntries bounds a directory of CAs or lists.
+// maxTrustEntries limits the size of a directory of CAs or CRLs.
 const maxTrustEntries = 4096
 
-// A TrustPlan says which files of a mount hold its CAs and revocation lists.
+// A TrustPlan says which files of a mount hold its CAs and CRLs.
 type TrustPlan struct {
 	// Bundle and CRL are the options. Each may be a glob, or empty for the default names.
 	Bundle, CRL string
@@ -28,21 +29,22 @@ type TrustPlan struct {
 	MorePaths []string
 	// IsFile is set if the mount's path must be the bundle itself.
 	IsFile bool
-	// OwnList is set if the bundle shares its directory with those of other mounts. It is then
-	// the only file of lists that is read.
+	// OwnList names the mount's CRL file, if the bundle shares its directory with the bundles of
+	// other mounts. No other CRL file is then read.
 	OwnList string
 
-	// chosen has the bundle of each path, the mount's own first. It is never changed in place.
+	// chosen has the bundle of the mount's path, and then of each of MorePaths. The slice is never
+	// changed in place.
 	chosen []chosenBundle
 }
 
-// A chosenBundle stays the same while a mount runs, so that a file which appears, or a
-// directory which vanishes, does not change whom it trusts.
+// A chosenBundle is the file that a path's CAs are read from. It stays the same while the mount
+// runs, so that a new file or a vanished directory cannot change which CAs are trusted.
 type chosenBundle struct {
-	// name is empty until the path has had a bundle. It is the path itself if that is a file.
+	// name is empty until the path has had a bundle. If the path is a file, name is the path.
 	name   string
 	isFile bool
-	volume snapshot.Volume // of a glob
+	volume snapshot.Volume // used only if name is a glob
 }
 
 // A Selection is the files that were read for one name or glob.
@@ -50,19 +52,20 @@ type Selection struct {
 	Names []string
 	// Glob is the pattern that found the names, if any.
 	Glob string
-	// Fault says why there are no names. Without one, a glob has no match.
+	// Fault says why Names is empty. If it is nil, the glob simply has no match.
 	Fault *fault.Fault
 }
 
 // A BundleSelection is the files of CAs in one path.
 type BundleSelection struct {
 	Selection
-	// AtRestart is nil unless a new mount would choose other files.
+	// AtRestart has the files that a new mount would choose instead, or is nil if it would choose
+	// the same.
 	AtRestart *Selection
 }
 
-// FindBundle returns the first match of a glob that is a file of CAs, or a directory
-// with one. It returns "" if there is none. bundle is the option of that name.
+// FindBundle returns the first match of a glob that is a file of CAs, or a directory that holds
+// such a file. It returns "" if there is none. bundle is the value of the bundle option.
 func FindBundle(glob, bundle string) string {
 	paths, _ := filepath.Glob(glob) // a bad pattern matches nothing
 	for _, path := range paths {
@@ -141,7 +144,7 @@ func (p TrustPlan) choose(s *snapshot.Snapshot) []chosenBundle {
 	return chosen
 }
 
-// firstExisting returns the first of the names that a directory has, joined to it, or "".
+// firstExisting returns the path of the first of the names that exists in dir, or "".
 func firstExisting(s *snapshot.Snapshot, dir string, names []string) string {
 	for _, name := range names {
 		if path := filepath.Join(dir, name); s.Exists(path) {
@@ -151,22 +154,23 @@ func firstExisting(s *snapshot.Snapshot, dir string, names []string) string {
 	return ""
 }
 
-// readBundle reads the bundle of the path with an index, and keeps its volume up to date.
+// readBundle reads the bundle of one path, and updates chosen.volume. Index 0 is the mount's own
+// path, and MorePaths follow.
 func (p TrustPlan) readBundle(s *snapshot.Snapshot, index int, chosen *chosenBundle) Selection {
 	if chosen.name == "" {
-		f := fault.New(fault.Missing, "", "holds none of %s", strings.Join(bundleNames, ", ")).Fix("supply one, or name the file with the bundle option")
+		f := fault.New(fault.Missing, "", "holds none of %s", strings.Join(bundleNames, ", ")).Fix("supply one of these files, or name the file with the bundle option")
 		if index == 0 {
 			return Selection{Fault: f}
 		}
 		if path := p.MorePaths[index-1]; s.Exists(path) {
 			return Selection{Fault: f.In(path)}
 		}
-		return readOne(s, p.MorePaths[index-1], certfile.MaxBundleFile) // for its fault
+		return readOne(s, p.MorePaths[index-1], certfile.MaxBundleFile) // this gives the fault of the missing path
 	}
 	if chosen.isFile || !isPattern(s, chosen.name) {
 		return readOne(s, chosen.name, certfile.MaxBundleFile)
 	}
-	// A link that leads nowhere is a file that was removed.
+	// A dangling link counts as a file that was removed.
 	sel := readMatches(s, certfile.MaxBundleFile, false, chosen.name)
 	if sel.Fault == nil {
 		dir := filepath.Dir(chosen.name)
@@ -177,7 +181,7 @@ func (p TrustPlan) readBundle(s *snapshot.Snapshot, index int, chosen *chosenBun
 	return sel
 }
 
-// Restarted returns the plan without the choices that it has made.
+// Restarted returns the plan as it would be after a restart, with no bundle chosen yet.
 func (p TrustPlan) Restarted() TrustPlan {
 	p.chosen = nil
 	return p
@@ -191,10 +195,10 @@ func (p TrustPlan) FirstBundle(path string) string {
 	return Absolute(path, p.chosen[0].name)
 }
 
-// ReadLists reads the files of revocation lists.
+// ReadLists reads the CRL files.
 func (p TrustPlan) ReadLists(s *snapshot.Snapshot) Selection {
 	if p.OwnList != "" {
-		// Kubelet links a new file only after it has published that.
+		// Kubelet creates the visible link only after it has published the file in ..data.
 		for _, name := range []string{p.Beside(s, p.OwnList), p.Beside(s, filepath.Join("..data", p.OwnList))} {
 			if s.Exists(name) {
 				return readOne(s, name, certfile.MaxCRLFile)
@@ -210,19 +214,20 @@ func (p TrustPlan) ReadLists(s *snapshot.Snapshot) Selection {
 		return readOne(s, name, certfile.MaxCRLFile)
 	}
 	own := p.Beside(s, ".")
-	sel, dirs := readDefaultLists(s, own), []string{Absolute(s.Path(), own)}
+	sel, dirs := readDefaultCRLs(s, own), []string{Absolute(s.Path(), own)}
 	for i, dir := range p.MorePaths {
 		if p.isFile(s, i+1) {
 			dir = filepath.Dir(dir)
 		}
 		if !slices.Contains(dirs, dir) {
-			sel.Names, dirs = append(sel.Names, readDefaultLists(s, dir).Names...), append(dirs, dir)
+			sel.Names, dirs = append(sel.Names, readDefaultCRLs(s, dir).Names...), append(dirs, dir)
 		}
 	}
 	return sel
 }
 
-// isFile reports whether the path with an index is itself a bundle.
+// isFile reports whether a path is itself the bundle file. Index 0 is the mount's own path, and
+// MorePaths follow.
 func (p TrustPlan) isFile(s *snapshot.Snapshot, index int) bool {
 	switch {
 	case index < len(p.chosen) && p.chosen[index].name != "":
@@ -234,7 +239,8 @@ func (p TrustPlan) isFile(s *snapshot.Snapshot, index int) bool {
 	return err == nil && !kind.IsDir()
 }
 
-// Beside makes a name relative to the bundle's directory, if the mount's path is the bundle.
+// Beside resolves the name of another file of the mount. If the mount's path is the bundle file, a
+// relative name starts at that file's directory.
 func (p TrustPlan) Beside(s *snapshot.Snapshot, name string) string {
 	if p.isFile(s, 0) && !filepath.IsAbs(name) {
 		return filepath.Join(filepath.Dir(s.Path()), name)
@@ -242,13 +248,13 @@ func (p TrustPlan) Beside(s *snapshot.Snapshot, name string) string {
 	return filepath.Clean(name)
 }
 
-func readDefaultLists(s *snapshot.Snapshot, dir string) Selection {
-	patterns := slices.Clone(defaultLists)
+func readDefaultCRLs(s *snapshot.Snapshot, dir string) Selection {
+	patterns := slices.Clone(defaultCRLs)
 	for i, name := range patterns {
 		patterns[i] = filepath.Join(dir, name)
 	}
 	sel := readMatches(s, certfile.MaxCRLFile, true, patterns...)
-	for _, name := range patterns[:2] { // in a directory that cannot be listed
+	for _, name := range patterns[:2] { // the fixed names can be read even if listing fails
 		if sel.Fault != nil && s.Exists(name) {
 			s.Read(name, certfile.MaxCRLFile)
 			sel.Names = append(sel.Names, name)
@@ -257,9 +263,9 @@ func readDefaultLists(s *snapshot.Snapshot, dir string) Selection {
 	return sel
 }
 
-// IsRequired reports whether a fault in a file of lists fails a start.
+// IsRequired reports whether a fault in this CRL file keeps Caddy from starting.
 func (p TrustPlan) IsRequired(name string) bool {
-	return p.CRL != "" || p.OwnList != "" || filepath.Base(name) == defaultLists[0]
+	return p.CRL != "" || p.OwnList != "" || filepath.Base(name) == defaultCRLs[0]
 }
 
 // Absolute returns the path of a file of the mount at path.

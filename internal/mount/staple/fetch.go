@@ -24,16 +24,16 @@ import (
 const (
 	requestTimeout = 30 * time.Second
 	maxAnswerSize  = 1 << 20
-	// defaultLife is that of a response with no nextUpdate.
+	// defaultLife is the lifetime of a response that has no nextUpdate.
 	defaultLife = 2 * time.Hour
 )
 
-// fetch returns the latest of what is known, what is stored and what the
-// responder says. It returns that also with an error, which tells why there is
-// nothing newer.
+// fetch returns the newest of three responses: the known one, the one in storage and the
+// responder's. The result is valid even with an error, which then says why there is no newer
+// response.
 func (f *Fetcher) fetch(ctx context.Context, cert tls.Certificate, responder string, known policy.OCSP) (policy.OCSP, error) {
-	// Storage is only a cache, so its errors are dropped. It is trusted as it is
-	// with private keys, so no signature is checked.
+	// Storage is only a cache here, so its errors are ignored. Caddy already trusts storage with
+	// private keys, so a stored response's signature is not checked.
 	key := storageKey(cert)
 	value, _ := f.storage.Load(ctx, key)
 	if resp, err := ocsp.ParseResponseForCert(value, cert.Leaf, nil); err == nil && !known.Revoked {
@@ -83,7 +83,7 @@ func (f *Fetcher) ask(ctx context.Context, cert tls.Certificate, responder strin
 	return resultOf(resp, cert.Leaf)
 }
 
-// issuer looks in the chain, and then at the address that the leaf gives.
+// issuer returns the leaf's issuer from the chain, or else downloads it from the URL in the leaf.
 func (f *Fetcher) issuer(ctx context.Context, cert tls.Certificate) (*x509.Certificate, error) {
 	parse := func(der []byte) (*x509.Certificate, error) {
 		issuer, err := x509.ParseCertificate(der)
@@ -111,8 +111,8 @@ func (f *Fetcher) issuer(ctx context.Context, cert tls.Certificate) (*x509.Certi
 	return issuer, nil
 }
 
-// get is the only kind of request. A certificate chooses the address, and a POST
-// would let it drive a local service such as Caddy's admin API.
+// get makes all of the fetcher's requests. It never uses POST: a certificate chooses the address,
+// and could otherwise drive a local service such as Caddy's admin API.
 func (f *Fetcher) get(ctx context.Context, address string) ([]byte, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
@@ -140,7 +140,7 @@ func checkSigner(resp *ocsp.Response, issuer *x509.Certificate) error {
 		return nil
 	}
 	if resp.Certificate == nil {
-		return errors.New("its signature does not fit")
+		return errors.New("its signature is invalid")
 	}
 	if !slices.Contains(resp.Certificate.ExtKeyUsage, x509.ExtKeyUsageOCSPSigning) {
 		return errors.New("its signer's certificate is not for OCSP signing")
@@ -148,7 +148,8 @@ func checkSigner(resp *ocsp.Response, issuer *x509.Certificate) error {
 	return checkIssued(resp.Certificate, issuer)
 }
 
-// resultOf refuses a response that would be of no use as a staple.
+// resultOf converts a response. It returns an error if the response is neither a revocation nor
+// usable as a staple.
 func resultOf(resp *ocsp.Response, leaf *x509.Certificate) (policy.OCSP, error) {
 	result := policy.OCSP{ThisUpdate: resp.ThisUpdate, Expires: resp.NextUpdate}
 	if resp.NextUpdate.IsZero() {

@@ -25,34 +25,36 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// pauses lie between failed tries. The last one repeats.
+// pauses are the waits after each failed try. The last pause repeats.
 var pauses = [...]time.Duration{2 * time.Second, 10 * time.Second, time.Minute, 10 * time.Minute, time.Hour}
 
 const (
-	// quietFailures are not warned of: a responder may not know a new certificate yet.
+	// quietFailures is how many tries may fail without a warning. A responder may not know a new
+	// certificate yet.
 	quietFailures = 3
-	// maxRequests bounds those in flight to one responder.
+	// maxRequests limits the requests in flight to one responder.
 	maxRequests     = 8
 	pauseAfterPanic = time.Minute
 )
 
 var errExpired = errors.New("the staple expired before the responder gave a newer one")
 
-// A Fetcher follows certificates until its context ends.
+// A Fetcher keeps the staples of certificates fresh until its context ends.
 type Fetcher struct {
 	ctx     context.Context
 	client  *http.Client
 	storage store.Client
 	warn    func(*x509.Certificate, error)
-	trying  *semaphore.Weighted // each try holds one unit
+	trying  *semaphore.Weighted // each running try holds one unit, so that Wait can wait for them
 
 	mu       sync.Mutex
 	followed map[*mount.Mount]stops
-	// slots has a semaphore for each host, so that one that hangs holds up no other.
+	// slots has a semaphore for each responder's host, so that a hanging responder delays no
+	// other.
 	slots map[string]*semaphore.Weighted
 }
 
-// stops has, for each pair that is followed, the function that ends that.
+// stops maps each pair that is followed to the function that stops following it.
 type stops map[*certfile.Pair]func()
 
 // NewFetcher returns a fetcher that shares staples with CertMagic through
@@ -70,7 +72,7 @@ func NewFetcher(ctx context.Context, storage certmagic.Storage, warn func(cert *
 	}
 }
 
-// Follow keeps the pairs of a mount stapled. It is a subscriber of a source.
+// Follow keeps the pairs of a mount stapled. Subscribe it to a [mount.Source].
 func (f *Fetcher) Follow(_, state *mount.State) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -81,7 +83,7 @@ func (f *Fetcher) Follow(_, state *mount.State) {
 			next[e.Pair] = stop
 		} else if address, _ := state.Options().Stapling.Responder(e.Pair.Leaf()); address != "" {
 			next[e.Pair] = f.follow(m, e.Pair, address, e.Response())
-		} else if !e.Response().Expires.IsZero() { // from an earlier config
+		} else if !e.Response().Expires.IsZero() { // clear a response from an earlier config
 			panics.Go(func() { m.SetOCSP(e.Pair, policy.OCSP{}) })
 		}
 	}
@@ -120,8 +122,8 @@ type holder interface {
 	Panicked(error)
 }
 
-// follow refreshes a staple at half its life, starting from the last result. It
-// tells the mount after every try, and when the staple expires.
+// follow refreshes a staple halfway through its lifetime, starting from the last result. It
+// updates the mount after every try, and when the staple expires.
 func (f *Fetcher) follow(m holder, pair *certfile.Pair, responder string, last policy.OCSP) (stop func()) {
 	var host string
 	if u, err := url.Parse(responder); err == nil {
@@ -154,7 +156,7 @@ func (f *Fetcher) follow(m holder, pair *certfile.Pair, responder string, last p
 	return cancel
 }
 
-// untilRefresh returns the time that is left of the first half of a result's life.
+// untilRefresh returns the time until a response is halfway through its lifetime.
 func untilRefresh(r policy.OCSP) time.Duration {
 	return max(0, time.Until(r.ThisUpdate.Add(r.Expires.Sub(r.ThisUpdate)/2)))
 }
@@ -187,7 +189,8 @@ func (j *job) run(ctx context.Context) {
 	}
 }
 
-// try gives up when the staple expires, so that it is dropped on time.
+// try fetches once. It gives up when the current staple expires, so that the staple is dropped on
+// time.
 func (j *job) try(ctx context.Context) (err error) {
 	if j.result.Staple != nil {
 		var cancel context.CancelFunc
@@ -202,8 +205,8 @@ func (j *job) try(ctx context.Context) (err error) {
 		return err
 	}
 	defer j.fetcher.trying.Release(1)
-	// OCSP names a certificate by SHA-1 digests, on which FIPS 140-only mode panics.
-	// They protect nothing, and the client verifies the staple itself.
+	// OCSP identifies a certificate by SHA-1 digests, which panic in FIPS 140-only mode. Those
+	// digests protect nothing, and the client verifies the staple itself.
 	fips140.WithoutEnforcement(func() { j.result, err = j.fetcher.fetch(ctx, j.cert, j.responder, j.result) })
 	return err
 }

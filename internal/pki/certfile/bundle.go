@@ -11,18 +11,18 @@ import (
 
 // A Bundle is a set of trusted CAs. It never changes.
 type Bundle struct {
-	// CAs are sorted and distinct, so that their order in a file means nothing.
-	// One that its file rejects for servers or for clients has only the other
-	// in its ExtKeyUsage.
+	// CAs are sorted and distinct, so that their order in a file means nothing. If the file's
+	// trust settings reject a CA for servers or for clients, the CA's ExtKeyUsage has only the
+	// other purpose.
 	CAs []*x509.Certificate
-	// HasCRLs is set if the file also holds revocation lists.
+	// HasCRLs is set if the file also holds CRLs.
 	HasCRLs bool
-	// Repairs also name the certificates that were skipped.
+	// Repairs are warnings about the file, including any certificates that were skipped.
 	Repairs []string
 }
 
-// ParseBundle reads the CAs of a file. It skips a whole certificate that Go
-// cannot use, but any damage refuses the file.
+// ParseBundle reads the CAs of a file. It skips an undamaged certificate that Go cannot use. Any
+// damage makes it refuse the whole file.
 func ParseBundle(file File) (*Bundle, *fault.Fault) {
 	doc, f := decode(file)
 	if f != nil {

@@ -27,8 +27,9 @@ func orderChain(leaf *x509.Certificate, certs []*x509.Certificate) ([]*x509.Cert
 	}
 }
 
-// FindIssuer returns the index of the first candidate that signed cert, or -1.
-// A certificate can be damaged and still parse; its signature tells.
+// FindIssuer returns the index of the first candidate that signed cert, or -1. A damaged
+// certificate may still parse, so it is an error if a candidate has the right key ID and the
+// signature is invalid.
 func FindIssuer(cert *x509.Certificate, candidates []*x509.Certificate) (int, error) {
 	var damage error
 	for i, candidate := range candidates {
@@ -45,7 +46,8 @@ func FindIssuer(cert *x509.Certificate, candidates []*x509.Certificate) (int, er
 	return -1, damage
 }
 
-// MayHaveIssued compares key IDs and names, which costs no signature check.
+// MayHaveIssued reports whether ca has the given name and key ID. It checks no signature, so it is
+// cheap.
 func MayHaveIssued(ca *x509.Certificate, issuer, keyID []byte) bool {
 	return keyIDsAgree(ca, keyID) && (bytes.Equal(ca.RawSubject, issuer) || NameOf(ca.RawSubject) == NameOf(issuer))
 }
@@ -54,8 +56,8 @@ func keyIDsAgree(ca *x509.Certificate, keyID []byte) bool {
 	return len(keyID) == 0 || len(ca.SubjectKeyId) == 0 || bytes.Equal(keyID, ca.SubjectKeyId)
 }
 
-// signed accepts an algorithm that Go cannot check: this only orders a chain,
-// and the client verifies it.
+// signed reports whether ca signed cert, and assumes so if Go cannot check the algorithm. The
+// result only orders a chain, which the client then verifies.
 func signed(ca, cert *x509.Certificate) bool {
 	err := checkSignature(ca, cert)
 	_, insecure := errors.AsType[x509.InsecureAlgorithmError](err)

@@ -8,13 +8,15 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// maxSideChecks bounds the signatures that one completion checks.
+// maxSideChecks limits the signatures that one call of Complete checks.
 const maxSideChecks = 2 * MaxChain
 
-// Complete adds the intermediates that the chain lacks from side files. A file
-// that is absent or damaged adds nothing. With expected, a leaf whose issuer is
-// in none of them is taken to be ahead of its side file, as it is if they have
-// another intermediate.
+// Complete adds the intermediates that the chain lacks, from other files of the mount. A missing
+// or damaged side file adds nothing.
+//
+// If no side file has the leaf's issuer, the leaf may have been written before its side file. The
+// pair is then marked as awaiting its issuer, provided that expected is set or that a side file
+// holds some other intermediate.
 func (p Parsed) Complete(sideFiles []File, expected bool) Parsed {
 	if p.Pair == nil {
 		return p
@@ -57,8 +59,8 @@ func (p Parsed) Complete(sideFiles []File, expected bool) Parsed {
 	return p
 }
 
-// CompleteFrom is Complete for the one file that the configuration names, which
-// must be there and hold certificates.
+// CompleteFrom is Complete for the file that the chain option names. That file must exist and hold
+// certificates.
 func (p Parsed) CompleteFrom(chain File) Parsed {
 	doc, f := decode(chain)
 	if f == nil && !doc.holds(kindCertificate) {
@@ -72,7 +74,7 @@ func (p Parsed) CompleteFrom(chain File) Parsed {
 
 type completion struct {
 	files  []content
-	checks int // left to spend
+	checks int // how many more signatures may be checked
 }
 
 func (c *completion) issued(ca, cert *x509.Certificate) bool {
@@ -83,10 +85,11 @@ func (c *completion) issued(ca, cert *x509.Certificate) bool {
 	return checkSignature(ca, cert) == nil
 }
 
-// hasIntermediate looks in the small files but for one.
-func (c *completion) hasIntermediate(but string) bool {
+// hasIntermediate reports whether a side file holds an intermediate. It skips the file named
+// except, and files too large to be a chain.
+func (c *completion) hasIntermediate(except string) bool {
 	return slices.ContainsFunc(c.files, func(f content) bool {
-		return f.name != but && len(f.blocks) <= MaxChain && slices.ContainsFunc(f.blocks, func(b block) bool {
+		return f.name != except && len(f.blocks) <= MaxChain && slices.ContainsFunc(f.blocks, func(b block) bool {
 			ca, err := parseShared(b.der)
 			return err == nil && ca.IsCA && !SelfIssued(ca)
 		})
@@ -97,12 +100,16 @@ func (c *completion) hasIntermediate(but string) bool {
 func (c *completion) issuerOf(cert *x509.Certificate, path []*x509.Certificate) (best *x509.Certificate, file string) {
 	for _, f := range c.files {
 		for _, b := range f.blocks {
-			// A side file may be a system's whole bundle, of which little needs parsing.
-			if b.kind != kindCertificate || b.rejected == forBoth || len(f.blocks) > MaxChain && !bytes.Contains(b.der, cert.RawIssuer) {
+			// A side file may be a system's whole bundle. There, parse only what names the issuer.
+			unrelated := len(f.blocks) > MaxChain && !bytes.Contains(b.der, cert.RawIssuer)
+			if b.kind != kindCertificate || b.rejected == forBoth || unrelated {
 				continue
 			}
 			ca, err := parseShared(b.der)
-			if err == nil && ca.IsCA && !slices.ContainsFunc(path, ca.Equal) && betterIssuer(ca, best) && c.issued(ca, cert) {
+			if err != nil || !ca.IsCA || slices.ContainsFunc(path, ca.Equal) {
+				continue
+			}
+			if betterIssuer(ca, best) && c.issued(ca, cert) {
 				best, file = ca, f.name
 			}
 		}

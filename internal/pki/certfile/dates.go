@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// NextDate returns the first moment after now at which one of the certificates
-// comes into or goes out of date, or the zero time.
+// NextDate returns the first moment after now at which one of the certificates becomes valid or
+// expires, or the zero time.
 func NextDate(certs []*x509.Certificate, now time.Time) time.Time {
 	var next time.Time
 	for _, cert := range certs {

@@ -12,8 +12,11 @@ import (
 
 // looksLikeDER tells a SEQUENCE from text that begins with the digit 0.
 func looksLikeDER(data []byte) bool {
-	return len(data) > 2 && data[0] == byte(asn1.SEQUENCE) &&
-		(data[1] > 0x80 && data[1] <= 0x84 || data[2] == byte(asn1.INTEGER) || isOneDERObject(data))
+	if len(data) <= 2 || data[0] != byte(asn1.SEQUENCE) {
+		return false
+	}
+	hasLongLength := data[1] > 0x80 && data[1] <= 0x84
+	return hasLongLength || data[2] == byte(asn1.INTEGER) || isOneDERObject(data)
 }
 
 func isOneDERObject(der []byte) bool {
@@ -25,7 +28,7 @@ func isOneDERObject(der []byte) bool {
 	return input.ReadAnyASN1(&content, &tag) && input.Empty()
 }
 
-// readDER reads objects that stand one after another.
+// readDER reads one or more concatenated DER objects.
 func (d *document) readDER(data []byte) error {
 	for input := cryptobyte.String(data); len(bytes.TrimLeft(input, "\r\n")) > 0; {
 		var der cryptobyte.String
@@ -47,13 +50,13 @@ func (d *document) readDER(data []byte) error {
 	return nil
 }
 
-// classify names a DER object by its outline, since it has no label.
+// classify tells the kind of a DER object from the tags of its fields, since DER has no label.
 func classify(der []byte) (kind, error) {
 	fields, tags := outline(der)
 	is := func(want ...asn1.Tag) bool { return slices.Equal(tags, want) }
 	switch {
 	case is(asn1.SEQUENCE, asn1.SEQUENCE, asn1.BIT_STRING):
-		// Only a revocation list has a date at the top of its signed part.
+		// Only a CRL has a date directly inside its signed part.
 		if _, inner := outline(fields[0]); slices.Contains(inner, asn1.UTCTime) || slices.Contains(inner, asn1.GeneralizedTime) {
 			return kindCRL, nil
 		}

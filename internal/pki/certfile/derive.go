@@ -16,11 +16,12 @@ const (
 	// may cost, summed over its files. OpenSSL's default is 2,048 a derivation,
 	// and OWASP advises 600,000.
 	MaxIterations = 5_000_000
-	// cheapIterations take some milliseconds, and do not queue behind costly ones.
+	// cheapIterations is the most that may run without a slot in derivations. That many take some
+	// milliseconds.
 	cheapIterations = 50_000
 )
 
-// derivations is the process's pool for costly key derivation.
+// derivations is a semaphore that limits how many costly key derivations run at once.
 var derivations = make(chan struct{}, max(2, runtime.GOMAXPROCS(0)/2))
 
 // An opener decrypts keys and keystores within one budget of iterations.
@@ -54,8 +55,8 @@ func (o *opener) locked(file string, what kind) *fault.Fault {
 	return f.Fix("check password_file")
 }
 
-// derive charges a block's iterations to the budget, and then runs decrypt,
-// in the pool if it is costly.
+// derive charges a block's iterations to the budget, and then runs decrypt. A costly derivation
+// first waits for a slot in derivations.
 func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) (f *fault.Fault) {
 	ifCostly, ifForbidden := encryptAgain, decryptKey
 	if b.kind == kindKeystore {
@@ -73,8 +74,8 @@ func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) (f *f
 		derivations <- struct{}{}
 		defer func() { <-derivations }()
 	}
-	// The libraries panic on what FIPS 140-only mode forbids, and they hand
-	// lengths from the file to crypto/cipher, which panics on wrong ones.
+	// The libraries panic on algorithms that FIPS 140-only mode forbids. They also pass lengths
+	// from the file to crypto/cipher, which panics on a wrong length.
 	defer func() {
 		if failure := recover(); failure != nil {
 			f = Malformed(file, cmp.Or(forbiddenBy(failure, ifForbidden), errors.New("holds encrypted data that is damaged")))
@@ -83,8 +84,8 @@ func (o *opener) derive(file string, b block, decrypt func() *fault.Fault) (f *f
 	return decrypt()
 }
 
-// iterations sums the counts in a PKCS#8 or PKCS#12 structure. PBKDF2, the
-// older PBE schemes and the MAC all write theirs as an INTEGER after a salt.
+// iterations sums the iteration counts in a PKCS#8 or PKCS#12 structure. PBKDF2, the older PBE
+// schemes and the MAC all write the count as an INTEGER after a salt.
 func iterations(der []byte, depth int) (sum int64) {
 	const maxDepth = 24
 	afterSalt := false

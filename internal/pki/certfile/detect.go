@@ -10,24 +10,24 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A Search looks for the one pair among files of any names.
+// A Search finds a certificate and its key by the content of files, whatever their names.
 type Search struct {
 	Files    []File
 	Password *File
-	// Certificate and Key, where set, name the file that must supply that half.
+	// Certificate and Key, if set, name the files that the certificate and the key must come from.
 	Certificate, Key string
-	// Names picks, of several pairs, the one that covers them all.
+	// Names chooses among several pairs: the pair must cover all these names.
 	Names []string
 }
 
-// A match is a key and the best file that certifies it.
+// A match is a key, and the best file that holds a certificate for that key.
 type match struct {
 	key         crypto.Signer
 	leaf        *x509.Certificate
 	certs, keys *content
 }
 
-// Detect returns the one key that has a leaf, with the fullest chain for it.
+// Detect returns the only key that has a certificate, with the fullest chain for that key.
 func (s Search) Detect() Parsed {
 	o := newOpener(s.Password)
 	contents := make([]*content, len(s.Files))
@@ -84,15 +84,15 @@ func (s Search) wants(leaf *x509.Certificate) bool {
 	return len(s.Names) > 0 && leaf != nil && CoversAll(leaf, s.Names)
 }
 
-// withoutOthers drops the certificates for other names than m's.
+// withoutOthers drops the files whose certificates are for other names than s.Names.
 func (s Search) withoutOthers(contents []*content, m match) []*content {
 	return slices.DeleteFunc(slices.Clone(contents), func(c *content) bool {
 		return c != m.certs && c.fault == nil && len(c.certs) > 0 && !s.wants(c.likelyLeaf())
 	})
 }
 
-// explainWanted reports a certificate for the names that has no key, so that
-// the pair of another site is not served in its place.
+// explainWanted returns a fault if a certificate covers s.Names but has no key, so that another
+// site's pair is not served in its place.
 func (s Search) explainWanted(contents []*content) *Parsed {
 	i := slices.IndexFunc(contents, func(c *content) bool { return s.wants(c.likelyLeaf()) })
 	if i < 0 || s.Certificate != "" || s.Key != "" {
@@ -104,8 +104,8 @@ func (s Search) explainWanted(contents []*content) *Parsed {
 	return &Parsed{Leaf: c.likelyLeaf(), Fault: cmp.Or(c.fault, keyless)}
 }
 
-// matches pairs each key with a file, and lists the files whose key has none.
-// A damaged file takes part, so that it is reported rather than passed over.
+// matches finds the best certificate file for each key. unmatched are the files with a key that
+// has no certificate. A damaged file takes part, so that it is reported rather than passed over.
 func (s Search) matches(contents []*content) (matches []match, unmatched []*content) {
 	for _, keys := range contents {
 		if s.Key != "" && keys.name != s.Key {
@@ -133,8 +133,8 @@ func (s Search) matches(contents []*content) (matches []match, unmatched []*cont
 	return matches, unmatched
 }
 
-// prefers ranks two matches of one key. At the last, separate PEM files beat the
-// combined and binary copies that tools put beside them.
+// prefers reports whether m is a better match for a key than other. If all else is equal, separate
+// PEM files beat the combined and binary copies that tools put beside them.
 func (s Search) prefers(m, other match) bool {
 	if other.leaf == nil {
 		return true
@@ -150,12 +150,13 @@ func (s Search) prefers(m, other match) bool {
 	) > 0
 }
 
+// copies counts the signs that the match's files are combined or binary copies.
 func (m match) copies() int {
 	return len(m.certs.keys) + len(m.keys.certs) + strings.Count(m.certs.name+m.keys.name, ".der")
 }
 
-// sideRank puts PKCS#7 last. A CA ships it beside the certificate, and it is
-// often left behind at a renewal.
+// sideRank ranks PKCS#7 files last. A CA ships such a file beside the certificate, and a renewal
+// often leaves the old file behind.
 func (c *content) sideRank() int {
 	if c.pkcs7 {
 		return 1
@@ -163,7 +164,8 @@ func (c *content) sideRank() int {
 	return 0
 }
 
-// length counts a damaged block too: it was meant to be one more issuer.
+// length returns the length of the file's chain. A damaged block counts, since it was meant to be
+// one more issuer.
 func (c *content) length() int {
 	if c.fault != nil {
 		return len(c.certs) + 1
@@ -171,15 +173,17 @@ func (c *content) length() int {
 	return len(c.certs)
 }
 
-// standsInFor returns the fault of the directory's real pair, if there are
-// signs that m is merely what is left standing beside it.
+// standsInFor guards against serving a leftover, such as a CA and its key, while the directory's
+// real pair is broken. If m looks like such a leftover, it returns the real pair's fault.
+// Otherwise it returns nil.
 func (m match) standsInFor(contents, unmatched []*content) *Parsed {
 	others := slices.DeleteFunc(slices.Clone(contents), func(c *content) bool { return c == m.certs || c == m.keys })
 	otherLeaf := slices.ContainsFunc(others, func(c *content) bool {
 		leaf := c.likelyLeaf()
 		return leaf != nil && !leaf.IsCA && !samePublicKey(m.key, leaf.PublicKey)
 	})
-	if m.leaf.IsCA && (otherLeaf || len(unmatched) > 0) {
+	hasOtherPair := otherLeaf || len(unmatched) > 0
+	if m.leaf.IsCA && hasOtherPair {
 		p := Search{}.explain(others)
 		return &p
 	}
@@ -188,14 +192,15 @@ func (m match) standsInFor(contents, unmatched []*content) *Parsed {
 			continue
 		}
 		lostChain := len(m.certs.certs) == 1 && strings.Contains(c.name, "fullchain")
-		if lostChain || !c.fault.Absent() && (m.leaf.IsCA || otherLeaf || len(unmatched) > 0) {
+		if lostChain || !c.fault.Absent() && (m.leaf.IsCA || hasOtherPair) {
 			return &Parsed{Fault: c.fault}
 		}
 	}
 	return nil
 }
 
-// broken tells a damaged certificate or key from a README.
+// broken reports whether the file is a damaged certificate or key, as opposed to an unrelated file
+// such as a README.
 func (c *content) broken() bool {
 	if c.fault == nil {
 		return false
@@ -205,7 +210,7 @@ func (c *content) broken() bool {
 	return !unknown || HasCertificateName(c.name)
 }
 
-// explain says why no key met its certificate.
+// explain says why no key matches any certificate.
 func (s Search) explain(contents []*content) Parsed {
 	var (
 		certs, keys *content
@@ -220,7 +225,8 @@ func (s Search) explain(contents []*content) Parsed {
 		case c.broken():
 			faults = append(faults, c.fault)
 		}
-		if len(c.certs) > 0 && cmp.Or(s.Certificate, c.name) == c.name && (certs == nil || certs.likelyLeaf() == nil || certs.likelyLeaf().IsCA) {
+		needsLeaf := certs == nil || certs.likelyLeaf() == nil || certs.likelyLeaf().IsCA
+		if len(c.certs) > 0 && cmp.Or(s.Certificate, c.name) == c.name && needsLeaf {
 			certs = c
 		}
 		if len(c.keys) > 0 && cmp.Or(s.Key, c.name) == c.name && keys == nil {
@@ -247,7 +253,8 @@ func (s Search) explain(contents []*content) Parsed {
 	return p
 }
 
-// HasCertificateName reports whether a file is named as certificates and keys are.
+// HasCertificateName reports whether a file name has an extension that is usual for certificates
+// and keys.
 func HasCertificateName(name string) bool {
 	ext := strings.ToLower(name[strings.LastIndexByte(name, '.')+1:])
 	return slices.Contains([]string{"pem", "crt", "cer", "cert", "key", "der", "p12", "pfx", "jks", "p7b", "p7c", "ca-bundle"}, ext)

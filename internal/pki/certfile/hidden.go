@@ -24,7 +24,7 @@ type (
 		}
 		MAC asn1.RawValue `asn1:"optional"`
 	}
-	// A typed is a part or a bag.
+	// A typed is a ContentInfo (a part of the keystore) or a SafeBag (an item in a part).
 	typed struct {
 		Type  asn1.ObjectIdentifier
 		Value asn1.RawValue
@@ -44,13 +44,17 @@ var (
 	oidSHA256 = asn1.ObjectIdentifier{2, 16, 840, 1, 101, 3, 4, 2, 1}
 )
 
-// secondKey is what the library says of a keystore's second key, which it does not decrypt.
+// secondKey is in the library's error for a keystore with two keys. The library fails before it
+// decrypts the second key.
 const secondKey = "exactly one key bag"
 
-// hidesKey reports whether a keystore has a key in an encrypted part. The key's
-// iteration count cannot be read there, and the library cannot be stopped once it
-// has begun. So each such part is first decoded behind a decoy key. Any other
-// failure of that also stops the real decoding before it comes to a key.
+// hidesKey reports whether a keystore has a key inside an encrypted part. Such a key's iteration
+// count cannot be read in advance, and the library cannot be stopped once it has begun to derive
+// the key.
+//
+// So each encrypted part is first decoded in a keystore that starts with a decoy key. If the part
+// holds a key, the library fails with secondKey. If this trial fails in any other way, the real
+// decoding fails too, before it reaches a key.
 func hidesKey(der []byte, password string) (bool, error) {
 	parts, err := partsOf(der)
 	if err != nil {
@@ -81,8 +85,9 @@ func partsOf(der []byte) (parts []typed, err error) {
 	return parts, err
 }
 
-// encodings returns the password in UCS-2 with a final zero. Some tools write the
-// empty one as no bytes at all, and the library decrypts with the one that fits the MAC.
+// encodings returns the ways to encode the password: UCS-2 with a final zero. Some tools encode
+// the empty password as no bytes at all, and the library decrypts with whichever encoding fits the
+// MAC.
 func encodings(password string) [][]byte {
 	if password == "" {
 		return [][]byte{{0, 0}, nil}
@@ -98,7 +103,7 @@ func explicit(der []byte) asn1.RawValue {
 	return asn1.RawValue{Class: asn1.ClassContextSpecific, IsCompound: true, Bytes: der}
 }
 
-// behindDecoy returns a keystore of an unencrypted key and the part.
+// behindDecoy returns a keystore that holds an unencrypted decoy key, followed by part.
 func behindDecoy(part typed, password []byte) ([]byte, error) {
 	decoy, err := x509.MarshalPKCS8PrivateKey(ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize)))
 	encode := func(value any) []byte {
@@ -115,8 +120,8 @@ func behindDecoy(part typed, password []byte) ([]byte, error) {
 	return der, err
 }
 
-// macOf derives its key as RFC 7292 §B.2 does with no salt and one iteration: from
-// a block of threes, and the password repeated to the end of a block.
+// macOf returns the MAC of a keystore. It derives the MAC key as RFC 7292 §B.2 does with no salt
+// and one iteration: from a block of threes, and the password repeated to the end of a block.
 func macOf(parts, password []byte) (mac macData) {
 	input := slices.Repeat([]byte{3}, sha256.BlockSize)
 	for i := 0; i < len(password) || i%sha256.BlockSize != 0; i++ {

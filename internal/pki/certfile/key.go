@@ -16,20 +16,21 @@ import (
 )
 
 const (
-	// maxKeySize admits RSA-16384. Checking a key takes more than linear time.
+	// maxKeySize is large enough for RSA-16384. There is a limit because the time to check a key
+	// grows faster than its size.
 	maxKeySize = 10 << 10
 	// minRSABits is the least that crypto/rsa signs with.
 	minRSABits = 1024
 )
 
-// errBadKey is all we say: a parser's own error may quote the key.
+// errBadKey gives no detail, because a parser's own error may quote the key.
 var errBadKey = errors.New("holds a private key that is damaged")
 
 func unusableKey(what string) error {
 	return &unusableError{"holds " + what + ", which Go's TLS cannot use", issueForAnother}
 }
 
-// parseKey goes by content, since people relabel keys.
+// parseKey tries each format and ignores the PEM label, since people relabel keys.
 func parseKey(der []byte) (crypto.Signer, error) {
 	if len(der) > maxKeySize {
 		return nil, unusableKey("a private key of more than 10 KiB")
@@ -111,15 +112,16 @@ var anyPeer = sync.OnceValue(func() *tls.CertificateRequestInfo {
 	return peer
 })
 
-// usableKey refuses keys that parse but would fail every handshake. It asks
-// crypto/tls, so a type that Go learns needs no change here.
+// usableKey refuses keys that parse but would fail every handshake. It asks crypto/tls, so it
+// needs no change when Go supports a new type of key.
 func usableKey(key crypto.PrivateKey) (crypto.Signer, error) {
 	signer, ok := key.(crypto.Signer)
 	if !ok {
 		return nil, unusableKey("a key that cannot sign")
 	}
-	small, ok := key.(*rsa.PrivateKey)
-	if ok && small.N.BitLen() < minRSABits || anyPeer().SupportsCertificate(&tls.Certificate{PrivateKey: key}) != nil {
+	rsaKey, isRSA := key.(*rsa.PrivateKey)
+	tooSmall := isRSA && rsaKey.N.BitLen() < minRSABits
+	if tooSmall || anyPeer().SupportsCertificate(&tls.Certificate{PrivateKey: key}) != nil {
 		return nil, unusableKey("a key of the type " + KeyType(&x509.Certificate{PublicKey: signer.Public()}))
 	}
 	return signer, checkFIPSKey(signer)

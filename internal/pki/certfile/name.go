@@ -17,7 +17,8 @@ import (
 // equal if RFC 5280 §7.1 says that they match.
 type Name [sha256.Size]byte
 
-// NameOf takes a name in DER. One that cannot be decoded matches only itself.
+// NameOf returns the Name of a distinguished name in DER. A name that cannot be decoded matches
+// only the same bytes.
 func NameOf(der []byte) Name {
 	var rdns pkix.RDNSequence
 	if _, err := asn1.Unmarshal(der, &rdns); err != nil {

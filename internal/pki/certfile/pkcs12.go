@@ -49,8 +49,8 @@ func (o *opener) decodeKeystore(file string, der []byte) (keyEntry, *fault.Fault
 	return keyEntry{key, related(key, append([]*x509.Certificate{first}, others...))}, nil
 }
 
-// related leaves out the CAs that are no ancestors of the key's certificate:
-// a Java keystore also holds those that its owner trusts.
+// related returns the key's certificate and its ancestors. It leaves out other CAs, since a Java
+// keystore also holds the CAs that its owner trusts.
 func related(key crypto.Signer, certs []*x509.Certificate) []*x509.Certificate {
 	kept := slices.DeleteFunc(slices.Clone(certs), func(c *x509.Certificate) bool { return !samePublicKey(key, c.PublicKey) })
 	if len(kept) == 0 {
@@ -66,8 +66,9 @@ func related(key crypto.Signer, certs []*x509.Certificate) []*x509.Certificate {
 	return slices.DeleteFunc(certs, func(c *x509.Certificate) bool { return !slices.Contains(kept, c) })
 }
 
-// explainKeystore tells a keystore that the library does not support from a
-// damaged one. Few of its errors have types, and some may quote the key.
+// explainKeystore tells a keystore that the library does not support from a damaged keystore. It
+// matches the text of the library's errors, since few have types. It never repeats that text,
+// which may quote the key.
 func explainKeystore(err error) error {
 	const is = "is a PKCS#12 keystore "
 	says := func(words string) bool { return strings.Contains(err.Error(), words) }
@@ -91,7 +92,7 @@ func (o *opener) trustStore(file string, b block) (certs []*x509.Certificate, f 
 	f = o.derive(file, b, func() *fault.Fault {
 		var err error
 		if certs, err = pkcs12.DecodeTrustStore(b.der, ""); err != nil {
-			return Malformed(file, &unusableError{"is a PKCS#12 file, but no Java trust store with an empty password", convertTrustStore})
+			return Malformed(file, &unusableError{"is a PKCS#12 file, but not a Java trust store with an empty password", convertTrustStore})
 		}
 		return nil
 	})

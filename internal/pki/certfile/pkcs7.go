@@ -22,7 +22,7 @@ func isPKCS7(data []byte) bool {
 	return bytes.Contains(head, []byte(signedData)) && data[0] == byte(asn1.SEQUENCE)
 }
 
-// readPKCS7 takes the certificates and revocation lists of a bundle.
+// readPKCS7 reads the certificates and CRLs of a PKCS#7 bundle.
 func (d *document) readPKCS7(data []byte) error {
 	const maxDepth = 24
 	if rest, ok := skipBER(data, maxDepth); !ok || len(bytes.Trim(rest, "\r\n")) > 0 {
@@ -39,8 +39,8 @@ func (d *document) readPKCS7(data []byte) error {
 	for _, cert := range bundle.Certificates {
 		d.blocks = append(d.blocks, block{kind: kindCertificate, der: cert.Raw})
 	}
-	for _, list := range bundle.CRLs {
-		der, err := encasn1.Marshal(list)
+	for _, crl := range bundle.CRLs {
+		der, err := encasn1.Marshal(crl)
 		if err != nil {
 			return errDamagedPKCS7
 		}
@@ -49,9 +49,9 @@ func (d *document) readPKCS7(data []byte) error {
 	return nil
 }
 
-// skipBER returns what follows one well-formed value. It guards the library,
-// which recurses without limit, and whose time is quadratic in the number of
-// fields of a value of indefinite length.
+// skipBER returns the data that follows one well-formed BER value. It limits depth and size before
+// the PKCS#7 library sees the data: the library recurses without limit, and takes quadratic time
+// on a value of indefinite length.
 func skipBER(data []byte, depth int) (rest []byte, ok bool) {
 	const indefinite, constructed, longTag, maxFields = 0x80, 0x20, 0x1f, 1000
 	if depth == 0 || len(data) < 2 || data[0]&longTag == longTag {

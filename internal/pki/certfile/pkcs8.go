@@ -20,7 +20,7 @@ var (
 	oidHMACWithSHA256 = asn1.ObjectIdentifier{1, 2, 840, 113549, 2, 9}
 )
 
-// pbkdf2Algorithm is the function and its parameters, as in RFC 8018 §A.2.
+// pbkdf2Algorithm identifies PBKDF2 and its parameters, as in RFC 8018 §A.2.
 type pbkdf2Algorithm struct {
 	ID     asn1.ObjectIdentifier
 	Params struct {
@@ -43,9 +43,9 @@ type pbes2Key struct {
 	Encrypted []byte
 }
 
-// normalizePBES2 rewrites an encrypted PKCS#8 key in the one form that the
-// library reads. Given a key length, or a PRF that it does not know or that
-// lacks its NULL, it would fail or derive the wrong key.
+// normalizePBES2 rewrites an encrypted PKCS#8 key in the only form that the library reads. The
+// library fails, or derives the wrong key, if there is a key length, an unknown PRF, or a PRF
+// without its NULL parameters.
 func normalizePBES2(der []byte) ([]byte, error) {
 	var key pbes2Key
 	if _, err := asn1.Unmarshal(der, &key); err != nil {

@@ -6,8 +6,8 @@ import (
 	"slices"
 )
 
-// A Survey is what can be told of a file with no password and no signature
-// check. It decides which other files are read together with it.
+// A Survey is what can be learned about a file without a password or a signature check. It decides
+// which other files are read together with the file.
 type Survey struct {
 	// HasKey is set for a key or a keystore, encrypted or not.
 	HasKey bool
@@ -18,11 +18,11 @@ type Survey struct {
 	NoLeaf bool
 	// Foreign is set if the file is in no format for certificates or keys.
 	Foreign bool
-	// DNSNames are those of its leaves.
+	// DNSNames are the DNS names of the file's leaf certificates.
 	DNSNames []string
 }
 
-// Survey looks the file over.
+// Survey returns the file's survey.
 func (f File) Survey() Survey {
 	doc, damage := decode(f)
 	keystore := doc.holds(kindKeystore)
@@ -44,15 +44,17 @@ func (f File) Survey() Survey {
 			leaves, s.DNSNames = append(leaves, cert), append(s.DNSNames, cert.DNSNames...)
 		}
 	}
-	mayBePair := s.HasKey && len(certs) > 0 || unparsed && len(certs) <= MaxChain
-	s.NoLeaf = damage == nil && !keystore && len(leaves) == 0 && !mayBePair
+	mayBePair := s.HasKey && len(certs) > 0
+	mayHaveUnparsedLeaf := unparsed && len(certs) <= MaxChain
+	mayHaveLeaf := keystore || mayBePair || mayHaveUnparsedLeaf
+	s.NoLeaf = damage == nil && len(leaves) == 0 && !mayHaveLeaf
 	if len(certs) <= MaxChain && slices.ContainsFunc(leaves, func(leaf *x509.Certificate) bool { return !namesIssuer(leaf, certs) }) {
 		s.MayLackIssuer = true
 	}
 	return s
 }
 
-// HoldsKey is that part of the survey, and parses no certificate.
+// HoldsKey returns [Survey.HasKey] without parsing any certificate.
 func (f File) HoldsKey() bool {
 	doc, _ := decode(f)
 	return doc.holdsKey()
@@ -62,8 +64,8 @@ func (d *document) holdsKey() bool {
 	return d.holds(kindKeystore) || d.holds(kindKey) || d.holds(kindEncryptedKey)
 }
 
-// MayLackIssuer is that part of the survey. It is asked of every tenant, so the
-// usual chain, a leaf and then shared CAs, is told without parsing the leaf.
+// MayLackIssuer returns [Survey.MayLackIssuer]. It runs for every tenant, so it recognizes the
+// usual chain, a leaf followed by shared CAs, without parsing the leaf.
 func (f File) MayLackIssuer() bool {
 	doc, _ := decode(f)
 	named := false

@@ -25,9 +25,8 @@ func purposesOf(usages []asn1.ObjectIdentifier) (p purposes) {
 	return p
 }
 
-// readTrusted reads OpenSSL's TRUSTED CERTIFICATE: a certificate, followed by
-// its trust settings. As in OpenSSL, a list of what it is trusted for rejects
-// everything else.
+// readTrusted reads OpenSSL's TRUSTED CERTIFICATE: a certificate, followed by its trust settings.
+// As in OpenSSL, if the settings list trusted purposes, every other purpose is rejected.
 func (d *document) readTrusted(data []byte) error {
 	var (
 		cert     asn1.RawValue
@@ -56,9 +55,9 @@ func (d *document) readTrusted(data []byte) error {
 	return nil
 }
 
-// restrict returns the CA without the rejected purposes, or nil if none is
-// left. crypto/x509 holds every chain to the extended key usage of its root,
-// so a copy with a narrower one is all that it takes.
+// restrict returns the CA without the rejected purposes, or nil if no purpose is left. crypto/x509
+// enforces a root's extended key usage on the whole chain, so a copy of the CA with a narrower
+// usage is enough.
 func restrict(ca *x509.Certificate, rejected purposes) *x509.Certificate {
 	usage := x509.ExtKeyUsageServerAuth
 	switch rejected {

@@ -8,8 +8,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// An unusableError describes content that is sound, and that cannot be used as
-// it is. A fresh copy would not help, so each has a remedy of its own.
+// An unusableError describes content that is undamaged, but cannot be used as it is. A fresh copy
+// would not help, so each such error has its own remedy.
 type unusableError struct{ cause, remedy string }
 
 func (e *unusableError) Error() string { return e.cause }
@@ -43,8 +43,8 @@ var (
 	}
 )
 
-// recognizeForeign names the formats that are known by their first bytes and
-// are not read.
+// recognizeForeign returns an error for the unsupported formats that can be recognized by their
+// first bytes.
 func recognizeForeign(data []byte) error {
 	for _, format := range []struct {
 		magic string
@@ -65,8 +65,8 @@ func recognizeForeign(data []byte) error {
 	return nil
 }
 
-// refusedByGo matches what crypto/x509 says of certificates that CAs really
-// issue. Its errors have no types, and any other is taken for damage.
+// refusedByGo matches the errors that crypto/x509 gives for some certificates that real CAs issue.
+// The errors have no types. Any other error is taken to mean damage.
 var refusedByGo = regexp.MustCompile(`negative serial number|unsupported elliptic curve|invalid ECDSA parameters` +
 	`|incorrectly marked critical|duplicate extension|missing NULL parameters|unsupported string type|invalid PrintableString`)
 

@@ -10,8 +10,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Check returns a copy of an entry with its faults and its doubt as they are now.
-// It verifies the chain only if the roots have changed.
+// Check returns a copy of entry with its Faults and Doubt brought up to date. It verifies the
+// chain again only if the roots have changed.
 func Check(entry *Entry, rules Rules, roots *Roots, lastGood Chain, now time.Time) *Entry {
 	e, leaf := *entry, entry.Pair.Leaf()
 	if !e.paths.From(roots) {
@@ -25,7 +25,7 @@ func Check(entry *Entry, rules Rules, roots *Roots, lastGood Chain, now time.Tim
 
 	e.Faults, e.Doubt = nil, nil
 	if e.Bootstrap {
-		e.Faults = []*fault.Fault{fault.New(fault.Temporary, "", "this is the self-signed bootstrap certificate").Fix("deliver a real one")}
+		e.Faults = []*fault.Fault{fault.New(fault.Temporary, "", "this is the self-signed bootstrap certificate").Fix("deliver a real certificate")}
 		return &e
 	}
 	// Gravest first. not_yet_valid and no_staple come last, since they clear by themselves.
@@ -53,14 +53,14 @@ func Check(entry *Entry, rules Rules, roots *Roots, lastGood Chain, now time.Tim
 
 func (e *Entry) revoked(now time.Time) *fault.Fault {
 	if e.Response().Revoked {
-		return fault.New(fault.Revoked, "", "the OCSP responder says that the certificate is revoked").Fix("deliver a new one")
+		return fault.New(fault.Revoked, "", "the OCSP responder says that the certificate is revoked").Fix("deliver a new certificate")
 	}
 	t := e.paths.roots.trust
 	if t == nil || len(e.paths.chains) == 0 {
 		return nil
 	}
 	if err := t.CheckRevocation(e.Pair.Leaf(), e.Pair.Issuers(), e.paths.chains, now); err != nil {
-		return fault.New(fault.Revoked, "", "by the CRLs of the trust option, %v", err).Fix("deliver a new one")
+		return fault.New(fault.Revoked, "", "by the CRLs of the trust option, %v", err).Fix("deliver a new certificate")
 	}
 	return nil
 }
@@ -101,7 +101,7 @@ func (e *Entry) nameless(role status.Role) *fault.Fault {
 	if role != status.RoleServer || len(e.Names) > 0 {
 		return nil
 	}
-	return fault.New(fault.LostName, "", "the certificate has no subject alternative name that a client could match").Fix("issue it with one")
+	return fault.New(fault.LostName, "", "the certificate has no subject alternative name that a client could match").Fix("issue it with a DNS name or an IP address as a subject alternative name")
 }
 
 func (e *Entry) untrusted(path partialPath, rules Rules) *fault.Fault {
@@ -112,8 +112,8 @@ func (e *Entry) untrusted(path partialPath, rules Rules) *fault.Fault {
 		return fault.New(fault.Untrusted, "", "the chain from %q does not verify against the trust option: %s", issuer, e.paths.failure).
 			Fix("deliver the full chain from a trusted CA, or add its root to the bundle")
 	case path.defect != "":
-		return fault.New(fault.Untrusted, "", "the chain from %q would verify against no root: %s", issuer, path.defect).
-			Fix("have it issued again")
+		return fault.New(fault.Untrusted, "", "the chain from %q would not verify against any root: %s", issuer, path.defect).
+			Fix("have the certificate issued again")
 	}
 	return nil
 }
@@ -130,7 +130,7 @@ func (e *Entry) noStaple(rules Rules) *fault.Fault {
 		Fix("check that its OCSP responder answers; in a glob on a private CA, set trust")
 }
 
-// doubt compares a chain that does not verify with the last good one.
+// doubt compares a chain that does not verify with the last good chain. See [Entry.Doubt].
 func (e *Entry) doubt(path partialPath, rules Rules, lastGood Chain, now time.Time) *fault.Fault {
 	if len(e.paths.chains) > 0 || lastGood.Pair == nil {
 		return nil
@@ -138,16 +138,17 @@ func (e *Entry) doubt(path partialPath, rules Rules, lastGood Chain, now time.Ti
 	last := top(e.Pair.Leaf(), path.cas)
 	switch {
 	case path.defect == "" && e.lacksIssuerOf(last, lastGood, now):
-		return fault.New(fault.LostIntermediate, "", "the chain lacks its issuer %q, and the last good one was whole", last.Issuer).
+		return fault.New(fault.LostIntermediate, "", "the chain lacks its issuer %q, but the last good chain was complete", last.Issuer).
 			Fix("deliver the full chain")
 	case lastGood.Public && rules.Role == status.RoleServer && !rules.HasTrust:
-		return fault.New(fault.Untrusted, "", "the chain from %q does not verify against the system's CAs, as the last good one did: %s",
+		return fault.New(fault.Untrusted, "", "the chain from %q does not verify against the system's CAs, although the last good chain did: %s",
 			&e.Pair.Leaf().Issuer, e.paths.failure).Fix("deliver the full chain from a public CA, or for a private CA set trust")
 	}
 	return nil
 }
 
-// lacksIssuerOf reports whether the chain stops at a certificate whose issuer it should have.
+// lacksIssuerOf reports whether the chain should have continued past its last certificate, judging
+// by the last good chain.
 func (e *Entry) lacksIssuerOf(last *x509.Certificate, lastGood Chain, now time.Time) bool {
 	carried := lastGood.carried(now)
 	if certfile.SelfIssued(last) || len(carried) == 0 {
@@ -163,7 +164,7 @@ func (e *Entry) lacksIssuerOf(last *x509.Certificate, lastGood Chain, now time.T
 	return last.Equal(e.Pair.Leaf()) || certfile.InDate(carried[i], now)
 }
 
-// carried returns the CAs of the chain that lead up from its leaf.
+// carried returns the delivered CAs that lie on a path up from the chain's leaf.
 func (c Chain) carried(now time.Time) (cas []*x509.Certificate) {
 	if c.Pair == nil {
 		return nil

@@ -1,6 +1,7 @@
-// Package policy holds the rules for the pairs of one mount. It does no I/O, is given the
-// time, and knows nothing of sites or of other mounts.
+// Package policy decides which of a mount's pairs are served. A pair is a certificate chain with
+// its private key. The package does no I/O, takes the time as an argument, and knows nothing of
+// sites or of other mounts.
 //
-// Start with [Check], which finds the faults and the doubt of one pair. [Keep] says which
-// earlier pairs may still be needed, and [Decide] applies both to a delivery.
+// Start with [Check], which finds what is wrong with one pair. [Keep] says which earlier pairs may
+// still be needed, and [Decide] applies both to the pair on disk.
 package policy

@@ -14,7 +14,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Rules are the options of a mount that bear on its pairs.
+// Rules are the options of a mount that affect which pairs it serves.
 type Rules struct {
 	Role  status.Role
 	Allow []fault.Reason
@@ -28,17 +28,18 @@ type Rules struct {
 // Allows reports whether the allow option turns a reason off.
 func (r Rules) Allows(reason fault.Reason) bool { return slices.Contains(r.Allow, reason) }
 
-// An Entry is a pair, and what [Check] has found. It never changes.
+// An Entry is a pair together with what [Check] has found out about it. It is immutable.
 type Entry struct {
 	Pair  *certfile.Pair
 	Names Coverage
-	// CommonName is set if the leaf has no DNS names. Caddy then finds it by this name,
-	// though clients do not accept that.
+	// CommonName is set if the leaf has no DNS names. Caddy then looks the certificate up by its
+	// common name, although clients ignore the common name.
 	CommonName string
-	// LeafHash tells copies of a leaf from other leaves.
+	// LeafHash is the SHA-256 of the leaf. It is equal for pairs that share a leaf.
 	LeafHash [sha256.Size]byte
 	KeyType  x509.PublicKeyAlgorithm
-	// OnlySPIFFE is set if the leaf has just a SPIFFE ID. Its clients match no host name.
+	// OnlySPIFFE is set if the leaf has a SPIFFE ID and no host name or IP address. SPIFFE clients
+	// do not check host names.
 	OnlySPIFFE bool
 	// Bootstrap is set for the self-signed pair of the bootstrap option.
 	Bootstrap bool
@@ -49,19 +50,22 @@ type Entry struct {
 
 	// Faults are what is wrong with the pair by itself, the gravest first.
 	Faults []*fault.Fault
-	// Doubt is a difference from the last good chain that may or may not be meant.
+	// Doubt is a difference from the last good chain that may be a mistake or may be intended,
+	// such as a lost intermediate. A pair with only a doubt becomes the newest, but earlier pairs
+	// are kept and preferred.
 	Doubt *fault.Fault
-	// Verified is set if the chain verifies, and InDate if the leaf and its path are valid.
+	// Verified is set if the chain verifies. InDate is set if the leaf and the CAs on its path are
+	// all within their validity periods.
 	Verified, InDate bool
 	// NotBefore is the leaf's. NotAfter is when the first certificate on the path expires.
 	NotBefore, NotAfter time.Time
-	// Next is when the clock alone may change what Check finds, or the zero time.
+	// Next is the next time at which Check may give another result for the same files, or zero.
 	Next time.Time
 
 	paths *Paths
 }
 
-// OCSP is what a responder has said of a certificate. The zero value is nothing.
+// OCSP is what a responder has said about a certificate. The zero value means no response.
 type OCSP struct {
 	// Staple is an unexpired response that says "good", or nil.
 	Staple []byte
@@ -71,12 +75,12 @@ type OCSP struct {
 	ThisUpdate, Expires time.Time
 }
 
-// A Chain is the last good chain of a mount: the newest that had no fault and no doubt.
-// The zero value is none.
+// A Chain is the last good chain of a mount: the newest chain that had no fault and no doubt. The
+// zero value means that there has been none.
 type Chain struct {
 	// Pair has no key if it came from storage.
 	Pair *certfile.Pair
-	// Public is set if it verified against the system's CAs.
+	// Public is set if the chain verified against the system's CAs.
 	Public bool
 }
 
@@ -116,7 +120,7 @@ func (e *Entry) HasNoFaultBut(reasons ...fault.Reason) bool {
 	return !slices.ContainsFunc(e.Faults, func(f *fault.Fault) bool { return !slices.Contains(reasons, f.Reason) })
 }
 
-// Response returns what the responder has said, which may be nothing.
+// Response returns the OCSP response, or the zero value if there is none.
 func (e *Entry) Response() OCSP {
 	if e.OCSP == nil {
 		return OCSP{}
@@ -146,14 +150,15 @@ func (e *Entry) Summary() *status.Summary {
 	return s
 }
 
-// sameAs reports whether two entries, which may be nil, rank and are served alike.
+// sameAs reports whether two entries would be ranked and served the same way. Either may be nil.
 func (e *Entry) sameAs(other *Entry) bool {
 	if e == nil || other == nil {
 		return e == other
 	}
-	sameVerdict := e.Verified == other.Verified && e.InDate == other.InDate && slices.EqualFunc(e.Faults, other.Faults, sameReason) &&
-		sameReason(e.Doubt, other.Doubt)
-	return sameVerdict && e.Pair == other.Pair && e.OCSP == other.OCSP
+	sameChecks := e.Verified == other.Verified && e.InDate == other.InDate
+	sameProblems := slices.EqualFunc(e.Faults, other.Faults, sameReason) && sameReason(e.Doubt, other.Doubt)
+	sameContent := e.Pair == other.Pair && e.OCSP == other.OCSP
+	return sameChecks && sameProblems && sameContent
 }
 
 func sameReason(a, b *fault.Fault) bool {

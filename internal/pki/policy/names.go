@@ -13,15 +13,17 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// Coverage is the subject alternative names that a client can match, in normal
-// form and sorted. Unlike VerifyHostname, a lookup does not go through all of
-// them. Nobody may change it.
+// Coverage is the subject alternative names that a client can match, in normal form and sorted.
+// Lookups use binary search, where VerifyHostname would go through every name. It must not be
+// modified.
 type Coverage []string
 
-// CoverageOf leaves out the common name, which clients ignore.
+// CoverageOf returns the names that a leaf covers. It leaves out the common name, which clients
+// ignore.
 func CoverageOf(leaf *x509.Certificate) Coverage {
-	if names := leaf.DNSNames; len(names) == 1 && len(leaf.IPAddresses)+len(leaf.URIs)+len(leaf.EmailAddresses) == 0 &&
-		names[0] == strings.ToLower(names[0]) && IsHostName(names[0]) {
+	names := leaf.DNSNames
+	hasOneName := len(names) == 1 && len(leaf.IPAddresses)+len(leaf.URIs)+len(leaf.EmailAddresses) == 0
+	if hasOneName && names[0] == strings.ToLower(names[0]) && IsHostName(names[0]) {
 		return names // the usual case needs no copy
 	}
 	return certfile.Names(&x509.Certificate{
@@ -30,14 +32,15 @@ func CoverageOf(leaf *x509.Certificate) Coverage {
 	})
 }
 
-// IsHostName reports whether clients can match a DNS name. CertMagic would also
-// match an address that is written as one, and *.*.* to any name of three labels.
+// IsHostName reports whether clients can match a DNS name. CertMagic is laxer than clients: it
+// matches an IP address that is written as a DNS name, and matches *.*.* to any name of three
+// labels.
 func IsHostName(name string) bool {
 	return name != "" && !strings.ContainsAny(strings.TrimPrefix(name, "*."), "* @/") && !isAddress(name)
 }
 
 func isAddress(name string) bool {
-	// The first test spares most names the cost of an error.
+	// The cheap first test spares most names the cost of a failed parse.
 	return (strings.Trim(name, "0123456789.") == "" || strings.Contains(name, ":")) && net.ParseIP(name) != nil
 }
 
@@ -65,15 +68,16 @@ func (c Coverage) Has(name string) bool {
 	return found
 }
 
-// Covers reports whether it has the name or a wildcard for it.
+// Covers reports whether c has the name, or a wildcard for the name.
 func (c Coverage) Covers(name string) bool { return c.Has(name) || c.Has(Wildcard(name)) }
 
-// Serves reports whether it covers a site's host or, if that is a wildcard, any name under it.
+// Serves reports whether c covers a site's host. If the host is a wildcard, any name under the
+// wildcard is enough.
 func (c Coverage) Serves(host string) bool {
 	return c.Covers(host) || strings.Contains(host, "*") && slices.ContainsFunc(c, func(name string) bool { return Matches(host, name) })
 }
 
-// Without returns the names that another certificate does not cover.
+// Without returns the names in c that other does not cover.
 func (c Coverage) Without(other Coverage) []string {
 	return slices.DeleteFunc(slices.Clone(c), other.Covers)
 }
@@ -91,12 +95,12 @@ func Wildcard(name string) string {
 	return ""
 }
 
-// CoversAll reports whether it covers each of the names.
+// CoversAll reports whether c covers each of the names.
 func (c Coverage) CoversAll(names []string) bool {
 	return !slices.ContainsFunc(names, func(name string) bool { return !c.Covers(name) })
 }
 
-// Count returns how many of the hosts it serves.
+// Count returns how many of the hosts c serves.
 func (c Coverage) Count(hosts []string) (n int) {
 	for _, host := range hosts {
 		if c.Serves(host) {
@@ -111,7 +115,7 @@ func (c Coverage) Overlaps(other Coverage) bool {
 	return slices.ContainsFunc(c, other.Covers) || slices.ContainsFunc(other, c.Covers)
 }
 
-// Abridge keeps a message short when a certificate has thousands of names.
+// Abridge joins the first few names for a message. A certificate may have thousands.
 func Abridge(names []string) string {
 	const shown = 10
 	if len(names) == 0 {

@@ -10,16 +10,16 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// An Outcome is what a decision has to report.
+// An Outcome is the state, fault and warnings that a mount reports after [Decide].
 type Outcome struct {
 	State status.State
 	Fault *fault.Fault
 
 	Warnings []string
-	// ExpiredWarning is the warning that what is served has expired.
+	// ExpiredWarning is set if the served certificate has expired.
 	ExpiredWarning string
 
-	// Next is when the decision may change by the clock alone, or the zero time.
+	// Next is the next time at which the outcome may change for the same files, or zero.
 	Next time.Time
 }
 
@@ -34,7 +34,8 @@ func StateOf(refusal *fault.Fault, serving bool) status.State {
 	return status.Stale
 }
 
-// Outcome describes the pairs of the mount at path. unusable is why its files are, or nil.
+// Outcome describes the pairs of the mount at path. unusable says why the mount's files cannot be
+// used, and is nil if they can.
 func (p Pairs) Outcome(path string, files certfile.Parsed, unusable *fault.Fault, now time.Time) Outcome {
 	o := Outcome{State: status.Current, Fault: unusable, Warnings: slices.Clone(p.Notes)}
 	if p.Held != nil {
@@ -72,7 +73,7 @@ func (o *Outcome) addProblem(p Pairs, path, file string) {
 		problem = WithEarlier(WithOverrides(problem, path, file), main, main.Names)
 	case problem == p.Newest.Doubt:
 		problem = WithOverrides(problem, path, file)
-	case problem.Reason == fault.Untrusted: // nothing is held back, so accept would change nothing
+	case problem.Reason == fault.Untrusted: // no pair is held back, so do not suggest accept
 		problem = problem.In(file).Fix(problem.Remedy + "; if clients trust it as it is, set allow untrusted")
 	default:
 		problem = problem.In(file)
@@ -81,7 +82,9 @@ func (o *Outcome) addProblem(p Pairs, path, file string) {
 		o.Warnings = append(o.Warnings, "served for lack of a better pair: "+problem.Message(path))
 	}
 
-	// A fault of the files comes first, unless it only needs waiting or hides a revocation.
+	// If the files on disk have a fault too, that fault is reported, and the newest pair's problem
+	// is at most a warning. The two swap places if the newest pair is revoked, or if an earlier
+	// pair is served while the files only wait for their start date.
 	switch standsIn := main != p.Newest; {
 	case o.Fault == nil:
 	case problem.Reason == fault.Revoked, standsIn && o.State == status.Pending:
@@ -98,12 +101,13 @@ func (o *Outcome) addProblem(p Pairs, path, file string) {
 	}
 }
 
-// WithOverrides returns a fault of a file, whose remedy also says how to override the guard.
+// WithOverrides attributes a fault to file, and adds to its remedy how to override the check.
 func WithOverrides(f *fault.Fault, path, file string) *fault.Fault {
-	return f.In(file).Fix(fmt.Sprintf("%s; if the change is meant, run caddy certmount accept --path %s, or set allow %s", f.Remedy, path, f.Reason))
+	return f.In(file).Fix(fmt.Sprintf("%s; if the change is intended, run caddy certmount accept --path %s, or set allow %s", f.Remedy, path, f.Reason))
 }
 
-// WithEarlier adds to a fault that an earlier pair is served for some names.
+// WithEarlier returns a copy of a fault whose remedy also says that an earlier pair is served for
+// the names.
 func WithEarlier(f *fault.Fault, earlier *Entry, names []string) *fault.Fault {
 	extended := *f
 	extended.Remedy = fmt.Sprintf("the earlier certificate with serial %x is served for %s until it expires at %s; %s",

@@ -14,21 +14,23 @@ import (
 // maxEarlier bounds the earlier pairs of a mount.
 const maxEarlier = 4
 
-// Pairs are all that a mount has. The zero value is a new mount's. Nobody may change its slices.
+// Pairs are all the pairs of one mount. A new mount starts with the zero value. The slices must
+// not be modified.
 type Pairs struct {
 	// Newest is nil while the mount has nothing to serve.
 	Newest *Entry
-	// Earlier are sound pairs that Newest may not be able to stand in for, the most recent first.
+	// Earlier are sound pairs that some clients may still need instead of Newest, the most recent
+	// first.
 	Earlier []*Entry
-	// Held is the pair on disk, if its fault keeps it from being the newest.
+	// Held is the pair on disk, if a fault keeps that pair from becoming Newest.
 	Held     *Entry
 	LastGood Chain
 	// Notes are the warnings from comparing Newest with the pair before it.
 	Notes []string
 }
 
-// Decide checks a mount's pairs again, and offers them the pair on disk. That is nil
-// if the files are unusable.
+// Decide checks a mount's pairs again, and decides whether the pair on disk becomes the newest.
+// onDisk is nil if the files are unusable.
 func Decide(before Pairs, onDisk *certfile.Pair, rules Rules, roots *Roots, now time.Time) Pairs {
 	p := Pairs{LastGood: before.LastGood, Notes: before.Notes}
 	for _, e := range before.Earlier {
@@ -41,13 +43,14 @@ func Decide(before Pairs, onDisk *certfile.Pair, rules Rules, roots *Roots, now 
 		p.offer(Check(before.entryOf(onDisk), rules, roots, p.LastGood, now), rules, now)
 	}
 	p.Earlier = Keep(p.Newest, p.Earlier, rules)
-	for _, e := range p.Earlier { // Check has made these copies
+	for _, e := range p.Earlier { // these are Check's copies, so they may be changed
 		e.Unrelated = !e.Names.Overlaps(p.Newest.Names)
 	}
 	return p
 }
 
-// entryOf returns the mount's entry for a pair if it has one, so that the staple stays.
+// entryOf returns the mount's existing entry for a pair, so that its OCSP staple is kept, or else
+// a new entry.
 func (p Pairs) entryOf(pair *certfile.Pair) *Entry {
 	for _, e := range append(p.Served(), p.Held) {
 		if e != nil && e.Pair.Equal(pair) && e.Pair.AwaitsIssuer() == pair.AwaitsIssuer() {
@@ -74,8 +77,8 @@ func (p *Pairs) setNewest(e *Entry, rules Rules) {
 	}
 }
 
-// replaces reports whether a new pair becomes the newest. A pair with a fault does so only
-// if clients are no worse off with it.
+// replaces reports whether next takes the place of newest. A pair with a fault does so only if
+// clients are no worse off with it.
 func replaces(next, newest *Entry) bool {
 	switch {
 	case next.Fault() == nil, newest == nil, newest.Bootstrap:
@@ -92,8 +95,8 @@ func replaces(next, newest *Entry) bool {
 	return next.HasNoFaultBut(reasons...)
 }
 
-// Keep returns the earlier pairs that may still be needed beside the newest. Both lists
-// have the most recent first.
+// Keep returns the earlier pairs that may still be needed beside the newest. The argument and the
+// result have the most recent pair first.
 func Keep(newest *Entry, earlier []*Entry, rules Rules) (kept []*Entry) {
 	for _, e := range earlier {
 		if e.Sound() && !e.Pair.Equal(newest.Pair) && mayNeed(newest, e, rules) {
@@ -101,6 +104,7 @@ func Keep(newest *Entry, earlier []*Entry, rules Rules) (kept []*Entry) {
 		}
 	}
 	for len(kept) > maxEarlier {
+		// Drop the oldest pair that serves none of the hosts, or else the oldest pair.
 		drop := len(kept) - 1
 		for i, e := range kept {
 			if !e.OnlySPIFFE && e.Names.Count(rules.Hosts) == 0 {
@@ -121,8 +125,8 @@ func mayNeed(newest, earlier *Entry, rules Rules) bool {
 	return rules.Role == status.RoleServer && (dropsName || changesKey)
 }
 
-// Restore adds what storage has from before a restart. Either part may be absent.
-// The result needs a [Decide].
+// Restore adds the last good chain and the persisted pair that storage has from before a restart.
+// Either may be absent. Pass the result to [Decide].
 func (p Pairs) Restore(chain Chain, persisted *certfile.Pair, rules Rules, roots *Roots, now time.Time) Pairs {
 	var stored Pairs
 	if persisted != nil {
@@ -139,7 +143,8 @@ func (p Pairs) Restore(chain Chain, persisted *certfile.Pair, rules Rules, roots
 	return p
 }
 
-// Inherit returns the pairs that a mount with new rules takes over: those that cover its names.
+// Inherit returns the pairs that a mount takes over when a reload changes its rules. Only pairs
+// that cover the new Names are taken over.
 func (p Pairs) Inherit(rules Rules) Pairs {
 	fitting := slices.DeleteFunc(p.Served(), func(e *Entry) bool { return !e.Names.CoversAll(rules.Names) })
 	switch {
@@ -154,7 +159,7 @@ func (p Pairs) Inherit(rules Rules) Pairs {
 	return p
 }
 
-// WithOCSP returns the pairs with a response for one of them. The result needs a [Decide].
+// WithOCSP returns a copy in which pair has the OCSP response. Pass the result to [Decide].
 func (p Pairs) WithOCSP(pair *certfile.Pair, response OCSP) Pairs {
 	update := func(e *Entry) *Entry {
 		if e == nil || e.Pair != pair {
@@ -179,8 +184,9 @@ func (p Pairs) Served() []*Entry {
 	return append([]*Entry{p.Newest}, p.Earlier...)
 }
 
-// Main returns the pair that stands for the mount: the newest, unless that has a fault or
-// a doubt and there is an earlier one. It is nil if the mount has nothing to serve.
+// Main returns the pair that the mount's status describes. That is the newest pair, unless the
+// newest has a fault or a doubt and an earlier pair exists. It is nil if the mount has nothing to
+// serve.
 func (p Pairs) Main() *Entry {
 	if len(p.Earlier) > 0 && !p.Newest.Sound() {
 		return p.Earlier[0]
@@ -193,21 +199,24 @@ func (p Pairs) Overrides() bool {
 	if p.Newest == nil {
 		return false
 	}
-	// The last good chain is another than the newest if that has a fault or a doubt.
+	// The last good chain differs from the newest pair if the newest has a fault or a doubt.
 	hasOtherChain := p.LastGood.Pair != nil && !p.LastGood.Pair.Equal(p.Newest.Pair)
-	return p.Held != nil || len(p.Earlier) > 0 || len(p.Notes) > 0 || p.Newest.Doubt != nil || hasOtherChain
+	hasOtherPair := p.Held != nil || len(p.Earlier) > 0
+	hasWarning := len(p.Notes) > 0 || p.Newest.Doubt != nil
+	return hasOtherChain || hasOtherPair || hasWarning
 }
 
-// SameAs reports whether nothing differs that handshakes, staples or storage depend on.
+// SameAs reports whether p and other are equal in all that handshakes, staples and storage depend
+// on.
 func (p Pairs) SameAs(other Pairs) bool {
-	return p.Newest.sameAs(other.Newest) && p.Held.sameAs(other.Held) && p.LastGood == other.LastGood &&
-		slices.EqualFunc(p.Earlier, other.Earlier, (*Entry).sameAs)
+	sameServed := p.Newest.sameAs(other.Newest) && slices.EqualFunc(p.Earlier, other.Earlier, (*Entry).sameAs)
+	return sameServed && p.Held.sameAs(other.Held) && p.LastGood == other.LastGood
 }
 
 // VerifiedUnder reports whether the pairs were checked against these roots.
 func (p Pairs) VerifiedUnder(roots *Roots) bool { return p.Newest == nil || p.Newest.paths.From(roots) }
 
-// Unusable returns why files must never be served, or nil.
+// Unusable returns the fault that keeps the files from ever being served, or nil.
 func Unusable(files certfile.Parsed, rules Rules) *fault.Fault {
 	if files.Pair == nil {
 		return files.Fault

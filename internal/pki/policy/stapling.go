@@ -11,23 +11,24 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// Stapling is what Caddy's config says of OCSP stapling. The zero value turns it off.
+// Stapling holds the OCSP stapling settings of Caddy's config. The zero value turns stapling off.
 type Stapling struct {
 	On bool
-	// Policies are Caddy's automation policies. The first that is for a leaf applies.
+	// Policies are Caddy's automation policies. The first policy that matches a leaf applies.
 	Policies []StaplingPolicy
 }
 
 // A StaplingPolicy is the part of an automation policy that is about OCSP.
 type StaplingPolicy struct {
-	// Subjects may have wildcards. A policy with none is for every leaf.
+	// Subjects may have wildcards. A policy without subjects matches every leaf.
 	Subjects []string
 	Off      bool
 	// Overrides replaces a responder's URL, or with "" turns that responder off.
 	Overrides map[string]string
 }
 
-// Responder returns the URL to ask about a leaf, or "" for none, and whether stapling is on for it.
+// Responder returns the URL of a leaf's OCSP responder, or "" if there is none, and whether
+// stapling is on for the leaf.
 func (s Stapling) Responder(leaf *x509.Certificate) (address string, on bool) {
 	if !s.On || len(leaf.OCSPServer) == 0 && !mustStaple(leaf) {
 		return "", false

@@ -19,9 +19,9 @@ import (
 )
 
 const (
-	// maxRemembered bounds the chains of issuers whose paths are remembered.
+	// maxRemembered limits the number of issuer chains whose verification is cached.
 	maxRemembered = 1024
-	// maxPartial bounds the ways up through the issuers of one chain.
+	// maxPartial limits the number of paths that are tried through the issuers of one chain.
 	maxPartial = 16
 )
 
@@ -30,9 +30,10 @@ type Roots struct {
 	pool *x509.CertPool
 	// trust is nil without a trust mount.
 	trust *trust.Trust
-	// dated leads from the copies in the pool to the CAs themselves.
+	// dated maps each copy in the pool, made by [undated], to the original CA.
 	dated map[*x509.Certificate]*x509.Certificate
-	// perLeaf is set if two leaves of one issuer may fare differently.
+	// perLeaf is set if two leaves of one issuer may verify differently, so that no result can be
+	// cached.
 	perLeaf bool
 
 	mu         sync.Mutex
@@ -53,23 +54,25 @@ func NewRoots(system *x509.CertPool, t *trust.Trust) *Roots {
 	return r
 }
 
-// Paths are the ways from a leaf to some roots, whatever their dates and usages.
-// So they hold for as long as the roots do, and no chain is verified twice.
+// Paths are the chains from a leaf to the roots, found without regard to validity periods or key
+// usages. They stay correct for as long as the roots are the same, so no chain is verified twice.
 type Paths struct {
 	roots *Roots
 	// chains have the CAs above the leaf.
 	chains [][]*x509.Certificate
-	// If there are none, failure says why, and partial are the beginnings of one.
+	// If there are no chains, failure says why, and partial has the paths that stop short of a
+	// root.
 	failure string
 	partial []partialPath
-	// general is set if they hold for any leaf of the same issuers.
+	// general is set if the paths also hold for any other leaf with the same issuers.
 	general bool
 }
 
-// A partialPath leads up from a leaf through delivered issuers, and may have none.
+// A partialPath leads up from a leaf through the issuers that were delivered with it. It may be
+// empty.
 type partialPath struct {
 	cas []*x509.Certificate
-	// defect says why it would verify under no root.
+	// defect says why the path would fail to verify even if its root were trusted.
 	defect string
 }
 
@@ -81,13 +84,11 @@ func (p *Paths) Verified(now time.Time) bool {
 	return slices.ContainsFunc(p.chains, func(chain []*x509.Certificate) bool { return firstOutOfDate(chain, now) == nil })
 }
 
-// PathsOf is Verify for a pair, whose leaf's signature the reader has checked. So
-// a fleet under one issuer costs one verification.
+// PathsOf is [Roots.Verify] with a cache, so that many certificates from one issuer cost one
+// verification. This is safe because package certfile has already checked the leaf's signature.
 func (r *Roots) PathsOf(pair *certfile.Pair) *Paths {
 	leaf, issuers := pair.Leaf(), pair.Issuers()
-	// With no key ID, the reader takes a signature that does not fit for a namesake's.
-	if r.perLeaf || !hasIssuer(pair) || len(leaf.AuthorityKeyId) == 0 || !bytes.Equal(leaf.AuthorityKeyId, issuers[0].SubjectKeyId) ||
-		!bytes.Equal(leaf.RawIssuer, issuers[0].RawSubject) || len(leaf.UnhandledCriticalExtensions) > 0 {
+	if r.perLeaf || !isSignedByFirstIssuer(pair) || len(leaf.UnhandledCriticalExtensions) > 0 {
 		return r.Verify(leaf, issuers)
 	}
 	key := sha256.Sum256(append(slices.Concat(pair.TLS.Certificate[1:]...), byte(leaf.SignatureAlgorithm)))
@@ -106,6 +107,18 @@ func (r *Roots) PathsOf(pair *certfile.Pair) *Paths {
 		r.remembered[key] = paths
 	}
 	return paths
+}
+
+// isSignedByFirstIssuer reports whether package certfile has checked the leaf's signature
+// against the first issuer. That needs matching key IDs: without them, certfile takes a bad
+// signature to mean that the issuer is another CA of the same name.
+func isSignedByFirstIssuer(pair *certfile.Pair) bool {
+	if !hasIssuer(pair) {
+		return false
+	}
+	leaf, issuer := pair.Leaf(), pair.Issuers()[0]
+	sameKeyID := len(leaf.AuthorityKeyId) > 0 && bytes.Equal(leaf.AuthorityKeyId, issuer.SubjectKeyId)
+	return sameKeyID && bytes.Equal(leaf.RawIssuer, issuer.RawSubject)
 }
 
 // Verify finds the paths of a leaf.
@@ -135,7 +148,8 @@ func (r *Roots) Verify(leaf *x509.Certificate, issuers []*x509.Certificate) *Pat
 	if err == nil {
 		return p
 	}
-	// The root is unknown here, but the links that were delivered must hold.
+	// Clients may trust a root that is unknown here. Even so, the certificates that were delivered
+	// must verify against each other.
 	p.failure, p.partial = err.Error(), partialPaths(leaf, issuers)
 	for i, path := range p.partial {
 		options.Roots, options.Intermediates = x509.NewCertPool(), x509.NewCertPool()
@@ -150,8 +164,8 @@ func (r *Roots) Verify(leaf *x509.Certificate, issuers []*x509.Certificate) *Pat
 	return p
 }
 
-// partialPaths returns all of them, the shortest first. A chain may carry an old
-// and a renewed issuer at any level, and in any order.
+// partialPaths returns every path up from the leaf through the issuers, the shortest first. A
+// chain may carry both an old and a renewed issuer at any level, and in any order.
 func partialPaths(leaf *x509.Certificate, issuers []*x509.Certificate) []partialPath {
 	paths := []partialPath{{}}
 	for i := 0; i < len(paths); i++ {
@@ -169,8 +183,8 @@ func partialPaths(leaf *x509.Certificate, issuers []*x509.Certificate) []partial
 	return paths
 }
 
-// furthest returns the paths that cannot be continued. Above the leaf's issuer, a CA
-// that is out of date continues none: a client may not need it, and cannot use it.
+// furthest returns the paths that cannot be extended. Above the leaf's own issuer, a CA that is
+// expired or not yet valid extends no path: clients cannot use that CA, and may not need it.
 func furthest(paths []partialPath, now time.Time) (ends []partialPath) {
 	for _, p := range paths {
 		if n := len(p.cas); n == 0 || firstOutOfDate(p.cas[1:], now) == nil {
@@ -180,8 +194,9 @@ func furthest(paths []partialPath, now time.Time) (ends []partialPath) {
 	return ends
 }
 
-// topOfCheckable stops at a link that Go refuses and other clients take: a weak
-// signature, or an issuer's name in another encoding.
+// topOfCheckable returns the highest certificate on the path that Go can verify up to. It stops at
+// a link that Go refuses but other clients accept: a weak signature, or an issuer's name in
+// another encoding.
 func topOfCheckable(cert *x509.Certificate, path []*x509.Certificate) *x509.Certificate {
 	for _, ca := range path {
 		if hasWeakSignature(cert) || !bytes.Equal(cert.RawIssuer, ca.RawSubject) {
@@ -197,13 +212,14 @@ func hasWeakSignature(cert *x509.Certificate) bool {
 	return slices.Contains(weak, cert.SignatureAlgorithm) && !certfile.SelfIssued(cert)
 }
 
-// verify describes what clients will do, so FIPS 140-only mode has no say in it.
+// verify predicts what clients will do, so it ignores this process's FIPS 140-only mode.
 func verify(leaf *x509.Certificate, options x509.VerifyOptions) (chains [][]*x509.Certificate, err error) {
 	fips140.WithoutEnforcement(func() { chains, err = leaf.Verify(options) })
 	return chains, err
 }
 
-// undated returns a copy that is always valid, and files the original under it.
+// undated returns a copy of cert that is valid at all times, and records the original in
+// originals.
 func undated(cert *x509.Certificate, originals map[*x509.Certificate]*x509.Certificate) *x509.Certificate {
 	always := *cert
 	always.NotBefore, always.NotAfter = time.Time{}, time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC)
@@ -216,7 +232,7 @@ func hasConstraints(ca *x509.Certificate) bool {
 	return slices.ContainsFunc(ca.Extensions, func(e pkix.Extension) bool { return e.Id.Equal(nameConstraints) })
 }
 
-// linked returns the issuers that lead up from a leaf. A chain has them first.
+// linked returns the issuers at the start of the list that form a path up from the leaf.
 func linked(leaf *x509.Certificate, issuers []*x509.Certificate) []*x509.Certificate {
 	for i, ca := range issuers {
 		if below := top(leaf, issuers[:i]); certfile.SelfIssued(below) || !certfile.MayHaveIssued(ca, below.RawIssuer, below.AuthorityKeyId) {
@@ -242,8 +258,8 @@ func firstOutOfDate(certs []*x509.Certificate, now time.Time) *x509.Certificate 
 	return nil
 }
 
-// best returns the CAs on which a client will rely. If no path verifies, they are the
-// furthest that were delivered, less a root above an intermediate.
+// best returns the path that a client will rely on. If no path verifies, it returns the longest
+// delivered path, without a root that sits above an intermediate.
 func (p *Paths) best(leaf *x509.Certificate, role status.Role, now time.Time) partialPath {
 	paths := furthest(p.partial, now)
 	for i, path := range paths {

@@ -21,14 +21,15 @@ const (
 	droppedNames = "the certificate no longer covers "
 )
 
-// hasIssuer reports whether the leaf's issuer is in the chain, where it comes first.
+// hasIssuer reports whether the chain includes the leaf's issuer. If so, it is the first of
+// pair.Issuers.
 func hasIssuer(pair *certfile.Pair) bool {
 	return !pair.LacksIssuer() && !certfile.SelfIssued(pair.Leaf())
 }
 
-// compare says how a new pair is likely to fail the clients of the pairs before it.
+// compare returns warnings about how next may fail clients that the earlier pairs served.
 func compare(next *Entry, before []*Entry, rules Rules, now time.Time) (notes []string) {
-	// Putting a wrong delivery right is no loss, so such a pair is passed over.
+	// Skip earlier pairs that look like wrong deliveries. Replacing such a pair loses nothing.
 	i := slices.IndexFunc(before, func(e *Entry) bool {
 		return e.Doubt == nil && !e.Bootstrap && (len(rules.Hosts) == 0 || e.Names.Count(rules.Hosts) > 0)
 	})
@@ -36,7 +37,7 @@ func compare(next *Entry, before []*Entry, rules Rules, now time.Time) (notes []
 		return nil
 	}
 	old, pair := before[i], next.Pair
-	// A lost host is a finding of its own.
+	// A lost host is reported separately.
 	dropped := slices.DeleteFunc(old.Names.Without(next.Names), rules.Hosts.Has)
 	if len(dropped) > 0 && !rules.Allows(fault.LostName) {
 		notes = append(notes, droppedNames+Abridge(dropped))
@@ -45,22 +46,22 @@ func compare(next *Entry, before []*Entry, rules Rules, now time.Time) (notes []
 		notes = append(notes, "the key is now Ed25519, which browsers refuse; use ECDSA or RSA, unless all clients support it")
 	}
 	switch {
-	case next.Doubt != nil: // the doubt says it
+	case next.Doubt != nil: // the doubt already reports the change
 	case next.Verified:
 		if ca := droppedCrossSign(pair, old.Pair, now); ca != nil {
 			notes = append(notes, fmt.Sprintf("the chain no longer reaches the root %q, so clients that trust only that root fail; "+
 				"if you have such clients, deliver the chain with the cross-signed %q", ca.Issuer, ca.Subject))
 		}
 	case certfile.SelfIssued(pair.Leaf()) && !certfile.SelfIssued(old.Pair.Leaf()):
-		notes = append(notes, "a self-signed certificate has replaced an issued one; deliver an issued one, unless clients trust this one")
+		notes = append(notes, "a self-signed certificate has replaced an issued one; deliver a certificate from a CA, unless clients trust the self-signed certificate")
 	case pair.Bare() && hasIssuer(old.Pair) && !certfile.SelfIssued(old.Pair.Issuers()[0]):
 		notes = append(notes, fmt.Sprintf("the chain has lost its intermediate; deliver the full chain, unless clients trust %q itself", pair.Leaf().Issuer))
 	}
 	return notes
 }
 
-// droppedCrossSign returns the CA by which the old chain went on to another root, where the
-// new chain stops. It returns nil if there is none.
+// droppedCrossSign returns the cross-signed CA by which the old chain led on to another root, if
+// the new chain lacks that CA. Otherwise it returns nil.
 func droppedCrossSign(next, old *certfile.Pair, now time.Time) *x509.Certificate {
 	own := Chain{Pair: next}.carried(now)
 	for _, ca := range (Chain{Pair: old}).carried(now) {
@@ -80,7 +81,7 @@ func droppedCrossSign(next, old *certfile.Pair, now time.Time) *x509.Certificate
 	return nil
 }
 
-// warnOfChain names what only some clients refuse.
+// warnOfChain warns of defects that only some clients refuse.
 func (o *Outcome) warnOfChain(e *Entry) {
 	served, leaf := e.Pair, e.Pair.Leaf()
 	if i := slices.IndexFunc(e.Names, func(name string) bool { return strings.HasPrefix(name, "*.") && strings.Count(name, ".") == 1 }); i >= 0 {
@@ -96,7 +97,7 @@ func (o *Outcome) warnOfChain(e *Entry) {
 		o.Warnings = append(o.Warnings, fmt.Sprintf("the RSA key has %d bits, which many clients refuse; use one of at least %d", key.N.BitLen(), minRSABits))
 	}
 	if hasWeakSignature(leaf) || slices.ContainsFunc(linked(leaf, served.Issuers()), hasWeakSignature) {
-		o.Warnings = append(o.Warnings, "the chain has a signature that many clients refuse, such as SHA-1; have it issued again")
+		o.Warnings = append(o.Warnings, "the chain has a signature that many clients refuse, such as SHA-1; have the certificate issued again")
 	}
 	size := 0
 	for _, der := range served.TLS.Certificate {

@@ -18,7 +18,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// An AcceptAnswer is that of POST /certmount/accept, and the output of --json.
+// An AcceptAnswer is the response to POST /certmount/accept, and the output of accept --json.
 type AcceptAnswer struct {
 	// Accepted are the serial numbers of the accepted pairs.
 	Accepted []string `json:"accepted"`
@@ -62,8 +62,8 @@ func accept(w http.ResponseWriter, r *http.Request) error {
 	return answer(w, result)
 }
 
-// acceptPairs acts on each mount that has the path, since a config may use one directory
-// under several options. It fails unless one of them has changed.
+// acceptPairs accepts the files of every mount at path, since a config may use one directory under
+// several sets of options. It fails unless at least one mount has changed.
 func acceptPairs(ctx context.Context, config *scope.Config, path string) (result AcceptAnswer, err error) {
 	mounts, err := pairMountsAt(path)
 	if err != nil {
@@ -99,7 +99,8 @@ func acceptTrust(ctx context.Context, config *scope.Config, path string) error {
 	return conclude(config, path, errs)
 }
 
-// conclude makes one result of the errors that the mounts of a path gave.
+// conclude combines the results of the mounts at path. One success is enough, but a failure to
+// update storage is always reported.
 func conclude(config *scope.Config, path string, errs []error) error {
 	notStored := slices.IndexFunc(errs, func(err error) bool { return errors.Is(err, store.ErrNotStored) })
 	if notStored < 0 && !slices.Contains(errs, nil) {
@@ -120,7 +121,7 @@ func pairMountsAt(path string) (mounts []*mount.Mount, err error) {
 			continue
 		}
 		if o := source.Options(); o.Glob && o.Path == path {
-			err = refuse(http.StatusBadRequest, "%q is a glob's pattern; name one of its mounts", path)
+			err = refuse(http.StatusBadRequest, "%q is a glob's pattern; give the path of one of its mounts", path)
 		} else if m := source.Mount(path); m != nil {
 			mounts = append(mounts, m)
 		}

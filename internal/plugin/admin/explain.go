@@ -21,18 +21,19 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A NameAnswer is that of GET /certmount/explain, and the output of --json.
+// A NameAnswer is the response to GET /certmount/explain, and the output of explain --json.
 type NameAnswer struct {
 	Name string `json:"name"`
-	// Works is set if there is a server, and the name works on each.
+	// Works is set if there is at least one TLS server, and the name works on every server.
 	Works   bool                 `json:"works"`
 	Servers []status.Explanation `json:"servers"`
 }
 
-// A PeerAnswer is that of POST /certmount/explain, and the output of --json.
+// A PeerAnswer is the response to POST /certmount/explain, and the output of explain --peer
+// --json.
 type PeerAnswer struct {
 	Peer *status.Summary `json:"peer"`
-	// Patterns are those without a wildcard that would match the leaf in peers or deny.
+	// Patterns are the patterns for peers or deny that match the leaf without a wildcard.
 	Patterns []string `json:"patterns"`
 	// Accepted is set if any module accepts the peer.
 	Accepted bool                 `json:"accepted"`
@@ -49,7 +50,7 @@ func explain(w http.ResponseWriter, r *http.Request) error {
 	given := r.URL.Query().Get("name")
 	name := policy.Normal(given)
 	if !hostName.MatchString(name) && net.ParseIP(name) == nil {
-		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: fmt.Errorf(`"%s" is no host name or IP address that a client could ask for`, fault.Brief(given))}
+		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: fmt.Errorf(`"%s" is not a host name or IP address that a client could ask for`, fault.Brief(given))}
 	}
 	if config := scope.CommitActiveConfig(); config != nil {
 		config.Keeper.AwaitRecall(r.Context())

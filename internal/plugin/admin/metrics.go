@@ -13,26 +13,27 @@ import (
 )
 
 var (
-	notAfterMetric   = newMetric("not_after_timestamp_seconds", "When what the mount serves expires. Absent if it serves nothing.")
-	notBeforeMetric  = newMetric("not_before_timestamp_seconds", "When what the mount serves became valid. Absent if it serves nothing.")
-	listsDueMetric   = newMetric("crl_next_update_timestamp_seconds", "The earliest next update of the mount's revocation lists. Absent if it has none.")
-	servingMetric    = newMetric("serving", "1 while what the mount serves works, else 0.")
-	staleMetric      = newMetric("stale", "1 while the mount serves its last good content instead of its files.")
-	infoMetric       = newMetric("info", "1, with the certificate that the mount serves.", "serial", "sha256", "issuer")
-	warningsMetric   = newMetric("warnings", "The number of the mount's warnings.")
-	rotationsMetric  = newMetric("rotations_total", "Times that the mount replaced what it serves.")
-	rejectionsMetric = newMetric("rejections_total", "Updates that the mount refused.", "reason")
+	notAfterMetric      = newMetric("not_after_timestamp_seconds", "When the mount's served certificate or CA bundle expires. Absent if the mount serves nothing.")
+	notBeforeMetric     = newMetric("not_before_timestamp_seconds", "When the mount's served certificate or CA bundle became valid. Absent if the mount serves nothing.")
+	crlNextUpdateMetric = newMetric("crl_next_update_timestamp_seconds", "The earliest nextUpdate of the mount's CRLs. Absent if the mount has no CRL.")
+	servingMetric       = newMetric("serving", "1 while the mount's served certificate or CA bundle works, else 0.")
+	staleMetric         = newMetric("stale", "1 while the mount serves its last good content instead of its files.")
+	infoMetric          = newMetric("info", "Always 1. The labels identify the certificate that the mount serves.", "serial", "sha256", "issuer")
+	warningsMetric      = newMetric("warnings", "The number of the mount's warnings.")
+	rotationsMetric     = newMetric("rotations_total", "The number of times that the mount has switched to new content.")
+	rejectionsMetric    = newMetric("rejections_total", "The number of updates that the mount has rejected.", "reason")
 )
 
 func newMetric(name, help string, labels ...string) *prometheus.Desc {
 	return prometheus.NewDesc("caddy_certmount_"+name, help, append([]string{"path", "role", "file"}, labels...), nil)
 }
 
-// collector has no state: counters live in the mounts, and so outlive a
-// config's registry and go when their mount does.
+// collector has no state. The counters live in the mounts, so they survive a config reload, which
+// replaces the registry, and disappear with their mount.
 type collector struct{}
 
-// RegisterMetrics may be called for a config any number of times.
+// RegisterMetrics adds the plugin's metrics to a config's registry. It may be called any number of
+// times.
 func RegisterMetrics(ctx caddy.Context) error {
 	metrics := ctx.GetMetricsRegistry()
 	if metrics == nil {
@@ -47,7 +48,7 @@ func RegisterMetrics(ctx caddy.Context) error {
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
 	for _, metric := range []*prometheus.Desc{
-		servingMetric, notAfterMetric, notBeforeMetric, listsDueMetric, staleMetric, infoMetric, warningsMetric, rotationsMetric, rejectionsMetric,
+		servingMetric, notAfterMetric, notBeforeMetric, crlNextUpdateMetric, staleMetric, infoMetric, warningsMetric, rotationsMetric, rejectionsMetric,
 	} {
 		out <- metric
 	}
@@ -57,7 +58,7 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 func (collector) Collect(out chan<- prometheus.Metric) {
 	mtls.Refusals.Collect(out)
 	for _, s := range Statuses(scope.CommitActiveConfig(), false) {
-		// A status has only printable text, so no label can be refused.
+		// A status has only printable text, so MustNewConstMetric cannot panic on a label.
 		send := func(metric *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) {
 			out <- prometheus.MustNewConstMetric(metric, kind, value, append([]string{s.Path, string(s.Role), s.File}, labels...)...)
 		}
@@ -66,7 +67,7 @@ func (collector) Collect(out chan<- prometheus.Metric) {
 			send(notBeforeMetric, prometheus.GaugeValue, float64(s.Served.NotBefore.Unix()))
 		}
 		if !s.ListsDue.IsZero() {
-			send(listsDueMetric, prometheus.GaugeValue, float64(s.ListsDue.Unix()))
+			send(crlNextUpdateMetric, prometheus.GaugeValue, float64(s.ListsDue.Unix()))
 		}
 		send(servingMetric, prometheus.GaugeValue, oneIf(s.Serving))
 		send(staleMetric, prometheus.GaugeValue, oneIf(s.State == status.Stale))

@@ -11,11 +11,13 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
 )
 
-// ReadyHandler answers a readiness probe with 200 or 503, and reveals no path or
-// name. It fails until each server mount of the first config has worked, and after
-// that only while none works and Caddy has no other certificate.
+// ReadyHandler answers a readiness probe with 200 or 503. The response reveals no path or name.
+//
+// At startup it answers 503 until every server mount of the first config has worked. After that,
+// it answers 503 only while no mount works and Caddy has no other certificate.
 type ReadyHandler struct {
-	// Look only at the mounts that have any of these tags.
+	// If set, only mounts that have at least one of these tags are considered. By default, all
+	// server mounts are considered.
 	Tags []string `json:"tags,omitempty"`
 
 	probe *site.Probe
@@ -29,7 +31,7 @@ func (ReadyHandler) CaddyModule() caddy.ModuleInfo {
 	}
 }
 
-// Provision fails for a tag that no mount has.
+// Provision fails if no mount has one of the tags.
 func (h *ReadyHandler) Provision(ctx caddy.Context) error {
 	config, err := scope.Of(ctx)
 	if err == nil {

@@ -1,5 +1,5 @@
-// Package admin shows the mounts of the running Caddy: its routes, its metrics and
-// its readiness probe.
+// Package admin reports on the mounts of the running Caddy, through admin API routes, metrics and
+// a readiness probe.
 package admin
 
 import (
@@ -9,11 +9,8 @@ import (
 	"fmt"
 	"net/http"
 	"path/filepath"
-	"reflect"
-	"runtime/debug"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -26,6 +23,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
+	"github.com/certmount/caddy-certmount/internal/release"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
@@ -38,18 +36,23 @@ const (
 	AcceptRoute  = "/certmount/accept"
 )
 
-// API shows the mounts at /certmount/status, and has them read their
-// files at /certmount/reload. Both take ?path= to pick a mount or a glob.
-// /certmount/explain says which certificate a name gets, or why a peer is refused.
-// /certmount/accept says that the files of the mount at ?path= are meant.
+// API adds certmount's routes to the admin endpoint.
+//
+// `/certmount/status` lists the mounts. `/certmount/reload` makes them read their files first.
+// Both take `?path=` to select one mount or glob.
+//
+// `/certmount/explain` says which certificate a name gets, or why a peer is refused.
+//
+// `/certmount/accept` confirms that a change to the files of the mount at `?path=` is intended.
 type API struct{}
 
-// A MountList is the answer of both routes, and the output of --json.
+// A MountList is the response of the status and reload routes, and the output of their commands
+// with --json.
 type MountList struct {
 	Mounts []status.Status `json:"mounts"`
 	// Ready is the answer of the readiness probe.
 	Ready bool `json:"ready"`
-	// Version is that of the plugin.
+	// Version is the plugin's version.
 	Version string `json:"version"`
 }
 
@@ -61,9 +64,8 @@ func (API) CaddyModule() caddy.ModuleInfo {
 	}
 }
 
-// Provision runs at the start of every load, before any app. It registers the
-// metrics too: after a load that fails, the admin endpoint goes on serving
-// that config's registry.
+// Provision runs at the start of every config load, before any app. It registers the metrics here
+// because, after a failed load, the admin endpoint goes on serving the failed config's registry.
 func (API) Provision(ctx caddy.Context) error {
 	private.GuardLoad(ctx)
 	return RegisterMetrics(ctx)
@@ -101,20 +103,21 @@ func listMounts(method string, prepare func(ctx context.Context, path string)) c
 	}
 }
 
-// Statuses returns all that is known of the mounts of a config. With onlyTroubled it leaves
-// out the healthy mounts of globs.
+// Statuses returns the status of each mount of a config. With onlyTroubled, it leaves out the
+// healthy mounts of globs.
 func Statuses(config *scope.Config, onlyTroubled bool) []status.Status {
 	return mtls.AddWarnings(config, site.Statuses(config, onlyTroubled))
 }
 
 func mountList(path string, onlyTroubled bool) MountList {
 	config := scope.CommitActiveConfig()
-	probe, _ := site.NewProbe(config, nil) // only a tag can fail it
+	probe, _ := site.NewProbe(config, nil) // NewProbe fails only for an unknown tag
 	mounts := slices.DeleteFunc(Statuses(config, onlyTroubled), func(s status.Status) bool { return !s.Matches(path) })
-	return MountList{Mounts: mounts, Ready: probe.Ready(), Version: Version()}
+	return MountList{Mounts: mounts, Ready: probe.Ready(), Version: release.Built()}
 }
 
-// admit refuses other methods, and waits for the first config.
+// admit refuses a request unless it uses one of the methods. It then waits for the first config to
+// load.
 func admit(w http.ResponseWriter, r *http.Request, methods ...string) error {
 	if !slices.Contains(methods, r.Method) {
 		w.Header().Set("Allow", strings.Join(methods, ", "))
@@ -136,35 +139,21 @@ func answer[A Answer](w http.ResponseWriter, a A) error {
 	return json.NewEncoder(w).Encode(a)
 }
 
-// release is the version of this source.
-const release = "v0.3.0"
-
-// Version returns that of the module as Go built it in, or for a checkout the release.
-var Version = sync.OnceValue(func() string {
-	if info, ok := debug.ReadBuildInfo(); ok {
-		for _, m := range info.Deps {
-			if m.Replace == nil && strings.HasPrefix(reflect.TypeFor[API]().PkgPath(), m.Path+"/") && m.Version != "(devel)" {
-				return m.Version
-			}
-		}
-	}
-	return release
-})
-
+// checkMounts makes the mounts at path, or all mounts if path is empty, read their files now.
 func checkMounts(ctx context.Context, path string) {
 	scope.CommitActiveConfig()
 	mount.RereadSystemRoots()
 	var group errgroup.Group
-	group.SetLimit(256) // far more than the cores, since some may hang
+	group.SetLimit(256) // far more than the cores, since a read may hang
 	for _, source := range scope.Sources() {
 		group.Go(func() error { return panics.Catch(func() { source.Check(ctx, path, watch.Requested) }) })
 	}
 	_ = group.Wait() // a panic has been logged
 }
 
-// awaitFirstConfig keeps an empty list from passing a readiness probe. The
-// admin endpoint is up before any mount is, and Caddy has no signal for a
-// config that has none.
+// awaitFirstConfig waits until Caddy has loaded a config. The admin endpoint is up before any
+// mount is, and the empty list of mounts would pass a readiness probe. It polls, because Caddy
+// sends the plugin no signal for a config without mounts.
 func awaitFirstConfig(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()

@@ -20,18 +20,19 @@ func acceptCommand() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "accept --path <mount> [--role trust]",
-		Short: "Tells the running Caddy that the files of a mount are meant",
-		Long: `Tells the running Caddy that the files of a mount are meant, although a guard
-has held them back or kept an earlier certificate in use. The mount forgets its
-earlier certificates, in storage too, and serves the files as a new mount would.
-A tenant whose directory is gone is dropped at once.
+		Short: "Tells the running Caddy to serve the files that a mount has held back",
+		Long: `Tells the running Caddy that a change to a mount's files is intended. Use it
+when Caddy has held the new certificate back, or keeps an earlier certificate in
+use. The mount forgets its earlier certificates, also in storage, and serves the
+files as a new mount would. If the path is a tenant whose directory is gone, the
+tenant is dropped at once.
 
-With --role trust it acts on the trust mount at that path instead, which forgets
-the CAs and revocation lists that are no longer on disk.
+With --role trust, the command acts on the trust mount at that path instead.
+That mount forgets the CAs and CRLs that are no longer on disk.
 
-It acts once and on one process, so run it on every replica. It fails if the
-files are unusable, or if there is nothing to forget, as on a replica whose new
-files have not arrived yet.`,
+The command acts once and on one process, so run it on every replica. It fails
+if the files are unusable. It also fails if there is nothing to forget, as on a
+replica whose new files have not arrived yet.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if q.path == "" {
@@ -49,7 +50,7 @@ files have not arrived yet.`,
 		},
 	}
 	cmd.Flags().StringVar(&q.path, "path", "", "Path of the mount, as status shows it")
-	cmd.Flags().StringVar(&role, "role", "", "With trust, act on the trust mount at the path")
+	cmd.Flags().StringVar(&role, "role", "", "Set to trust to act on the trust mount at the path")
 	return q.withFlags(cmd)
 }
 
@@ -61,7 +62,7 @@ func describeAccepted(answer admin.AcceptAnswer) string {
 	if answer.Dropped {
 		b.WriteString("dropped the tenant, whose directory is gone\n")
 	} else if len(answer.Accepted) == 0 {
-		b.WriteString("accepted the CAs and revocation lists on disk\n")
+		b.WriteString("accepted the CAs and CRLs on disk\n")
 	}
 	if len(answer.Mounts) > 0 {
 		b.WriteString("\n" + table(answer.Mounts, time.Now()))

@@ -15,11 +15,12 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/resolve"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	"github.com/certmount/caddy-certmount/internal/plugin/site"
+	"github.com/certmount/caddy-certmount/internal/release"
 	"github.com/certmount/caddy-certmount/internal/status"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A checker reads directories with no server, through the code that serves them.
+// A checker reads mounts without a running server. It uses the same code that serves them.
 type checker struct {
 	role                string
 	pair                mount.PairOptions
@@ -35,14 +36,15 @@ func checkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check <path>... | check --config <file>",
 		Short: "Checks directories and files as Caddy would, with no server",
-		Long: `Checks directories, files or globs of either, as a starting Caddy would. It
-shows the files chosen and what they hold, and for a fault the cause and the
-remedy. It fails if there is a fault.
+		Long: `Checks directories, files or globs as Caddy would when it starts. It shows which
+files it chose and what they hold. If there is a fault, it shows the cause and
+the remedy, and fails.
 
-Among several paths, as a shell makes of live/*, it passes over the files that
+If you give several paths, as the shell does for live/*, it skips files that
 have nothing to serve, such as a README, a key or a CA.
 
-With --config it checks every mount of a config, with its own options and hosts.`,
+With --config, it checks every mount of a config, using the options and hosts
+that the config gives to the mount.`,
 		RunE: c.run,
 	}
 	flags := cmd.Flags()
@@ -54,34 +56,48 @@ With --config it checks every mount of a config, with its own options and hosts.
 	flags.StringVar(&c.pair.Chain, "chain", "", "Name of a file with intermediates")
 	flags.StringVar(&c.pair.PasswordFile, "password-file", "", "Name of the file with the key's password")
 	flags.StringSliceVar((*[]string)(&c.pair.Names), "names", nil, "Names that the certificate must cover")
-	flags.StringSliceVar(&c.allow, "allow", nil, "Reasons that are no fault")
-	flags.StringSliceVar((*[]string)(&c.pair.Hosts), "hosts", nil, "Pick the pair for these names, and fail if it does not cover them all")
+	flags.StringSliceVar(&c.allow, "allow", nil, "Checks to turn off, by reason code")
+	flags.StringSliceVar((*[]string)(&c.pair.Hosts), "hosts", nil, "Choose the certificate for these hosts, and fail unless it covers them all")
 	flags.StringVar(&c.trustPath, "trust", "", "CA bundle, or its directory, that the chain must verify against")
-	flags.BoolVar(&c.pair.SystemRoots, "system-roots", false, "The chain may also verify against the system's CAs, and must if there is no --trust")
-	flags.StringVar(&c.validFor, "valid-for", "", "Fail on what expires sooner than this, such as 30d")
-	flags.BoolVar(&c.pair.ExclusiveNames, "exclusive-names", false, "Let no two mounts of a glob share a name")
-	flags.StringVar(&c.trust.Bundle, "bundle", "", "Name of the CA bundle, in the role trust")
-	flags.StringVar(&c.trust.CRL, "crl", "", "Name of the revocation lists' file, in the role trust")
-	flags.BoolVar(&c.trust.RequireCRL, "require-crl", false, "Fail on a revocation list that is missing or overdue, in the role trust")
-	flags.StringVar(&c.trust.PeersFile, "peers-file", "", "File of patterns to admit, in the role trust")
-	flags.StringVar(&c.trust.DenyFile, "deny-file", "", "File of patterns to refuse, in the role trust")
-	flags.BoolVar(&c.trust.PerHost, "per-host", false, "The * in the path stands for a host, in the role trust")
+	flags.BoolVar(&c.pair.SystemRoots, "system-roots", false, "Verify the chain against the system's CAs, in addition to any --trust")
+	flags.StringVar(&c.validFor, "valid-for", "", "Fail if a certificate expires within this time, such as 30d")
+	flags.BoolVar(&c.pair.ExclusiveNames, "exclusive-names", false, "Do not let two directories of a glob serve the same name")
+	flags.StringVar(&c.trust.Bundle, "bundle", "", "Name of the CA bundle (with --role trust)")
+	flags.StringVar(&c.trust.CRL, "crl", "", "Name of the CRL file (with --role trust)")
+	flags.BoolVar(&c.trust.RequireCRL, "require-crl", false, "Fail if a CRL is missing or expired (with --role trust)")
+	flags.StringVar(&c.trust.PeersFile, "peers-file", "", "File of patterns of peers to accept (with --role trust)")
+	flags.StringVar(&c.trust.DenyFile, "deny-file", "", "File of patterns of peers to refuse (with --role trust)")
+	flags.BoolVar(&c.trust.PerHost, "per-host", false, "The * in the path stands for a host (with --role trust)")
 	flags.BoolVar(&c.json, "json", false, "Print JSON")
 	return cmd
 }
 
+// hasPairFlags reports whether a flag for the roles server and client was given.
+func (c *checker) hasPairFlags() bool {
+	namesFile := cmp.Or(c.pair.Certificate, c.pair.Key, c.pair.Chain, c.pair.PasswordFile, c.trustPath) != ""
+	hasList := len(c.pair.Names) > 0 || len(c.pair.Hosts) > 0 || len(c.allow) > 0
+	hasSwitch := c.pair.SystemRoots || c.pair.ExclusiveNames
+	return namesFile || hasList || hasSwitch
+}
+
+// hasTrustFlags reports whether a flag for the role trust was given.
+func (c *checker) hasTrustFlags() bool {
+	namesFile := cmp.Or(c.trust.Bundle, c.trust.CRL, c.trust.PeersFile, c.trust.DenyFile) != ""
+	return namesFile || c.trust.RequireCRL || c.trust.PerHost
+}
+
 func (c *checker) run(cmd *cobra.Command, paths []string) (err error) {
-	pairFlags := c.pair.Certificate+c.pair.Key+c.pair.Chain+c.pair.PasswordFile+c.trustPath != "" || len(c.pair.Names)+len(c.allow)+len(c.pair.Hosts) > 0 || c.pair.SystemRoots || c.pair.ExclusiveNames
-	trustFlags, isTrust := c.trust.Bundle+c.trust.CRL+c.trust.PeersFile+c.trust.DenyFile != "" || c.trust.RequireCRL || c.trust.PerHost, c.role == string(status.RoleTrust)
+	hasMountFlags := c.hasPairFlags() || c.hasTrustFlags() || cmd.Flags().Changed("role")
+	isTrust := c.role == string(status.RoleTrust)
 	var list []status.Status
 	switch {
-	case c.config != "" && (len(paths) > 0 || pairFlags || trustFlags || cmd.Flags().Changed("role")):
+	case c.config != "" && (len(paths) > 0 || hasMountFlags):
 		return errors.New("--config takes no path and no option of a mount, since the config has them")
 	case c.config != "":
 		list, err = inspectConfig(c.config, c.adapter)
 	case len(paths) == 0:
 		return errors.New("name a path to check, or a config with --config")
-	case isTrust && pairFlags || !isTrust && trustFlags:
+	case isTrust && c.hasPairFlags(), !isTrust && c.hasTrustFlags():
 		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
 	default:
 		list, err = c.inspectPaths(paths)
@@ -90,7 +106,7 @@ func (c *checker) run(cmd *cobra.Command, paths []string) (err error) {
 		return err
 	}
 	ready := !slices.ContainsFunc(list, func(s status.Status) bool { return !s.Serving })
-	return conclude(cmd.OutOrStdout(), admin.MountList{Mounts: list, Ready: ready, Version: admin.Version()}, c.json, details, func(s status.Status) bool {
+	return conclude(cmd.OutOrStdout(), admin.MountList{Mounts: list, Ready: ready, Version: release.Built()}, c.json, details, func(s status.Status) bool {
 		return s.Reason != "" || s.Troubled()
 	})
 }
@@ -115,7 +131,7 @@ func (c *checker) inspectPaths(paths []string) (list []status.Status, err error)
 }
 
 func (c *checker) inspect(path string) ([]status.Status, error) {
-	env := mount.Env{Hub: watch.NewHub(nil), Table: scope.Table(), Report: func(status.Change) {}} // the status says it all
+	env := mount.Env{Hub: watch.NewHub(nil), Table: scope.Table(), Report: func(status.Change) {}} // only the final status is shown
 	switch role := status.Role(c.role); role {
 	case status.RoleTrust:
 		return c.inspectTrust(env, path)

@@ -24,7 +24,7 @@ import (
 // Command is caddy certmount.
 var Command = caddycmd.Command{
 	Name:  "certmount",
-	Short: "Checks mounted certificates, and shows what Caddy serves of them",
+	Short: "Checks mounted certificates, and shows which of them Caddy serves",
 	CobraFunc: func(cmd *cobra.Command) {
 		// A mistyped subcommand must not pass as a readiness probe.
 		cmd.Args, cmd.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
@@ -42,14 +42,15 @@ func statusCommand() *cobra.Command {
 	var q query
 	cmd := q.command(http.MethodGet, admin.StatusRoute)
 	cmd.Use, cmd.Short = "status [--probe] [--json]", "Shows the mounts of the running Caddy, problems first"
-	cmd.Long = `Shows the mounts of the running Caddy, problems first. It fails if one is stale
-or failed, or serves a certificate that does not work.
+	cmd.Long = `Shows the mounts of the running Caddy, problems first. The command fails if a
+mount is stale or failed, or serves a certificate that does not work.
 
-With --probe it fails until each server mount of the first config has worked, and
-after that only while nothing works. Use that for readiness: a bad update reaches
-every replica at once, and must not take them all out of service. It leaves out
-the healthy directories of a glob.`
-	cmd.Flags().StringVar(&q.validFor, "valid-for", "", "Fail on what expires sooner than this, such as 30d")
+Use --probe for a readiness probe. The command then fails at startup, until
+every server mount of the first config has worked. After that, it fails only
+while no certificate works at all: a bad update reaches every replica at once,
+and must not take them all out of service. The output of --probe leaves out the
+healthy directories of a glob.`
+	cmd.Flags().StringVar(&q.validFor, "valid-for", "", "Fail if a certificate expires within this time, such as 30d")
 	cmd.Flags().BoolVar(&q.probe, "probe", false, "Fail only if the process should get no traffic")
 	cmd.MarkFlagsMutuallyExclusive("probe", "valid-for")
 	return cmd
@@ -57,7 +58,7 @@ the healthy directories of a glob.`
 
 func reloadCommand() *cobra.Command {
 	cmd := new(query).command(http.MethodPost, admin.ReloadRoute)
-	cmd.Use, cmd.Short = "reload [--json]", "Has the running Caddy read its mounts now, and shows the result"
+	cmd.Use, cmd.Short = "reload [--json]", "Makes the running Caddy read its mounts now, and shows the result"
 	return cmd
 }
 
@@ -79,10 +80,13 @@ func (q *query) command(method, route string) *cobra.Command {
 		if q.probe {
 			fails = func(s status.Status) bool { return !list.Ready && s.Role == status.RoleServer && !s.Serving }
 		}
-		if err := conclude(cmd.OutOrStdout(), list, q.json, table, fails); err != nil || !q.probe || list.Ready || q.path != "" {
+		if err := conclude(cmd.OutOrStdout(), list, q.json, table, fails); err != nil {
 			return err
 		}
-		return errors.New("not ready")
+		if q.probe && q.path == "" && !list.Ready {
+			return errors.New("not ready")
+		}
+		return nil
 	}}
 	cmd.Flags().StringVar(&q.path, "path", "", "Only the mount or glob with this path")
 	return q.withFlags(cmd)
@@ -116,19 +120,22 @@ func ask[A admin.Answer](q *query, method, route string, body io.Reader) (answer
 	}
 	defer resp.Body.Close()
 	if err := json.NewDecoder(resp.Body).Decode(&answer); err != nil {
-		return answer, fmt.Errorf("%s gave no answer of certmount: %w", address, err)
+		return answer, fmt.Errorf("%s did not answer as certmount does: %w", address, err)
 	}
 	return answer, nil
 }
 
-// demandValidity gives a fault to what expires within the time of --valid-for.
+// demandValidity gives the reason expires_soon to each mount that expires within the time of
+// --valid-for.
 func demandValidity(list []status.Status, flag string) error {
 	validFor, err := caddy.ParseDuration(cmp.Or(flag, "0s"))
 	if err != nil || validFor < 0 {
-		return fmt.Errorf("--valid-for needs a positive duration, such as 30d, and not %q", flag)
+		return fmt.Errorf("--valid-for needs a positive duration, such as 30d, not %q", flag)
 	}
 	for i, s := range list {
-		if expiry, ok := s.Expiry(); ok && flag != "" && (s.Reason == "" || s.State == status.Pending) && time.Until(expiry) < validFor {
+		expiry, hasExpiry := s.Expiry()
+		expiresSoon := flag != "" && hasExpiry && time.Until(expiry) < validFor
+		if expiresSoon && (s.Reason == "" || s.State == status.Pending) {
 			f := fault.New(fault.ExpiresSoon, "", "expires at %s, which is within %s", expiry.UTC().Format(time.RFC3339), flag).Fix("renew it")
 			list[i].Reason, list[i].Error = f.Reason, f.Message(s.Path)
 		}
@@ -136,7 +143,7 @@ func demandValidity(list []status.Status, flag string) error {
 	return nil
 }
 
-// show prints an answer as JSON, or else its text.
+// show prints an answer, as JSON or as the result of text.
 func show[A admin.Answer](out io.Writer, answer A, asJSON bool, text func() string) error {
 	if !asJSON {
 		_, err := io.WriteString(out, text())
@@ -147,7 +154,7 @@ func show[A admin.Answer](out io.Writer, answer A, asJSON bool, text func() stri
 	return encoder.Encode(answer)
 }
 
-// findAdmin does as caddy reload does, which also looks for ./Caddyfile.
+// findAdmin finds the admin address as caddy reload does, which includes looking for ./Caddyfile.
 func (q *query) findAdmin() (string, error) {
 	if q.address != "" {
 		return q.address, nil

@@ -27,14 +27,14 @@ func inspectConfig(file, adapter string) ([]status.Status, error) {
 	list := admin.Statuses(config, false)
 	for i, s := range list {
 		if closed := onlyForRoot(s); os.Geteuid() == 0 && closed != "" {
-			list[i].Warnings = append(list[i].Warnings, "only root can read "+fault.Printable(closed)+"; if Caddy runs as another user, let that one in")
+			list[i].Warnings = append(list[i].Warnings, "only root can read "+fault.Printable(closed)+"; if Caddy runs as another user, give that user access")
 		}
 	}
 	return list, nil
 }
 
-// onlyForRoot returns a file of a mount, or a directory above one, that is closed to
-// other users. It returns "" if there is none.
+// onlyForRoot returns a file of the mount, or a directory above such a file, that only root can
+// read. It returns "" if there is none.
 func onlyForRoot(s status.Status) string {
 	dir := s.Path
 	if info, err := os.Stat(dir); err == nil && !info.IsDir() {

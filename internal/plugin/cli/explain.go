@@ -29,11 +29,13 @@ func explainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "explain <name> | explain --peer <file>",
 		Short: "Says which certificate a name gets, or why a peer is refused",
-		Long: `Says which certificate the running Caddy gives to a handshake for a name, why
-that one and not the others, and whether it works. It fails if it does not.
+		Long: `Says which certificate the running Caddy serves for a name, why it chose that
+certificate, and whether the certificate works. The command fails if it does not
+work.
 
-With --peer it gives the verdict of each verifier and transport on a chain, leaf
-first. It needs no key, and sends none. It fails if all of them refuse.`,
+With --peer, it reads a certificate chain, leaf first, and says whether each
+verifier and transport accepts it. No private key is needed or sent. The command
+fails if all of them refuse the chain.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
 			case peer == "" && len(args) == 1:

@@ -8,7 +8,7 @@ import (
 	"syscall"
 )
 
-// isOnlyForRoot reports whether nobody else may read a file, or enter a directory.
+// isOnlyForRoot reports whether only root may read the file, or enter the directory, at path.
 func isOnlyForRoot(path string) bool {
 	info, err := os.Stat(path)
 	if err != nil {

@@ -11,10 +11,10 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// width is that of the narrowest terminal.
+// width is the number of columns of the narrowest terminal.
 const width = 80
 
-// table lists mounts, the worst first, and below them what is wrong.
+// table lists the mounts, the worst first, followed by their errors and warnings.
 func table(mounts []status.Status, now time.Time) string {
 	if len(mounts) == 0 {
 		return "No mounts are configured.\n"
@@ -50,7 +50,7 @@ func table(mounts []status.Status, now time.Time) string {
 	return rows.String() + notes.String()
 }
 
-// firstName stands for all the names of a certificate, which may be nil.
+// firstName returns a certificate's first name, and how many more it has. c may be nil.
 func firstName(c *status.Summary) string {
 	switch {
 	case c == nil || len(c.Names) == 0:
@@ -61,7 +61,7 @@ func firstName(c *status.Summary) string {
 	return c.Names[0]
 }
 
-// details shows all that is known of the files of each mount.
+// details describes the files of each mount in full.
 func details(mounts []status.Status, now time.Time) string {
 	if len(mounts) == 0 {
 		return table(nil, now)
@@ -125,8 +125,8 @@ func (b *section) trust(t *status.Summary, now time.Time) {
 	for _, ca := range t.CAs {
 		b.field("ca", ca.Subject+", "+ca.KeyType+", expires "+moment(ca.NotAfter, now))
 	}
-	for _, list := range t.CRLs {
-		b.field("crl", fmt.Sprintf("%s, %d revoked, issued %s", list.Issuer, list.Revoked, moment(list.ThisUpdate, now)))
+	for _, crl := range t.CRLs {
+		b.field("crl", fmt.Sprintf("%s, %d revoked, issued %s", crl.Issuer, crl.Revoked, moment(crl.ThisUpdate, now)))
 	}
 }
 

@@ -1,5 +1,5 @@
-// Package resolve puts options into a normal form, so that equal ones compare equal.
-// It replaces placeholders, fills in defaults and refuses what cannot work.
+// Package resolve puts a mount's options into a normal form, so that equivalent options compare
+// equal. It replaces placeholders, fills in defaults and refuses options that cannot work.
 package resolve
 
 import (
@@ -23,7 +23,8 @@ const (
 	defaultRemoveAfter  = time.Minute
 )
 
-// Pair resolves the options of a pair mount, or of a glob of them.
+// Pair resolves the options of a mount that holds a certificate and key, or of a glob of such
+// mounts.
 func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 	o.Names, o.Hosts = slices.Clone(o.Names), Hosts(o.Hosts)
 	values := []*string{&o.Certificate, &o.Key, &o.Chain, &o.PasswordFile}
@@ -120,7 +121,8 @@ func timing(t *mount.Timing) error {
 	return nil
 }
 
-// Hosts leaves out a host that is known only at request time.
+// Hosts returns the hosts in normal form, sorted. It leaves out a host whose placeholder is known
+// only at request time.
 func Hosts(hosts []string) (resolved []string) {
 	replacer := caddy.NewReplacer()
 	for _, host := range hosts {
@@ -132,7 +134,7 @@ func Hosts(hosts []string) (resolved []string) {
 	return slices.Compact(resolved)
 }
 
-// Path replaces placeholders, and makes the path absolute.
+// Path replaces the placeholders in path and in others, and makes path absolute.
 func Path(path *string, others ...*string) (err error) {
 	if *path == "" {
 		return errors.New("a mount needs a path")

@@ -1,5 +1,9 @@
-// Package scope follows the life of one Caddy config: its start, its stop, and
-// the logs and events of its mounts.
+// Package scope follows the life of one Caddy config: its start, its stop, and the logs and events
+// of its mounts.
+//
+// Caddy provisions a new config while the old one still runs, and the load may yet fail. A config
+// is "committed" once it is known to be the one that Caddy runs. Start with [Of] and
+// [CommitActiveConfig].
 package scope
 
 import (
@@ -39,9 +43,9 @@ type Config struct {
 	Events *caddyevents.App
 	Logger *zap.Logger
 	Keeper *store.Keeper
-	// Running ends when the config stops or fails to load.
+	// Running is canceled when the config stops or fails to load.
 	Running context.Context
-	// First is set if no config ran before, so that there is none to disturb.
+	// First is set if no config was running when this config began to load.
 	First bool
 
 	onCommit []func() // guarded by the lock of configs
@@ -50,8 +54,8 @@ type Config struct {
 	values   sync.Map // by type
 }
 
-// Value returns the config's one T, which starts as the zero value. For a nil
-// config it returns a new one.
+// Value returns the config's single value of type T, which starts as the zero value. For a nil
+// config it returns a new zero value.
 func Value[T any](c *Config) *T {
 	if c == nil {
 		return new(T)
@@ -92,7 +96,8 @@ func Of(ctx caddy.Context) (*Config, error) {
 	})
 	c.Keeper.AtProcessStart = c.First && inspected == nil
 	c.AfterCommit(func(running context.Context) { c.Keeper.Run(running, caddy.Exiting) })
-	// With no admin endpoint, nothing tells of a load that has no mounts.
+	// Without an admin endpoint, the plugin is not told when a config without mounts is loaded. So
+	// guard the cache's maintenance on a timer as well.
 	c.AfterCommit(func(running context.Context) {
 		for store.Sleep(running, time.Second) {
 			private.GuardMaintenance()
@@ -106,16 +111,17 @@ func Of(ctx caddy.Context) (*Config, error) {
 	return c, nil
 }
 
-// Handle follows the config's start and stop.
+// Handle receives the config's "started" and "stopping" events.
 func (c *Config) Handle(_ context.Context, event caddy.Event) error {
 	if event.Name() == "stopping" {
 		CommitActiveConfig()
-		// Caddy cleans the storage module up next, so its users must have ended.
+		// Caddy cleans up the storage module next, so all work that uses storage must end first.
 		c.stop()
 		c.work.Wait()
 		return nil
 	}
-	// A load can still fail after "started", and Caddy has no later signal.
+	// A load can still fail after "started", and Caddy has no later signal. So poll until this
+	// config is the active one.
 	panics.Go(func() {
 		for CommitActiveConfig() != c && store.Sleep(c.Running, time.Millisecond) {
 			continue
@@ -124,8 +130,8 @@ func (c *Config) Handle(_ context.Context, event caddy.Event) error {
 	return nil
 }
 
-// CommitActiveConfig commits the config that Caddy is running. It returns nil if
-// that has no mounts.
+// CommitActiveConfig commits the config that Caddy is running, and returns it. It returns nil if
+// that config has no mounts.
 func CommitActiveConfig() *Config {
 	configs.Lock()
 	defer configs.Unlock()
@@ -154,7 +160,7 @@ func eventsOf(ctx caddy.Context) *caddyevents.App {
 	return app
 }
 
-// awaitCommit reports whether the load succeeds.
+// awaitCommit waits for the config's load to end, and reports whether it succeeded.
 func (c *Config) awaitCommit() bool {
 	select {
 	case <-c.Committed():
@@ -170,8 +176,8 @@ func (c *Config) OnCommit(f func()) {
 	c.onCommit = append(c.onCommit, f)
 }
 
-// AfterCommit runs work in the background if the load succeeds. The config's
-// stop ends its context and waits for it.
+// AfterCommit runs work in the background if the load succeeds. When the config stops, it cancels
+// the context of work, and waits for work to return.
 func (c *Config) AfterCommit(work func(context.Context)) {
 	c.work.Go(func() {
 		if c.awaitCommit() {
@@ -180,7 +186,7 @@ func (c *Config) AfterCommit(work func(context.Context)) {
 	})
 }
 
-// Warn logs nothing for a reload that fails.
+// Warn logs a warning. During a reload, the warning is logged only if the load succeeds.
 func (c *Config) Warn(message string, fields ...zap.Field) {
 	if c.First || c.IsCommitted() {
 		c.Logger.Warn(message, fields...)
@@ -189,8 +195,8 @@ func (c *Config) Warn(message string, fields ...zap.Field) {
 	}
 }
 
-// Successor returns the config that goes on when c is cleaned up: the next one, or
-// the last one if c has failed to load. It returns nil if that has no mounts.
+// Successor returns the config that keeps running when c is cleaned up: the next config, or the
+// previous config if c failed to load. It returns nil if that config has no mounts.
 func (c *Config) Successor() *Config {
 	if active := CommitActiveConfig(); active != c {
 		return active
@@ -198,8 +204,8 @@ func (c *Config) Successor() *Config {
 	return nil
 }
 
-// Sources returns those of the active config.
+// Sources returns the sources of the active config.
 func Sources() []registry.Source { return mounts.Sources() }
 
-// Table returns the names of all server mounts.
+// Table returns the process's table of the names that server mounts serve.
 func Table() *mount.Table { return &mounts.Table }

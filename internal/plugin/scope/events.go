@@ -10,7 +10,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// maxQueuedEvents admits a change of every directory of the largest glob.
+// maxQueuedEvents leaves room for one event from every directory of the largest glob.
 const maxQueuedEvents = mount.MaxDirectories
 
 var eventNames = map[status.Kind]string{
@@ -19,8 +19,8 @@ var eventNames = map[status.Kind]string{
 	status.Removed:  "certmount_removed",
 }
 
-// outbox holds events until one goroutine emits them, in order and under no
-// lock. So a handler may be slow, or call the admin API.
+// outbox queues events for one goroutine, which emits them in order and holds no lock while it
+// does. So an event handler may be slow, or call the admin API.
 var outbox struct {
 	sync.Mutex
 	queue             []queuedEvent
@@ -60,12 +60,13 @@ func drainOutbox() {
 			ActiveLogger().Warn("events were dropped, because a handler is too slow")
 		}
 		for _, event := range batch {
-			_ = panics.Catch(event.send) // a handler is another module
+			_ = panics.Catch(event.send) // a handler belongs to another module, and may panic
 		}
 	}
 }
 
-// send goes to the config that runs now, which may have replaced the event's own.
+// send emits the event in the config that is running now. That may be a newer config than the one
+// in which the event arose.
 func (e queuedEvent) send() {
 	if !e.config.awaitCommit() {
 		return

@@ -16,8 +16,9 @@ import (
 // inspected is the storage of the config that a command is checking, or nil.
 var inspected certmagic.Storage
 
-// Inspect provisions a config as caddy validate does, and returns it with its mounts
-// open. It runs nothing, and writes to no log and no storage. The process must run no config.
+// Inspect provisions a config as caddy validate does, and returns it with its mounts open. It
+// starts no app, and writes to no log and no storage. Do not call it in a process that is running
+// a config.
 func Inspect(text []byte) (*Config, error) {
 	config := new(caddy.Config)
 	if err := caddy.StrictUnmarshalJSON(caddy.RemoveMetaFields(text), config); err != nil {
@@ -27,8 +28,8 @@ func Inspect(text []byte) (*Config, error) {
 		var tree any
 		decoder := json.NewDecoder(bytes.NewReader(app))
 		decoder.UseNumber()
-		_ = decoder.Decode(&tree)                                    // it has been parsed once
-		config.AppsRaw[name], _ = json.Marshal(withoutWriters(tree)) // and so it encodes
+		_ = decoder.Decode(&tree)                                    // the JSON has already been parsed once
+		config.AppsRaw[name], _ = json.Marshal(withoutWriters(tree)) // decoded JSON always encodes
 	}
 	loader, cancel := caddy.NewContext(caddy.Context{Context: context.Background()})
 	defer cancel()
@@ -42,7 +43,8 @@ func Inspect(text []byte) (*Config, error) {
 			return nil, fmt.Errorf("storage: %w", err)
 		}
 	}
-	// Caddy's internal CA stores its keys as it is provisioned, and they would be this user's.
+	// Caddy's internal CA stores its keys when it is provisioned. They would be owned by the user
+	// who runs the command, so they go to a scratch directory.
 	scratch, err := os.MkdirTemp("", "certmount")
 	if err != nil {
 		return nil, err
@@ -67,7 +69,8 @@ func Inspect(text []byte) (*Config, error) {
 	return c, nil
 }
 
-// withoutWriters takes out of an app's JSON what Caddy writes to as it is provisioned.
+// withoutWriters removes from an app's JSON the modules and options that make Caddy write files
+// during provisioning.
 func withoutWriters(tree any) any {
 	switch node := tree.(type) {
 	case []any:

@@ -10,12 +10,14 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// logName gives all modules the one logger, "certmount".
+// logName is a stand-in module that gives all the plugin's modules the same logger name,
+// "certmount".
 type logName struct{}
 
 func (logName) CaddyModule() caddy.ModuleInfo { return caddy.ModuleInfo{ID: "certmount"} }
 
-// ActiveLogger is for what belongs to no config, or to one that has stopped.
+// ActiveLogger returns the running config's logger. Use it for messages that belong to no config,
+// or to a config that has stopped.
 func ActiveLogger() *zap.Logger {
 	if ctx := caddy.ActiveContext(); ctx.Context != nil {
 		return ctx.Logger(logName{})

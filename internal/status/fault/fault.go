@@ -10,7 +10,7 @@ import (
 	"unicode/utf8"
 )
 
-// A Reason is the code of a fault. The codes are public interface.
+// A Reason is the code of a fault. Users depend on the codes, so they must not change.
 type Reason string
 
 // Reasons that make the files unusable.
@@ -33,7 +33,8 @@ const (
 	InternalError Reason = "internal_error"
 )
 
-// Reasons for which a usable pair does not work.
+// Reasons why a certificate that was parsed, and fits its key, may still fail for clients. The
+// allow option can turn each of them off.
 const (
 	Expired          Reason = "expired"
 	NotYetValid      Reason = "not_yet_valid"
@@ -47,10 +48,10 @@ const (
 	Revoked          Reason = "revoked"
 )
 
-// ExpiresSoon is only given by the commands, for --valid-for.
+// ExpiresSoon is reported only by the command line, for --valid-for.
 const ExpiresSoon Reason = "expires_soon"
 
-// CheckAllowable returns an error unless the allow option takes the reason.
+// CheckAllowable returns an error unless the allow option accepts this reason.
 func (r Reason) CheckAllowable() error {
 	allowed := []Reason{Expired, NotYetValid, Temporary, WrongUsage, WrongKeyType, NoStaple, LostIntermediate, LostName, Untrusted, Revoked}
 	if !slices.Contains(allowed, r) {
@@ -87,7 +88,7 @@ func (f *Fault) Fix(remedy string) *Fault {
 	return f
 }
 
-// In returns a copy that names a file.
+// In returns a copy of the fault that is attributed to file.
 func (f Fault) In(file string) *Fault {
 	f.File = file
 	return &f
@@ -98,7 +99,8 @@ func (f *Fault) Absent() bool {
 	return f != nil && (f.Reason == Missing || f.Reason == Empty)
 }
 
-// InContent reports whether the same bytes will always have the fault.
+// InContent reports whether the fault lies in the file's content, so that reading the same bytes
+// again cannot clear it.
 func (f *Fault) InContent() bool {
 	return f.Reason != Missing && f.Reason != Unreadable && f.Reason != Unstable
 }
@@ -116,8 +118,8 @@ func (f *Fault) Message(path string) string {
 	return Printable(msg)
 }
 
-// Gravest returns the first fault, but prefers damage to absence: an absent
-// file may be excused, and must not hide a broken one beside it.
+// Gravest returns the first fault that is not [Fault.Absent], or else the first fault. A missing
+// file may be excused, so it must not hide a broken file beside it.
 func Gravest(faults ...*Fault) *Fault {
 	var first *Fault
 	for _, f := range faults {
@@ -137,7 +139,7 @@ const maxField, maxCause = 256, 2048
 // Brief is Printable for one field of a certificate, cut to a bounded length.
 func Brief(s string) string { return Printable(cut(s, maxField)) }
 
-// BriefError is Brief for a message that may quote several.
+// BriefError is Brief for an error that may quote several fields, so its limit is higher.
 func BriefError(err error) string { return Printable(cut(err.Error(), maxCause)) }
 
 func cut(s string, limit int) string {

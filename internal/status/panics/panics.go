@@ -1,5 +1,5 @@
-// Package panics keeps a bug in the plugin, or in a module that it calls, from ending
-// Caddy. Goroutines and timers that do more than bookkeeping start through it.
+// Package panics keeps a bug in the plugin, or in a module that it calls, from crashing Caddy.
+// Start every goroutine and timer through this package, unless it does only bookkeeping.
 package panics
 
 import (
@@ -15,14 +15,14 @@ var ErrPanic = errors.New("panic")
 
 var logger atomic.Pointer[func(err error, stack []byte)]
 
-// SetLogger turns recovery on. Without a logger, as in unit tests, a panic takes its
-// course, so that none goes unseen.
+// SetLogger turns recovery on. Without a logger, as in unit tests, panics are not recovered, so
+// that no test can miss one.
 func SetLogger(log func(err error, stack []byte)) (restore func()) {
 	old := logger.Swap(&log)
 	return func() { logger.Store(old) }
 }
 
-// Try returns the error of f. If f panics, Try logs that and returns it as an error.
+// Try returns the error of f. If f panics, Try logs the panic and returns it as an error.
 func Try(f func() error) (err error) {
 	log := logger.Load()
 	if log == nil {
@@ -47,7 +47,7 @@ func Catch(f func()) error {
 
 // Logged returns f with recovery, for work that belongs to no mount.
 func Logged(f func()) func() {
-	return func() { _ = Catch(f) } // the log is all there is to tell
+	return func() { _ = Catch(f) } // Catch has logged the panic
 }
 
 // Go is the go statement with recovery.
