@@ -67,7 +67,7 @@ func (h *Handler) checkFirstPath(openErr error) error {
 	if found, _ := h.findBundle(h.Path); found != "" {
 		return openErr
 	}
-	return errors.Join(fmt.Errorf("%[1]s is taken for a trust path, and has no CA bundle; if it is a request path, use a named matcher: "+
+	return errors.Join(fmt.Errorf("%[1]s is taken for a trust path, but has no CA bundle; if it is a request path, use a named matcher: "+
 		"@name path %[1]s, and tls_mount_verify @name <paths...>", h.Path), openErr)
 }
 

@@ -173,7 +173,8 @@ func (m PairMount) options(role status.Role) mount.PairOptions {
 
 func (m PairMount) validate() error {
 	if t := m.Trust; t != nil && !reflect.ValueOf(t.PeerRules).IsZero() {
-		return fmt.Errorf("%s: trust: peers, deny, their files, allow, require_crl and keep_removed_cas apply only to peers", m.Path)
+		return fmt.Errorf("%s: trust: peers, peers_file, deny, deny_file, allow, require_crl and keep_removed_cas apply only to peers; "+
+			"remove them, since this trust verifies the mount's own certificate", m.Path)
 	}
 	return nil
 }

@@ -131,7 +131,7 @@ func TestEachReasonAppearsAlikeEverywhere(t *testing.T) {
 				t.Fatalf("status passes: %t, and the probe: %t", ok, ready)
 			}
 			// check holds nothing back, so it names no way to override that.
-			finding, _, _ := strings.Cut(first.Error, "; if the change is meant")
+			finding, _, _ := strings.Cut(first.Error, "; if the change is intended")
 			// Only a server that has the intermediate can miss it.
 			if out, ok := c.Run("certmount", "check", "--json", "--names", pki.Name, v.dir); reason != "lost_intermediate" && (ok || ParseStatuses(out)[0].Error != finding) {
 				t.Fatal(out)

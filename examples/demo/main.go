@@ -39,7 +39,7 @@ app.test:%d {
 type demo struct {
 	caddy, dir, mount string
 	admin, site       *net.TCPAddr
-	// Clients trust both CAs. Caddy's system roots hold only ca, which so plays the part of a
+	// Clients trust both CAs. Caddy's system roots hold only ca, which therefore plays the part of a
 	// public CA.
 	ca, privateCA *pki.Cert
 }

@@ -16,7 +16,8 @@ const Version = "v0.4.0"
 var Built = sync.OnceValue(func() string {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		for _, m := range info.Deps {
-			if m.Replace == nil && strings.HasPrefix(reflect.TypeFor[marker]().PkgPath(), m.Path+"/") && m.Version != "(devel)" {
+			isThisModule := strings.HasPrefix(reflect.TypeFor[marker]().PkgPath(), m.Path+"/")
+			if isThisModule && m.Replace == nil && m.Version != "(devel)" {
 				return m.Version
 			}
 		}

@@ -30,7 +30,7 @@ func readMatches(s *snapshot.Snapshot, limit int64, dangling bool, patterns ...s
 	case f != nil:
 		sel.Fault = &fault.Fault{Reason: f.Reason, File: sel.Glob, Cause: "its directory " + f.Cause, Remedy: f.Remedy}
 	case !complete:
-		sel.Fault = fault.New(fault.TooLarge, sel.Glob, "its directory has more than %d entries", maxTrustEntries).Fix("join the files into fewer")
+		sel.Fault = fault.New(fault.TooLarge, sel.Glob, "its directory has more than %d entries", maxTrustEntries).Fix("combine the files into fewer files")
 	}
 	// Kubelet adds and removes the visible links only after it has swapped ..data. Look inside
 	// ..data too, so that a new CA is never trusted before its CRL has been read.
@@ -73,6 +73,6 @@ func (sel Selection) Files(s *snapshot.Snapshot) []certfile.File {
 // Nothing returns a placeholder file that carries the fault of a selection without any file of the
 // wanted kind.
 func (sel Selection) Nothing() certfile.File {
-	f := fault.New(fault.Missing, sel.Glob, "matches no file of its kind").Fix("wait for the issuer, or check the pattern")
+	f := fault.New(fault.Missing, sel.Glob, "matches no file with the expected content").Fix("wait for the issuer, or check the pattern")
 	return certfile.File{Name: sel.Glob, Fault: cmp.Or(sel.Fault, f)}
 }

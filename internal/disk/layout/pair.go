@@ -186,7 +186,7 @@ func (p PairPlan) keep(s *snapshot.Snapshot, found certfile.Parsed) certfile.Par
 		found.Key == p.last.Key && !bytes.Equal(found.Leaf.RawSubjectPublicKeyInfo, p.lastLeaf.RawSubjectPublicKeyInfo): // a new key has come
 		return found
 	default:
-		last.Repairs = []string{"a restart would serve " + found.Certificate + ", which is no newer; remove it if it is left over"}
+		last.Repairs = []string{"a restart would serve " + found.Certificate + ", which is not newer than the served certificate; remove that file if it is left over"}
 	}
 	return last
 }

@@ -40,7 +40,7 @@ func FindIssuer(cert *x509.Certificate, candidates []*x509.Certificate) (int, er
 			return i, nil
 		}
 		if len(cert.AuthorityKeyId) > 0 && len(candidate.SubjectKeyId) > 0 {
-			damage = fmt.Errorf("the certificate of %q is damaged: its issuer's signature does not fit", cert.Subject)
+			damage = fmt.Errorf("the certificate of %q is damaged: its issuer's signature does not match", cert.Subject)
 		}
 	}
 	return -1, damage

@@ -331,7 +331,7 @@ func TestSuggestedCommandsWork(t *testing.T) {
 	t.Run("trust store", func(t *testing.T) {
 		old := pki.Must(pkcs12.LegacyRC2.EncodeTrustStore([]*x509.Certificate{root.Certificate, upper.Certificate}, "secret"))
 		_, f := ParseBundle(File{Data: old})
-		wantFault(t, f, fault.Malformed, "no Java trust store with an empty password")
+		wantFault(t, f, fault.Malformed, "not a Java trust store with an empty password")
 		if bundle, f := ParseBundle(File{Data: newWorkshop(t).remedy(f, old, answers)}); f != nil || len(bundle.CAs) != 2 {
 			t.Fatalf("got %+v and %+v, want both CAs", bundle, f)
 		}

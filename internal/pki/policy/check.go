@@ -60,7 +60,7 @@ func (e *Entry) revoked(now time.Time) *fault.Fault {
 		return nil
 	}
 	if err := t.CheckRevocation(e.Pair.Leaf(), e.Pair.Issuers(), e.paths.chains, now); err != nil {
-		return fault.New(fault.Revoked, "", "by the CRLs of the trust option, %v", err).Fix("deliver a new certificate")
+		return fault.New(fault.Revoked, "", "according to the CRLs of the trust option, %v", err).Fix("deliver a new certificate")
 	}
 	return nil
 }
@@ -84,13 +84,13 @@ func temporary(leaf *x509.Certificate) *fault.Fault {
 	if !certfile.IsTemporary(leaf) {
 		return nil
 	}
-	return fault.New(fault.Temporary, "", "the certificate is cert-manager's placeholder").Fix("see why the Certificate is not ready")
+	return fault.New(fault.Temporary, "", "the certificate is cert-manager's placeholder").Fix("find out why cert-manager's Certificate is not ready")
 }
 
 func wrongUsage(leaf *x509.Certificate, path []*x509.Certificate, role status.Role) *fault.Fault {
 	for _, cert := range append([]*x509.Certificate{leaf}, path...) {
 		if !certfile.Permits(cert, role) {
-			return fault.New(fault.WrongUsage, "", "the extended key usage of %s rules out a TLS %s", describe(cert, leaf), role).
+			return fault.New(fault.WrongUsage, "", "the extended key usage of %s does not allow a TLS %s", describe(cert, leaf), role).
 				Fix("issue it with the usage " + string(role) + " auth")
 		}
 	}
@@ -126,8 +126,8 @@ func (e *Entry) noStaple(rules Rules) *fault.Fault {
 	if _, on := rules.Stapling.Responder(leaf); !on {
 		return nil
 	}
-	return fault.New(fault.NoStaple, "", "the certificate is Must-Staple, and has no staple").
-		Fix("check that its OCSP responder answers; in a glob on a private CA, set trust")
+	return fault.New(fault.NoStaple, "", "the certificate is Must-Staple, but has no OCSP staple").
+		Fix("check that its OCSP responder answers; for a glob whose certificates come from a private CA, set trust")
 }
 
 // doubt compares a chain that does not verify with the last good chain. See [Entry.Doubt].

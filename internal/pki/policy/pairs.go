@@ -223,7 +223,7 @@ func Unusable(files certfile.Parsed, rules Rules) *fault.Fault {
 	}
 	leaf := files.Pair.Leaf()
 	if rules.Role == status.RoleServer && len(leaf.DNSNames) == 0 && len(certfile.Names(leaf)) == 0 {
-		return fault.New(fault.Malformed, files.Certificate, "the certificate has no name to be served under").
+		return fault.New(fault.Malformed, files.Certificate, "the certificate has no name that a client could ask for").
 			Fix("issue it with a subject alternative name")
 	}
 	if len(rules.Names) == 0 {

@@ -85,10 +85,10 @@ func droppedCrossSign(next, old *certfile.Pair, now time.Time) *x509.Certificate
 func (o *Outcome) warnOfChain(e *Entry) {
 	served, leaf := e.Pair, e.Pair.Leaf()
 	if i := slices.IndexFunc(e.Names, func(name string) bool { return strings.HasPrefix(name, "*.") && strings.Count(name, ".") == 1 }); i >= 0 {
-		o.Warnings = append(o.Warnings, "the wildcard "+e.Names[i]+" is over one label, which browsers and curl refuse; list the names")
+		o.Warnings = append(o.Warnings, "the wildcard "+e.Names[i]+" has only one label after the *, which browsers and curl refuse; issue the certificate with each name in full")
 	}
 	if leaf.KeyUsage != 0 && leaf.KeyUsage&x509.KeyUsageDigitalSignature == 0 {
-		o.Warnings = append(o.Warnings, "the key usage lacks digital signature, which browsers demand; issue the certificate with it")
+		o.Warnings = append(o.Warnings, "the key usage lacks digital signature, which browsers require; issue the certificate with that usage")
 	}
 	if len(served.Issuers()) > 0 && served.LacksIssuer() {
 		o.Warnings = append(o.Warnings, fmt.Sprintf("the chain has %q, which did not issue the leaf; deliver it with the intermediate %q", served.Issuers()[0].Subject, leaf.Issuer))

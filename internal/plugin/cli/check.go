@@ -64,7 +64,7 @@ that the config gives to the mount.`,
 	flags.BoolVar(&c.pair.ExclusiveNames, "exclusive-names", false, "Do not let two directories of a glob serve the same name")
 	flags.StringVar(&c.trust.Bundle, "bundle", "", "Name of the CA bundle (with --role trust)")
 	flags.StringVar(&c.trust.CRL, "crl", "", "Name of the CRL file (with --role trust)")
-	flags.BoolVar(&c.trust.RequireCRL, "require-crl", false, "Fail if a CRL is missing or expired (with --role trust)")
+	flags.BoolVar(&c.trust.RequireCRL, "require-crl", false, "Fail if a CRL is missing or past its nextUpdate (with --role trust)")
 	flags.StringVar(&c.trust.PeersFile, "peers-file", "", "File of patterns of peers to accept (with --role trust)")
 	flags.StringVar(&c.trust.DenyFile, "deny-file", "", "File of patterns of peers to refuse (with --role trust)")
 	flags.BoolVar(&c.trust.PerHost, "per-host", false, "The * in the path stands for a host (with --role trust)")
@@ -92,13 +92,13 @@ func (c *checker) run(cmd *cobra.Command, paths []string) (err error) {
 	var list []status.Status
 	switch {
 	case c.config != "" && (len(paths) > 0 || hasMountFlags):
-		return errors.New("--config takes no path and no option of a mount, since the config has them")
+		return errors.New("--config takes no path and no mount options, since it reads them from the config")
 	case c.config != "":
 		list, err = inspectConfig(c.config, c.adapter)
 	case len(paths) == 0:
 		return errors.New("name a path to check, or a config with --config")
 	case isTrust && c.hasPairFlags(), !isTrust && c.hasTrustFlags():
-		return fmt.Errorf("some of the flags do not apply to the role %s", c.role)
+		return fmt.Errorf("some of the flags do not apply to the role %s; --help says which flags are for the role trust", c.role)
 	default:
 		list, err = c.inspectPaths(paths)
 	}

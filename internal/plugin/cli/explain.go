@@ -129,7 +129,7 @@ func describePeer(answer admin.PeerAnswer) string {
 		}
 		b.field("fault", v.Error)
 		if v.Accepted && v.Module == "transport" {
-			b.field("note", "it must also have the upstream's host name, unless peers matches one of its names or its key")
+			b.field("note", "the certificate must also cover the upstream's host name, unless a peers pattern matches one of its names or its key")
 		}
 	}
 	return b.String()

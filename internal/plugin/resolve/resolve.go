@@ -44,7 +44,7 @@ func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 		return o, fmt.Errorf("%s: %w", o.Path, err)
 	}
 	if (o.Bootstrap || o.Persist) && len(o.Names)+len(o.Hosts) == 0 {
-		return o, fmt.Errorf("%s: bootstrap and persist need names, or a site with hosts", o.Path)
+		return o, fmt.Errorf("%s: bootstrap and persist need names; set the names option, or give the site a host name", o.Path)
 	}
 	if o.Glob {
 		o.RemoveAfter = cmp.Or(o.RemoveAfter, defaultRemoveAfter)
@@ -75,7 +75,7 @@ func Validate(o mount.PairOptions) error {
 	case isGlob && (o.Bootstrap || o.Persist):
 		return errors.New("bootstrap and persist do not apply to a glob")
 	case slices.Contains(o.Names, ""):
-		return errors.New("names holds an empty name")
+		return errors.New("the names option has an empty name")
 	case o.RemoveAfter < 0:
 		return errors.New("remove_after must be positive")
 	case o.Literal:
@@ -108,7 +108,7 @@ func validateTrust(o mount.TrustOptions) error {
 	case o.PerHost:
 		return mount.ValidatePerHost(o)
 	case !o.Literal && slices.ContainsFunc(append([]string{o.Path}, o.MorePaths...), mount.IsGlob):
-		return errors.New("a trust mount cannot be a glob; use the bundle option for several files, or per_host for a CA for each host")
+		return errors.New("a trust mount cannot be a glob; to trust several files, put the glob in the bundle option; to give each host its own CAs, set per_host")
 	}
 	return nil
 }

@@ -95,7 +95,7 @@ func headline(change status.Change) (zapcore.Level, string) {
 	case status.Warned:
 		return zap.WarnLevel, "needs attention"
 	case status.Expired:
-		return zap.ErrorLevel, "what is served has expired"
+		return zap.ErrorLevel, "the served certificate or CA bundle has expired"
 	}
 	if change.Gone {
 		return zap.InfoLevel, "the tenant is gone, and will be removed"
@@ -110,7 +110,7 @@ func headline(change status.Change) (zapcore.Level, string) {
 	case status.Failed:
 		return zap.ErrorLevel, "rejected; there is nothing to serve"
 	default:
-		return zap.ErrorLevel, "rejected; keeping the last good"
+		return zap.ErrorLevel, "rejected; keeping the last good content"
 	}
 }
 
