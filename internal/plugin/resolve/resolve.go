@@ -1,5 +1,5 @@
-// Package resolve puts options into a normal form, so that equal ones compare equal.
-// It replaces placeholders, fills in defaults and refuses what cannot work.
+// Package resolve puts a mount's options into a normal form, so that equivalent options compare
+// equal. It replaces placeholders, fills in defaults and refuses options that cannot work.
 package resolve
 
 import (
@@ -23,7 +23,8 @@ const (
 	defaultRemoveAfter  = time.Minute
 )
 
-// Pair resolves the options of a pair mount, or of a glob of them.
+// Pair resolves the options of a mount that holds a certificate and key, or of a glob of such
+// mounts.
 func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 	o.Names, o.Hosts = slices.Clone(o.Names), Hosts(o.Hosts)
 	values := []*string{&o.Certificate, &o.Key, &o.Chain, &o.PasswordFile}
@@ -43,7 +44,7 @@ func Pair(o mount.PairOptions) (mount.PairOptions, error) {
 		return o, fmt.Errorf("%s: %w", o.Path, err)
 	}
 	if (o.Bootstrap || o.Persist) && len(o.Names)+len(o.Hosts) == 0 {
-		return o, fmt.Errorf("%s: bootstrap and persist need names, or a site with hosts", o.Path)
+		return o, fmt.Errorf("%s: bootstrap and persist need names; set the names option, or give the site a host name", o.Path)
 	}
 	if o.Glob {
 		o.RemoveAfter = cmp.Or(o.RemoveAfter, defaultRemoveAfter)
@@ -74,7 +75,7 @@ func Validate(o mount.PairOptions) error {
 	case isGlob && (o.Bootstrap || o.Persist):
 		return errors.New("bootstrap and persist do not apply to a glob")
 	case slices.Contains(o.Names, ""):
-		return errors.New("names holds an empty name")
+		return errors.New("the names option has an empty name")
 	case o.RemoveAfter < 0:
 		return errors.New("remove_after must be positive")
 	case o.Literal:
@@ -107,7 +108,7 @@ func validateTrust(o mount.TrustOptions) error {
 	case o.PerHost:
 		return mount.ValidatePerHost(o)
 	case !o.Literal && slices.ContainsFunc(append([]string{o.Path}, o.MorePaths...), mount.IsGlob):
-		return errors.New("a trust mount cannot be a glob; use the bundle option for several files, or per_host for a CA for each host")
+		return errors.New("a trust mount cannot be a glob; to trust several files, put the glob in the bundle option; to give each host its own CAs, set per_host")
 	}
 	return nil
 }
@@ -120,7 +121,8 @@ func timing(t *mount.Timing) error {
 	return nil
 }
 
-// Hosts leaves out a host that is known only at request time.
+// Hosts returns the hosts in normal form, sorted. It leaves out a host whose placeholder is known
+// only at request time.
 func Hosts(hosts []string) (resolved []string) {
 	replacer := caddy.NewReplacer()
 	for _, host := range hosts {
@@ -132,7 +134,7 @@ func Hosts(hosts []string) (resolved []string) {
 	return slices.Compact(resolved)
 }
 
-// Path replaces placeholders, and makes the path absolute.
+// Path replaces the placeholders in path and in others, and makes path absolute.
 func Path(path *string, others ...*string) (err error) {
 	if *path == "" {
 		return errors.New("a mount needs a path")
