@@ -10,12 +10,14 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// logName gives all modules the one logger, "certmount".
+// logName is a stand-in module that gives all the plugin's modules the same logger name,
+// "certmount".
 type logName struct{}
 
 func (logName) CaddyModule() caddy.ModuleInfo { return caddy.ModuleInfo{ID: "certmount"} }
 
-// ActiveLogger is for what belongs to no config, or to one that has stopped.
+// ActiveLogger returns the running config's logger. Use it for messages that belong to no config,
+// or to a config that has stopped.
 func ActiveLogger() *zap.Logger {
 	if ctx := caddy.ActiveContext(); ctx.Context != nil {
 		return ctx.Logger(logName{})
@@ -93,7 +95,7 @@ func headline(change status.Change) (zapcore.Level, string) {
 	case status.Warned:
 		return zap.WarnLevel, "needs attention"
 	case status.Expired:
-		return zap.ErrorLevel, "what is served has expired"
+		return zap.ErrorLevel, "the served certificate or CA bundle has expired"
 	}
 	if change.Gone {
 		return zap.InfoLevel, "the tenant is gone, and will be removed"
@@ -108,7 +110,7 @@ func headline(change status.Change) (zapcore.Level, string) {
 	case status.Failed:
 		return zap.ErrorLevel, "rejected; there is nothing to serve"
 	default:
-		return zap.ErrorLevel, "rejected; keeping the last good"
+		return zap.ErrorLevel, "rejected; keeping the last good content"
 	}
 }
 
