@@ -36,8 +36,12 @@ func newMembers(config globConfig, isGlob bool, old members) members {
 	if isGlob {
 		return members{glob: newGlob(config, old.glob)}
 	}
-	// Two slots, since a trust mount has two tasks.
-	return members{single: config.newMember(config.key.Path, watch.NewPool(2), seat{}, old.single)}
+	// A config may list thousands of server mounts, so those share a pool as a glob's mounts do.
+	pool := config.env.Hub.SharedPool()
+	if config.key.Role != status.RoleServer {
+		pool = watch.NewPool(2) // a trust mount has two tasks
+	}
+	return members{single: config.newMember(config.key.Path, pool, seat{}, old.single)}
 }
 
 func (s members) read() error {

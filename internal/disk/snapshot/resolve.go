@@ -93,6 +93,28 @@ func (r *resolver) resolve(from resolved, path string) (resolved, error) {
 	return r.walk(from, path, &links)
 }
 
+// resolveFile is resolve with a shortcut for the link that kubelet makes for each file.
+// Reading that link at once saves an lstat.
+func (r *resolver) resolveFile(dir resolved, name string) (resolved, error) {
+	if dir.metadata.kind.IsDir() && dir.generation == "" {
+		link := join(dir.path, name)
+		target, _ := r.readlink(link, r.mounts.gateAt(link, dir.gate)) // resolve reports any error
+		if target == dataLink+"/"+name && filepath.Base(name) == name {
+			r.note(dir, name)
+			return r.resolve(dir, target)
+		}
+	}
+	return r.resolve(dir, name)
+}
+
+func (r *resolver) readlink(path string, gate *watch.Gate) (target string, err error) {
+	err = r.task.Call(gate, func() (err error) {
+		target, err = os.Readlink(path)
+		return err
+	})
+	return target, err
+}
+
 func (r *resolver) walk(at resolved, path string, links *int) (resolved, error) {
 	var err error
 	if filepath.IsAbs(path) {
@@ -148,11 +170,7 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 	if *links > maxLinks {
 		return next, errLinkLoop
 	}
-	var target string
-	err = r.task.Call(next.gate, func() (err error) {
-		target, err = os.Readlink(next.path)
-		return err
-	})
+	target, err := r.readlink(next.path, next.gate)
 	if err != nil {
 		return next, err
 	}

@@ -56,7 +56,7 @@ func Take(task *watch.Task, path string, pick func(*Snapshot)) *Snapshot {
 		s := &Snapshot{resolver: newResolver(task), path: path}
 		// There is room for a pair, so that the slices do not grow step by step.
 		s.lookups, s.files, s.records, s.targets = make([]lookup, 0, 2), make([]file, 0, 2), make(Records, 0, 2), make([]watch.Target, 0, 3)
-		s.dir, s.dirErr = s.resolve(resolved{}, path)
+		s.dir, s.dirErr = s.resolveMount(path)
 		pick(s)
 		if s.Atomic() && !s.doubtful || !s.records.Changed(task) {
 			return s
@@ -186,7 +186,7 @@ func (s *Snapshot) find(name string) (at resolved, m record, err error) {
 		m.path, at, err = filepath.Join(s.path, name), s.dir, s.dirErr
 	default:
 		m.path = s.path + string(filepath.Separator) + name
-		at, err = s.resolve(s.dir, name)
+		at, err = s.resolveFile(s.dir, name)
 	}
 	m.gate = at.gate
 	if err == nil {

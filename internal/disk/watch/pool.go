@@ -19,8 +19,8 @@ const (
 	maxSlow = maxAllCalls + 1024
 )
 
-// A Pool is a semaphore for the tasks of one configured path, so that a burst on
-// one path delays no other. A task has no goroutine until it has a slot.
+// A Pool is a semaphore for a group of tasks, such as those of one glob, so that a burst
+// in one group delays no other group. A task has no goroutine until it has a slot.
 //
 // A slow run releases its slot, and adds another until it ends. So the pool gets
 // past any number of hanging tasks in a logarithmic number of steps.

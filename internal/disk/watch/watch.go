@@ -5,6 +5,7 @@ package watch
 import (
 	"cmp"
 	"context"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -36,6 +37,7 @@ const (
 // goroutine and holds no descriptor while it has no task.
 type Hub struct {
 	events events
+	shared *Pool
 
 	mu    sync.Mutex
 	polls map[time.Duration]*poll
@@ -43,8 +45,11 @@ type Hub struct {
 
 // NewHub returns a hub that calls warn when events are lost or unavailable.
 func NewHub(warn func(error)) *Hub {
-	return &Hub{events: events{warn: warn}, polls: make(map[time.Duration]*poll)}
+	return &Hub{events: events{warn: warn}, shared: NewPool(max(2, runtime.GOMAXPROCS(0))), polls: make(map[time.Duration]*poll)}
 }
+
+// SharedPool returns the pool for tasks that need no pool of their own.
+func (h *Hub) SharedPool() *Pool { return h.shared }
 
 // A Task connects a job to its events, its poll and its pool.
 type Task struct {

@@ -131,6 +131,7 @@ func TestSharingTheBootstrapPairGoesOnAfterAPanic(t *testing.T) {
 				record := pki.Must(startBootstrap(r, keeper, pki.Name))
 				key := record.value("bootstrap").key()
 				storage.values.Store(key, []byte("junk"))
+				r.Pass(0) // a mount with a fault reads again as it starts, which would clear the panic
 				stop := runKeeper(r, keeper)
 				if s, _ := record.mount.Status(); s.Reason != fault.InternalError {
 					r.Errorf("after the panic the reason is %q, want %s", s.Reason, fault.InternalError)
