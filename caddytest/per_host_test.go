@@ -402,6 +402,17 @@ func TestHostThatIsMadeAgainKeepsNoCA(t *testing.T) {
 			h.remove(host)
 			h.add(host)
 		},
+		"just before a reload": func(h *hosting) {
+			h.Load(h.config(keep, "poll_only", "poll_interval 1h"))
+			h.remove(host)
+			h.add(host)
+			h.Load(h.config(keep))
+		},
+		"with an inode that may be the old one": func(h *hosting) {
+			h.Load(h.config(keep, "poll_only", "poll_interval 1h"))
+			pki.Check(os.RemoveAll(h.dir(host)))
+			h.add(host)
+		},
 		"at once": func(h *hosting) {
 			h.remove(host)
 			h.add(host)
@@ -427,6 +438,51 @@ func TestHostThatIsMadeAgainKeepsNoCA(t *testing.T) {
 			h.Recheck()
 			t.Run("its CA", func(t *testing.T) { h.wantOut(t, "the last owner's client", host, last) })
 			t.Run("its kept CA", func(t *testing.T) { h.wantOut(t, "the last owner's older client", host, kept.Leaf()) })
+		})
+	}
+}
+
+func TestHostThatIsMadeAgainWithNoBundleAdmitsNobody(t *testing.T) {
+	t.Parallel()
+	const host = "b.test"
+	h := newHosting(t, host).start("poll_only", "poll_interval 1h")
+	last := h.client(host)
+	h.wantIn(t, "the first owner's client", host, last)
+	h.remove(host)
+	trust(Root).Publish(h.dir(host))
+	h.Recheck()
+	Eventually(t, "the last owner's client is refused", func() bool { return isAlert(requestAs(t, h.Caddy, "1", host, host, last)) })
+}
+
+func TestHostThatStaysKeepsItsRemovedCA(t *testing.T) {
+	t.Parallel()
+	const host = "b.test"
+	for name, deliver := range map[string]func(*hosting){
+		"files are written in place": func(h *hosting) { h.files(host).Write(h.dir(host)) },
+		"kubelet updates the host":   func(h *hosting) { h.files(host).Publish(h.dir(host)) },
+		"kubelet updates all hosts": func(h *hosting) {
+			pki.Files{host + "/client-ca.crt": pki.Bundle(h.cas[host])}.Publish(h.base)
+		},
+		"a link is swapped": func(h *hosting) {
+			target, link := h.T.TempDir(), h.T.TempDir()+"/link"
+			h.files(host).Write(target)
+			pki.Check(os.Symlink(target, link))
+			pki.Check(os.Rename(link, h.dir(host)))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			h := newHosting(t)
+			h.cas[host] = pki.NewCA("clients")
+			deliver(h)
+			h.start("keep_removed_cas 1h")
+			earlier := h.client(host)
+
+			h.cas[host] = pki.NewCA("clients")
+			deliver(h)
+			h.Recheck()
+			Eventually(t, "the new CA's client gets in", func() bool { return Request(h.Addr, TLS(host, h.client(host))) == nil })
+			h.wantIn(t, "the removed CA's client", host, earlier)
 		})
 	}
 }

@@ -172,6 +172,8 @@ func (l *listing) expired(e *entry, now time.Time) bool {
 	}
 	seen := e.mount.presence()
 	switch {
+	case seen.replaced: // a mount that is added before the start would get the stored CAs
+		return l.glob.started
 	case listed && !seen.isAbsent():
 		e.goneSince = time.Time{}
 		return false

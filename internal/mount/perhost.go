@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
@@ -47,6 +48,26 @@ func (m *Trust) Host() string {
 		return ""
 	}
 	return starOf(m.source.options.Path, m.path)
+}
+
+// checkEntry has the glob make a new mount for a host whose directory was removed and made
+// again. The host may have a new owner, who must not inherit the last owner's CAs.
+func (m *Trust) checkEntry() {
+	if !m.source.options.PerHost {
+		return
+	}
+	l := m.seat.listing
+	entry, exists := snapshot.IdentifyEntry(m.files[bundles].reader.task, filepath.Clean(strings.TrimSuffix(m.path, l.rest)))
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	switch {
+	case !exists:
+	case m.seat.entry == nil:
+		m.seat.entry = &entry
+	case *m.seat.entry != entry:
+		m.seat.replaced = true
+		l.task.Poll()
+	}
 }
 
 // ForHost returns the mount that judges a client which asks for a server name, or nil. It

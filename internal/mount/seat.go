@@ -3,6 +3,7 @@ package mount
 import (
 	"time"
 
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
@@ -13,6 +14,8 @@ type seat struct {
 	presence
 	// arrived is set if the mount was found after the glob had started.
 	arrived bool
+	// entry is what a host's first read found in the glob's directory. It is nil for other mounts.
+	entry *snapshot.EntryID
 }
 
 // presence is what a mount's reads have found at its path.
@@ -22,6 +25,8 @@ type presence struct {
 	found bool
 	// absentAt is the time of the last read, if that found no mount there.
 	absentAt time.Time
+	// replaced is set once a host's directory is another one than at first.
+	replaced bool
 }
 
 func (p presence) isAbsent() bool { return !p.absentAt.IsZero() }

@@ -91,7 +91,7 @@ func (m *Trust) inherit(old *Trust) {
 	}
 	m.progress.inherit(&old.progress)
 	m.seat.setFound(m, old.seat.found)
-	m.plan, m.memory = old.plan, old.memory
+	m.plan, m.memory, m.seat.entry = old.plan, old.memory, old.seat.entry
 	m.notes.lastRefusal.Store(old.notes.lastRefusal.Load())
 	for p := range parts {
 		m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
@@ -204,6 +204,9 @@ func (m *Trust) start() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.progress.started, m.seat.arrived = true, !m.seat.isShown()
+	if m.seat.replaced {
+		m.seat.listing.task.Poll()
+	}
 	m.decide()
 	if m.progress.faulty() || !m.seat.isShown() { // a mount with a fault watches more files
 		for _, task := range m.tasks() {

@@ -79,6 +79,8 @@ func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
 	sel := trustSelection{plan: m.plan, changes: m.changes, accepts: m.memory.accepts}
 	m.mu.Unlock()
 	if f.part == bundles {
+		m.checkEntry()
+		defer m.checkEntry() // the directory may be replaced during the read
 		sel.bundles, sel.plan = sel.plan.ReadBundles(s)
 		own, _ := m.source.options.patternNames()
 		sel.patterns = own.read(s, sel.plan)
@@ -107,7 +109,7 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	f.parsing, f.hanging = false, false
-	if m.progress.closed {
+	if m.progress.closed || m.seat.replaced {
 		return false
 	}
 	f.outdated = sel.accepts != m.memory.accepts

@@ -6,6 +6,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -75,6 +76,25 @@ func (r *resolver) identify(dir resolved) (id directoryID) {
 		})
 	}
 	return id
+}
+
+// An EntryID tells a directory from whatever takes its name later. Links and files all have
+// the same one, as do the directories in a kubelet's generation, since an update replaces those.
+type EntryID struct{ directory directoryID }
+
+// IdentifyEntry does not follow a link at the end of the path. It returns false if it finds nothing there.
+func IdentifyEntry(task *watch.Task, path string) (EntryID, bool) {
+	r := newResolver(task)
+	at, err := r.resolve(resolved{}, filepath.Dir(path))
+	if err != nil {
+		return EntryID{}, false
+	}
+	at.path = join(at.path, filepath.Base(path))
+	at.gate = r.mounts.gateAt(at.path, at.gate)
+	if err := r.lstat(&at); err != nil {
+		return EntryID{}, false
+	}
+	return EntryID{r.identify(at)}, true
 }
 
 // Absent reports whether the listing failed because there is no such directory.
