@@ -152,6 +152,19 @@ func TestEarlierPairServesAHostOfAnySite(t *testing.T) {
 	}
 }
 
+func TestSiteWithNoMountGetsAnEarlierWildcardBeforeAPairWithAFault(t *testing.T) {
+	t.Parallel()
+	const own, host = "own.test", "a.shop.test"
+	first, c := leafFor(own, "*.shop.test"), publicCaddy(t)
+	dir := published(t, first.Secret())
+	untrusted := published(t, leafFor(own, host).Secret().With("ca.crt", pki.Bundle(pki.NewCA("other"))))
+	c.Globals += "auto_https disable_certs"
+	c.Start(site(own, mount(dir), mount(untrusted, "trust "+untrusted)) + site("*.shop.test"))
+	wantAccepted(t, c, host, first)
+	upload(c, dir, leafFor(own))
+	wantAccepted(t, c, host, first)
+}
+
 func TestEarlierKeyTypeIsUsedOnlyWhereTheSiteNeedsIt(t *testing.T) {
 	t.Parallel()
 	v, first := issued(t)

@@ -293,6 +293,17 @@ func TestTenantGivesWayOnlyToAKeyThatItsSiteCanUse(t *testing.T) {
 	}
 }
 
+func TestTenantWithAKeyThatItsSiteCannotUseGivesWayToAWildcard(t *testing.T) {
+	t.Parallel()
+	wildcard, tenants := rsaLeafFor("*.shop.test"), t.TempDir()
+	onlyRSA := "tls {\nprotocols tls1.2 tls1.2\nciphers TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256\n}"
+	c := publicCaddy(t).Start(site("own.shop.test", mount(published(t, wildcard.Secret()))) + site("", mount(tenants+"/*"), onlyRSA))
+	upload(c, tenants+"/a", leafFor("a.shop.test"))
+	if got, want := serialShown(c.Addr, "a.shop.test"), serialOf(wildcard); got != want {
+		t.Errorf("a client gets serial %s, want the wildcard's %s", got, want)
+	}
+}
+
 func TestTenantGivesWayToNoPairThatDoesNotWork(t *testing.T) {
 	t.Parallel()
 	dir, tenants := t.TempDir(), t.TempDir()

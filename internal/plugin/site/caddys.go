@@ -29,15 +29,20 @@ func (x *index) askCaddy(r request) choice {
 		return choice{err: cmp.Or(err, errNoCertificate)}
 	}
 	found := x.identify(cert, r)
-	if found.pair == nil || !found.pair.isLastResort() || r.hasSelection {
+	if found.pair == nil || r.hasSelection || !found.pair.isLastResort() && r.limits.fits(found.pair.KeyType) {
 		return found
 	}
+	pairs := []candidate{*found.pair}
 	for _, other := range x.cached(r) {
 		if other.works() && r.supports(other.cert) {
 			return other
 		}
+		if other.pair != nil {
+			pairs = append(pairs, *other.pair)
+		}
 	}
-	return found
+	// An earlier pair for a lost name is a last resort too, but a better one than a pair with a fault.
+	return chosen(first(pairs, r))
 }
 
 // identify finds the mount that a certificate for a name came from, if any.
