@@ -117,6 +117,9 @@ func (m *slot) forgetUnstored() {
 	m.newest, m.remembered = m.stored, nil
 	if m.stored != nil {
 		m.remembered = []*delivery{m.stored}
+		if m.onDisk.hasFault() { // the stored pair is then the newest again
+			m.lastGood = m.stored
+		}
 	}
 	if m.site.glob { // a tenant's last good chain is not stored
 		m.lastGood = nil
