@@ -5,7 +5,6 @@ package layout
 import (
 	"bytes"
 	"cmp"
-	"crypto/x509"
 	"fmt"
 	"strings"
 
@@ -38,10 +37,10 @@ type PairConfig struct {
 // files depends only on what is on disk; see [PairPlan.keep] for the exception.
 type PairPlan struct {
 	*PairConfig
-	// last names the files of the last usable pair, and lastLeaf is that pair's leaf. picked is
-	// set if Names chose that pair among several.
+	// last names the files of the last usable pair, which is lastPair. picked is set if Names
+	// chose that pair among several.
 	last     PairFiles
-	lastLeaf *x509.Certificate
+	lastPair *certfile.Pair
 	picked   bool
 	// completed is set while the leaf's issuer is known to come in a side file.
 	completed bool
@@ -161,7 +160,7 @@ func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan)
 		parsed = p.keep(s, parsed)
 	}
 	if parsed.Pair != nil {
-		p.last, p.lastLeaf, p.picked = PairFiles{parsed.Certificate, parsed.Key}, parsed.Leaf, parsed.Picked
+		p.last, p.lastPair, p.picked = PairFiles{parsed.Certificate, parsed.Key}, parsed.Pair, parsed.Picked
 	}
 	parsed.NoLeaf = sel.noLeaf
 	return p.complete(s, parsed, sel.sideFiles)
@@ -175,15 +174,16 @@ func (sel PairSelection) Parse(s *snapshot.Snapshot) (certfile.Parsed, PairPlan)
 func (p PairPlan) keep(s *snapshot.Snapshot, found certfile.Parsed) certfile.Parsed {
 	last := p.parse(s, p.last)
 	last.Picked = p.picked
+	lastLeaf := p.lastPair.Leaf()
 	switch {
 	case last.Pair != nil && found.Pair == nil:
 		last.Repairs = append(last.Repairs, fmt.Sprintf("a restart would find the directory %s: %s; %s",
 			found.Fault.Reason, strings.TrimSpace(found.Fault.File+" "+found.Fault.Cause), found.Fault.Remedy))
 	case last.Pair != nil, found.Pair == nil:
 		return found
-	case found.Leaf.NotBefore.After(p.lastLeaf.NotBefore),
-		found.Certificate == p.last.Certificate && found.Leaf.Equal(last.Leaf),                                          // its key has moved
-		found.Key == p.last.Key && !bytes.Equal(found.Leaf.RawSubjectPublicKeyInfo, p.lastLeaf.RawSubjectPublicKeyInfo): // a new key has come
+	case found.Leaf.NotBefore.After(lastLeaf.NotBefore),
+		found.Certificate == p.last.Certificate && found.Leaf.Equal(last.Leaf),                                        // its key has moved
+		found.Key == p.last.Key && !bytes.Equal(found.Leaf.RawSubjectPublicKeyInfo, lastLeaf.RawSubjectPublicKeyInfo): // a new key has come
 		return found
 	default:
 		last.Repairs = []string{"a restart would serve " + found.Certificate + ", which is not newer than the served certificate; remove that file if it is left over"}

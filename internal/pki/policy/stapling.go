@@ -29,10 +29,11 @@ type StaplingPolicy struct {
 
 // Responder returns the URL of a leaf's OCSP responder, or "" if there is none, and whether
 // stapling is on for the leaf.
-func (s Stapling) Responder(leaf *x509.Certificate) (address string, on bool) {
-	if !s.On || len(leaf.OCSPServer) == 0 && !mustStaple(leaf) {
+func (s Stapling) Responder(e *Entry) (address string, on bool) {
+	if !s.On || !e.usesOCSP {
 		return "", false
 	}
+	leaf := e.Pair.Leaf()
 	address = cmp.Or(leaf.OCSPServer...)
 	i := slices.IndexFunc(s.Policies, func(p StaplingPolicy) bool { return p.isFor(leaf) })
 	if i < 0 {
