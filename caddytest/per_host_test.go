@@ -463,6 +463,15 @@ func TestHostThatStaysKeepsItsRemovedCA(t *testing.T) {
 		"kubelet updates all hosts": func(h *hosting) {
 			pki.Files{host + "/client-ca.crt": pki.Bundle(h.cas[host])}.Publish(h.base)
 		},
+		"a link above all hosts is swapped": func(h *hosting) {
+			tree, link := h.T.TempDir(), h.T.TempDir()+"/link"
+			h.files(host).Write(tree + "/" + host)
+			pki.Check(os.Symlink(tree, link))
+			if info, err := os.Lstat(h.base); err == nil && info.IsDir() {
+				h.base += "/current"
+			}
+			pki.Check(os.Rename(link, h.base))
+		},
 		"a link is swapped": func(h *hosting) {
 			target, link := h.T.TempDir(), h.T.TempDir()+"/link"
 			h.files(host).Write(target)

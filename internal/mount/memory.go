@@ -5,7 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"slices"
+	"strconv"
 	"time"
 
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
@@ -53,7 +53,12 @@ func (m *Mount) Memory() Memory {
 		now.Sound = main
 	}
 	if pair := now.LastGood.Pair; pair != nil {
-		now.Revision.chain = sha256.Sum256(fmt.Append(slices.Concat(pair.TLS.Certificate...), now.LastGood.Public))
+		digest := sha256.New()
+		for _, der := range pair.TLS.Certificate {
+			digest.Write(der)
+		}
+		digest.Write(strconv.AppendBool(nil, now.LastGood.Public))
+		digest.Sum(now.Revision.chain[:0])
 	}
 	now.ChainChanged, now.PairChanged = now.Revision != m.memory.savedChain, now.Revision != m.memory.savedPair
 	now.Accepted = m.memory.accepts != m.memory.savedChain.accepts

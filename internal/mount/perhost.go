@@ -62,11 +62,11 @@ func (m *Trust) checkEntry() {
 	defer m.mu.Unlock()
 	switch {
 	case !exists:
-	case m.seat.entry == nil:
-		m.seat.entry = &entry
-	case *m.seat.entry != entry:
+	case m.seat.entry != nil && entry.Replaces(*m.seat.entry):
 		m.seat.replaced = true
 		l.task.Poll()
+	default:
+		m.seat.entry = &entry
 	}
 }
 

@@ -14,7 +14,7 @@ type seat struct {
 	presence
 	// arrived is set if the mount was found after the glob had started.
 	arrived bool
-	// entry is what a host's first read found in the glob's directory. It is nil for other mounts.
+	// entry is what a host's last read found in the glob's directory. It is nil for other mounts.
 	entry *snapshot.EntryID
 }
 

@@ -80,7 +80,13 @@ func (r *resolver) identify(dir resolved) (id directoryID) {
 
 // An EntryID tells a directory from whatever takes its name later. Links and files all have
 // the same one, as do the directories in a kubelet's generation, since an update replaces those.
-type EntryID struct{ directory directoryID }
+type EntryID struct{ parent, directory directoryID }
+
+// Replaces reports whether the entry has taken the place of an earlier entry in the same parent.
+// If the parent differs too, a tool has published a whole new tree, as kubelet does.
+func (e EntryID) Replaces(earlier EntryID) bool {
+	return e.parent == earlier.parent && e.directory != earlier.directory
+}
 
 // IdentifyEntry does not follow a link at the end of the path. It returns false if it finds nothing there.
 func IdentifyEntry(task *watch.Task, path string) (EntryID, bool) {
@@ -89,12 +95,13 @@ func IdentifyEntry(task *watch.Task, path string) (EntryID, bool) {
 	if err != nil {
 		return EntryID{}, false
 	}
+	parent := r.identify(at)
 	at.path = join(at.path, filepath.Base(path))
 	at.gate = r.mounts.gateAt(at.path, at.gate)
 	if err := r.lstat(&at); err != nil {
 		return EntryID{}, false
 	}
-	return EntryID{r.identify(at)}, true
+	return EntryID{parent, r.identify(at)}, true
 }
 
 // Absent reports whether the listing failed because there is no such directory.

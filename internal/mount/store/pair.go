@@ -27,6 +27,9 @@ type PairRecord struct {
 	mount   *mount.Mount
 	// syncing keeps the keeper's writes and those of accept in order.
 	syncing sync.Mutex
+	// foundStored is the revision that recallOnce found in storage. It spares the first sync a
+	// load. syncing guards it.
+	foundStored *mount.Revision
 }
 
 // Pair returns the record of a mount.
@@ -67,12 +70,25 @@ func (p *PairRecord) recall(ctx context.Context, m *mount.Mount) (stored, error)
 	s, err := p.load(ctx)
 	switch now := m.Memory(); {
 	case now.Recalled:
-	case s.pair == nil && bytes.Equal(s.chain, encode(now.LastGood)): // as after most restarts
+	case s.pair == nil && isEncodingOf(now.LastGood, s.chain): // as after most restarts
 		m.Recall(policy.Chain{}, nil, err == nil)
 	default:
 		m.Recall(decode(s.chain), s.pair, err == nil)
 	}
 	return s, err
+}
+
+// recallOnce is recall for a mount that a sync may be recalling at the same time.
+func (p *PairRecord) recallOnce(ctx context.Context) {
+	p.syncing.Lock()
+	defer p.syncing.Unlock()
+	if p.mount.Memory().Recalled {
+		return
+	}
+	s, err := p.recall(ctx, p.mount) // it has logged any error
+	if now := p.mount.Memory(); err == nil && !p.options.Persist && isEncodingOf(now.LastGood, s.chain) {
+		p.foundStored = new(now.Revision)
+	}
 }
 
 // FailsAlone reports whether the config loads even if the mount is unusable. That is so for
@@ -148,6 +164,12 @@ func (p *PairRecord) panicked(err error) { p.mount.Panicked(err) }
 func (p *PairRecord) sync(ctx context.Context) error {
 	p.syncing.Lock()
 	defer p.syncing.Unlock()
+	found := p.foundStored
+	p.foundStored = nil
+	if found != nil && *found == p.mount.Memory().Revision {
+		p.mount.Saved(*found)
+		return nil
+	}
 	s, err := p.recall(ctx, p.mount)
 	if err != nil {
 		return err
@@ -173,10 +195,13 @@ func (p *PairRecord) syncChain(ctx context.Context, stored []byte, now mount.Mem
 }
 
 func (p *PairRecord) syncPair(ctx context.Context, stored *certfile.Pair, now mount.Memory) error {
+	if !p.options.Persist {
+		return nil
+	}
 	own := now.Sound
 	isFit := own != nil && certfile.InDate(own.Pair.Leaf(), time.Now())
 	switch {
-	case !p.options.Persist, isFit && own.Pair.Equal(stored):
+	case isFit && own.Pair.Equal(stored):
 	case !isFit && now.Accepted:
 		return p.value("persist").delete(ctx)
 	case !isFit:
@@ -219,6 +244,10 @@ func encode(chain policy.Chain) (text []byte) {
 		text = []byte(publicLine)
 	}
 	return append(text, chain.Pair.ChainPEM()...)
+}
+
+func isEncodingOf(chain policy.Chain, text []byte) bool {
+	return text != nil && bytes.Equal(text, encode(chain))
 }
 
 // decode returns the zero value for text that is no chain.

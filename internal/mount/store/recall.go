@@ -28,7 +28,7 @@ func (k *Keeper) Recall(ctx context.Context, wanted func(*mount.State) bool) {
 		p := j.record.(*PairRecord)
 		// A chain that verifies can have no doubt.
 		if state := p.mount.State(); state.Newest != nil && !state.Newest.Verified && !p.mount.Memory().Recalled && wanted(state) {
-			pool.run(func() { _, _ = p.recall(ctx, p.mount) }) // it has warned
+			pool.run(func() { p.recallOnce(ctx) })
 		}
 	}
 }

@@ -225,6 +225,7 @@ func EncodeChain(leaf *x509.Certificate, issuers []*x509.Certificate) []byte {
 func encodeCertificates(chain [][]byte) []byte {
 	var text bytes.Buffer
 	for _, der := range chain {
+		text.Grow(2 * len(der))
 		_ = pem.Encode(&text, &pem.Block{Type: "CERTIFICATE", Bytes: der}) // a buffer never fails
 	}
 	return text.Bytes()
