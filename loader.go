@@ -108,7 +108,7 @@ func (l Loader) Provision(ctx caddy.Context) error {
 	return site.Register(ctx, config, sources, app, cache)
 }
 
-// open opens the mounts in parallel, and gives up after a few errors.
+// open opens the mounts in parallel, and stops after maxErrors errors.
 func (l Loader) open(ctx caddy.Context, config *scope.Config, stapling policy.Stapling) ([]*site.Source, error) {
 	const maxErrors = 10
 	var (
@@ -160,8 +160,8 @@ func (m *Mount) options() mount.PairOptions {
 	return o
 }
 
-// LoadCertificates returns none. Caddy evicts what it was given when a later
-// config load fails, so the mounts keep their own entries in the cache.
+// LoadCertificates returns no certificates. Caddy evicts a loader's certificates when a later config
+// load fails, so the mounts maintain their own entries in the cache instead.
 func (Loader) LoadCertificates() ([]caddytls.Certificate, error) { return nil, nil }
 
 // Cleanup takes the certificates out of the cache.

@@ -42,8 +42,8 @@ type Cache struct {
 	tested bool // loads are serial, and only they use it
 }
 
-// configCatcher is an issuer that only learns its config, which is the one way
-// to Caddy's cache.
+// configCatcher is a dummy issuer that records the CertMagic config that Caddy gives it. That config
+// is the only way to reach Caddy's cache.
 type configCatcher struct {
 	certmagic.Issuer
 	config *certmagic.Config
@@ -60,7 +60,9 @@ func OpenCache(app *caddytls.TLS) (*Cache, error) {
 	return c, c.selfTest(app)
 }
 
-// cacheOf takes the active config as known if its options have been replaced.
+// cacheOf returns the cache that app uses. During a load, pass the ID of the running config as known.
+// The cache's options then belong to the new config, so they must not be recorded as the running
+// config's.
 func cacheOf(app *caddytls.TLS, known <-chan struct{}) (*Cache, error) {
 	catcher, c := new(configCatcher), new(Cache)
 	if err := (&caddytls.AutomationPolicy{Issuers: []certmagic.Issuer{catcher}}).Provision(app); err != nil {
@@ -104,18 +106,18 @@ func (c *Cache) selfTest(app *caddytls.TLS) error {
 		return nil
 	}
 	const name = "self-test.certmount.invalid"
-	shelf, err := c.NewShelf(app)
+	entrySet, err := c.NewEntrySet(app)
 	if err != nil {
 		return err
 	}
 	found := func() bool {
 		return slices.ContainsFunc(c.AllMatchingCertificates(name), func(cert certmagic.Certificate) bool { return cert.Leaf == noLeaf })
 	}
-	if !c.Try(10*time.Second, shelf.File(name, []Filing{{}})) {
+	if !c.Try(10*time.Second, entrySet.Replace(name, []EntrySpec{{}})) {
 		return errors.New("the certificate cache stays locked")
 	}
 	added := found() && app.HasCertificateForSubject(name)
-	removed := c.Try(10*time.Second, shelf.File(name, nil)) && !found()
+	removed := c.Try(10*time.Second, entrySet.Replace(name, nil)) && !found()
 	switch {
 	case !added:
 		return errUnsupported("it does not find a certificate that was put in its cache")
@@ -129,12 +131,12 @@ func (c *Cache) selfTest(app *caddytls.TLS) error {
 // An Entry is a certificate in the cache.
 type Entry struct {
 	tls.Certificate
-	// Mounted is set for one of ours.
+	// Mounted is set if the certificate came from a mount.
 	Mounted bool
 }
 
-// Entries returns the first few that have exactly this name, in the order in which
-// CertMagic tries them. It returns none rather than wait for long.
+// Entries returns the first few entries for exactly this name, in the order in which CertMagic tries
+// them. It returns nothing if the cache stays locked for readWait.
 func (c *Cache) Entries(name string) (entries []Entry) {
 	if c == nil || !acquire(c.mu.TryRLock, readWait) {
 		return nil
@@ -159,7 +161,8 @@ func (c *Cache) HasOthers() bool {
 	return int64(len(*c.entries)) > c.filed.Load()
 }
 
-// Try runs steps under the cache's lock, and reports whether it got that in time.
+// Try runs steps under the cache's write lock. It runs nothing and returns false if it cannot get the
+// lock in time.
 func (c *Cache) Try(timeout time.Duration, steps ...func()) bool {
 	if !acquire(c.mu.TryLock, timeout) {
 		return false
@@ -171,7 +174,8 @@ func (c *Cache) Try(timeout time.Duration, steps ...func()) bool {
 	return true
 }
 
-// acquire never queues for a lock, since a queued writer blocks every handshake.
+// acquire calls try until it gets the lock or times out. It never queues for the lock, since a queued
+// writer blocks every handshake.
 func acquire(try func() bool, timeout time.Duration) bool {
 	if try() {
 		return true

@@ -1,5 +1,6 @@
-// Package private reaches the private fields of Caddy and CertMagic that the plugin
-// relies on. Each is checked by name and type, so a release that differs fails the config.
+// Package private reaches the private fields of Caddy and CertMagic that the plugin relies on. Each
+// field is checked by name and type, so a config fails to load on a release where the field differs.
+// Start with [bind], which does that check, and then read [Cache].
 package private
 
 import (
@@ -29,7 +30,7 @@ func bind[Field, Owner any](target **Field, owner *Owner, name string) error {
 	return nil
 }
 
-// field returns where owner keeps a field.
+// field returns a pointer to the named field of owner.
 func field[Field, Owner any](owner *Owner, name string) (target *Field, err error) {
 	err = bind(&target, owner, name)
 	return target, err
@@ -40,7 +41,7 @@ func SiteBlock(h *httpcaddyfile.Helper) (*caddyfile.ServerBlock, error) {
 	return field[caddyfile.ServerBlock](h, "parentBlock")
 }
 
-// HTTP3Transport returns that of a provisioned transport, or nil if it has none.
+// HTTP3Transport returns the HTTP/3 transport inside a provisioned transport, or nil if it has none.
 func HTTP3Transport(transport *reverseproxy.HTTPTransport) (*http3.Transport, error) {
 	h3, err := field[*http3.Transport](transport, "h3Transport")
 	if err != nil {

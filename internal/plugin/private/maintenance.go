@@ -30,8 +30,8 @@ type maintenanceGuard struct {
 	running, latest certmagic.CacheOptions
 }
 
-// refresh takes over the options that a load has set, if any. Each load has a
-// logger of its own.
+// refresh records the cache options that a config load has set, and puts the guard's callback back in
+// place. It recognizes new options by their logger, since each load has a different logger.
 func (g *maintenanceGuard) refresh() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -44,8 +44,8 @@ func (g *maintenanceGuard) refresh() {
 		g.active, g.running = active, g.latest
 	}
 	g.options.GetConfigForCert = g.configFor
-	// Mounts must not count against the capacity, of which CertMagic takes nine
-	// tenths for full.
+	// Our entries must not count against the capacity. CertMagic treats the cache as full at 90%, so each
+	// entry adds 10/9.
 	g.options.Capacity = max(g.running.Capacity, g.latest.Capacity) + int(g.mounted.Load()*10+8)/9
 }
 
@@ -55,7 +55,7 @@ func (g *maintenanceGuard) configFor(cert certmagic.Certificate) (config *certma
 	g.refresh()
 	g.mu.Lock()
 	ask := g.running.GetConfigForCert
-	// The guard may be younger than the active config, and not know its app.
+	// The guard may have been created after the active config loaded, and then g.running is empty.
 	if ask == nil && activeTLSApp() != nil {
 		ask = g.latest.GetConfigForCert
 	}

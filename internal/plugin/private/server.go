@@ -93,7 +93,7 @@ func Matchers(policy *caddytls.ConnectionPolicy) (*[]caddytls.ConnectionMatcher,
 // An Observer is a matcher of ours that matches every handshake.
 type Observer struct{ caddytls.ConnectionMatcher }
 
-// OwnMatchers returns those of a provisioned policy, but for observers.
+// OwnMatchers returns the matchers of a provisioned policy, without any [Observer].
 func OwnMatchers(policy *caddytls.ConnectionPolicy) []caddytls.ConnectionMatcher {
 	matchers, err := Matchers(policy)
 	if err != nil {
@@ -105,8 +105,8 @@ func OwnMatchers(policy *caddytls.ConnectionPolicy) []caddytls.ConnectionMatcher
 	})
 }
 
-// Matches reports whether a policy is for a made-up handshake, which has only a server
-// name and perhaps addresses. A matcher that may need more does not match.
+// Matches reports whether a policy matches a simulated handshake, which has only a server name and
+// perhaps addresses. Any matcher that may need more counts as not matching.
 func Matches(policy *caddytls.ConnectionPolicy, hello *tls.ClientHelloInfo) bool {
 	return !slices.ContainsFunc(OwnMatchers(policy), func(m caddytls.ConnectionMatcher) bool {
 		switch m.(type) {
@@ -129,7 +129,7 @@ func PolicyFor(policies caddytls.ConnectionPolicies, hello *tls.ClientHelloInfo)
 	return nil
 }
 
-// WithAddresses shows matchers a connection between two addresses.
+// WithAddresses is a connection that reports the given addresses, for matchers to examine.
 type WithAddresses struct {
 	net.Conn
 	Local, Remote net.Addr

@@ -19,50 +19,53 @@ const (
 	// recheckInterval is how often mounts with findings are audited again. Caddy does not
 	// tell when it has obtained a certificate.
 	recheckInterval = time.Second
-	// recheckShare bounds those audits to one part in so many of a core.
+	// recheckShare limits those repeated audits to about 1/recheckShare of a CPU core.
 	recheckShare = 200
 )
 
 // An auditor logs the findings of a config's mounts as they change, and drops departed
 // tenants that no host needs. Status does not wait for it, but examines a mount when asked.
 type auditor struct {
-	index  *index
-	report func(status.Change)
-	ledger *ledger
-	wake   chan struct{}
+	index   *index
+	report  func(status.Change)
+	records *auditRecords
+	wake    chan struct{}
 
 	mu    sync.Mutex
 	dirty map[*mount.Mount]bool
-	// watched are the mounts whose findings may change though the mounts do not.
+	// watched holds the mounts that are audited repeatedly, because their findings can change while their
+	// files do not.
 	watched map[*mount.Mount]bool
-	// unproven are the sources of the first config that have yet to work.
+	// unproven holds the sources of the process's first config that have not worked yet.
 	unproven map[*Source]bool
 }
 
-// init is given the index of the active config, which may be the zero value.
+// init takes over the records of active, the index of the running config. active is the zero value if
+// there is no such index.
 func (a *auditor) init(x, active *index, report func(status.Change)) {
 	a.index, a.report, a.wake = x, report, make(chan struct{}, 1)
 	a.dirty, a.watched, a.unproven = make(map[*mount.Mount]bool), make(map[*mount.Mount]bool), make(map[*Source]bool)
-	a.ledger = cmp.Or(active.auditor.ledger, &ledger{pages: make(map[pageKey]*page)})
+	a.records = cmp.Or(active.auditor.records, &auditRecords{byMount: make(map[recordKey]*auditRecord)})
 	a.awaitProof(active)
 }
 
-// begin takes over the pages of the config's mounts, and notes which hosts live on them.
+// begin keeps the records of this config's mounts and drops the others. It also notes which hosts
+// without a tls_mount depend on each mount.
 func (a *auditor) begin() {
-	last := a.ledger
-	next := make(map[pageKey]*page)
+	last := a.records
+	next := make(map[recordKey]*auditRecord)
 	for source := range a.index.sources {
 		for _, m := range source.Mounts() {
-			p := last.read(m)
-			p.adopted = a.index.adoptedAtLoad(m.State(), p.adopted)
-			if !p.isBlank() {
-				next[pageKeyOf(m)] = &p
+			record := last.read(m)
+			record.adopted = a.index.adoptedAtLoad(m.State(), record.adopted)
+			if !record.isBlank() {
+				next[recordKeyOf(m)] = &record
 			}
 		}
 	}
 	last.mu.Lock()
 	defer last.mu.Unlock()
-	last.pages = next
+	last.byMount = next
 }
 
 func (a *auditor) changed(m *mount.Mount) {
@@ -122,8 +125,8 @@ func (a *auditor) watchedMounts() []*mount.Mount {
 	return slices.Collect(maps.Keys(a.watched))
 }
 
-// auditAll with refile first brings the cache up to date, whose order may have to follow
-// another mount, or a certificate of Caddy's.
+// auditAll audits mounts. If refile is set, it first updates each mount's entries in Caddy's cache,
+// because another mount or one of Caddy's own certificates may have changed the right order.
 func (a *auditor) auditAll(ctx context.Context, mounts []*mount.Mount, refile bool) {
 	for _, m := range mounts {
 		if ctx.Err() != nil {
@@ -142,29 +145,30 @@ func (a *auditor) auditAll(ctx context.Context, mounts []*mount.Mount, refile bo
 }
 
 func (a *auditor) audit(m *mount.Mount) {
-	state, p := m.State(), a.ledger.read(m)
-	p.adopted = a.index.adoptedSince(state, p.adopted)
-	f := a.index.examine(state, p.adopted)
+	state, record := m.State(), a.records.read(m)
+	record.adopted = a.index.adoptedSince(state, record.adopted)
+	f := a.index.examine(state, record.adopted)
 	if state.Departed && !f.isUsed {
 		m.Drop()
 	}
 	a.index.proveBy(m)
 	if m.Source().Mount(m.Path()) != m {
-		p, f = page{}, findings{} // it has been removed
+		record, f = auditRecord{}, findings{} // it has been removed
 	}
 
 	a.mu.Lock()
-	if f.fault != nil || f.isUsed || state.Newest != nil && !state.Newest.Sound() {
+	newestIsUnsound := state.Newest != nil && !state.Newest.Sound()
+	if f.fault != nil || f.isUsed || newestIsUnsound {
 		a.watched[m] = true
 	} else {
 		delete(a.watched, m)
 	}
 	a.mu.Unlock()
-	a.ledger.write(m, a.log(state, f, p))
+	a.records.write(m, a.log(state, f, record))
 }
 
-// log reports what is new since a page was written, and returns the next page.
-func (a *auditor) log(state *mount.State, f findings, p page) page {
+// log reports the findings that record does not have yet, and returns the updated record.
+func (a *auditor) log(state *mount.State, f findings, record auditRecord) auditRecord {
 	m := state.Mount
 	var changes []status.Change
 	reported := ""
@@ -172,32 +176,32 @@ func (a *auditor) log(state *mount.State, f findings, p page) page {
 		reported = fmt.Sprintf("%x %v", state.Newest.LeafHash, *f.fault)
 	}
 	switch {
-	case reported == p.reported:
+	case reported == record.reported:
 	case f.fault != nil:
-		p.rejections = maps.Clone(p.rejections)
-		if p.rejections == nil {
-			p.rejections = make(map[fault.Reason]uint64)
+		record.rejections = maps.Clone(record.rejections)
+		if record.rejections == nil {
+			record.rejections = make(map[fault.Reason]uint64)
 		}
-		p.rejections[f.fault.Reason]++
+		record.rejections[f.fault.Reason]++
 		changes = append(changes, status.Change{Kind: status.Rejected})
 	case state.Newest.Sound():
 		changes = append(changes, status.Change{Kind: status.Recovered})
 	}
 	for _, warning := range f.warnings {
-		if !slices.Contains(p.warned, warning) {
+		if !slices.Contains(record.warned, warning) {
 			changes = append(changes, status.Change{Kind: status.Warned, Warning: fault.Printable(warning)})
 		}
 	}
-	p.reported, p.warned = reported, f.warnings
+	record.reported, record.warned = reported, f.warnings
 	if len(changes) == 0 {
-		return p
+		return record
 	}
 
 	s, ok := m.Status()
 	if !ok {
-		return p
+		return record
 	}
-	f.layOver(&s)
+	f.applyTo(&s)
 	for _, change := range changes {
 		change.Status = s
 		if change.Kind == status.Rejected { // the mount has logged any fault of its own
@@ -205,5 +209,5 @@ func (a *auditor) log(state *mount.State, f findings, p page) page {
 		}
 		a.report(change)
 	}
-	return p
+	return record
 }

@@ -12,9 +12,9 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/private"
 )
 
-// leaveUnmanaged keeps automatic HTTPS from the hosts that it cannot know to be a mount's,
-// since no pair in the cache covers them. Those are the hosts of the mounts of a site with
-// no glob, and the hosts that a site's own glob serves.
+// leaveUnmanaged turns automatic HTTPS off for hosts that belong to a mount. Caddy does that by itself
+// only if a pair in its cache covers the host. On a site without a glob, this applies to all hosts of
+// the site's mounts. On a site with a glob, it applies to the hosts that the site already serves.
 func (s *server) leaveUnmanaged(app *caddyhttp.App) (err error) {
 	if auto := s.http.AutoHTTPS; auto != nil && auto.IgnoreLoadedCerts {
 		return nil
@@ -43,8 +43,9 @@ func (s *server) leaveUnmanaged(app *caddyhttp.App) (err error) {
 	return err
 }
 
-// servesAtLoad reports whether a newest pair of the site covers a host. A tenant that may
-// give way to a certificate that Caddy has already leaves that one managed.
+// servesAtLoad reports whether the newest pair of one of the site's mounts covers a host. A pair does
+// not count if it may lose to a certificate that Caddy already has, so Caddy keeps renewing that
+// certificate.
 func (s *site) servesAtLoad(host string) bool {
 	return slices.ContainsFunc(s.candidates(host, keyLimits{}, false), func(c candidate) bool {
 		mayGiveWay := c.isLastResort() || c.needsVouching()
@@ -74,8 +75,9 @@ func (x *index) isOnDemand(host string) bool {
 	return false
 }
 
-// adoptedAtLoad returns the hosts of sites with no mount that Caddy leaves unmanaged because
-// a mount's newest pair covers them. Those of the last config stay if Caddy does not take them up.
+// adoptedAtLoad returns the hosts that depend on a mount although their sites have no tls_mount. Caddy
+// obtains no certificate for them, because the mount's newest pair covers them. Hosts in before, from
+// the previous config, are kept unless automatic HTTPS can take them over.
 func (x *index) adoptedAtLoad(state *mount.State, before []string) []string {
 	hosts := slices.DeleteFunc(slices.Clone(before), x.hasAutoHTTPS)
 	if state.Newest != nil && !x.keepsToItsSite(state, state.Newest) {

@@ -17,19 +17,23 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// This file has how the certificates of Caddy's own lookup take part in a choice.
+// This file weighs the certificates that Caddy's own lookup finds against the pairs of mounts.
 
 var errNoCertificate = errors.New("no certificate is available")
 
-// askCaddy returns what Caddy's lookup finds. That takes an exact name before any wildcard,
-// and the first entry of a name, so its find may be a last resort with a better one behind it.
+// askCaddy returns the result of Caddy's own lookup. Caddy prefers an exact name to any wildcard, and
+// takes the first entry for a name. If that entry is only a last resort, askCaddy looks in the cache
+// for a better certificate.
 func (x *index) askCaddy(r request) choice {
 	cert, err := r.askCaddy()
 	if err != nil || len(cert.Certificate) == 0 {
 		return choice{err: cmp.Or(err, errNoCertificate)}
 	}
 	found := x.identify(cert, r)
-	if found.pair == nil || r.hasSelection || !found.pair.isLastResort() && r.limits.fits(found.pair.KeyType) {
+	if found.pair == nil || r.hasSelection {
+		return found
+	}
+	if !found.pair.isLastResort() && r.limits.fits(found.pair.KeyType) {
 		return found
 	}
 	pairs := []candidate{*found.pair}
@@ -66,7 +70,7 @@ func (x *index) cached(r request) (choices []choice) {
 	return choices
 }
 
-// lookInCache stands in for Caddy's lookup where nothing may be obtained or renewed.
+// lookInCache imitates Caddy's lookup, but never obtains or renews a certificate.
 func (x *index) lookInCache(r request) (*tls.Certificate, error) {
 	for _, name := range []string{r.name, policy.Wildcard(r.name)} {
 		entries := x.cache.Entries(name)
@@ -79,7 +83,8 @@ func (x *index) lookInCache(r request) (*tls.Certificate, error) {
 	return nil, errNoCertificate
 }
 
-// works reports whether the certificate is a valid one of Caddy's, or a mount's that is no last resort.
+// works reports whether the certificate is fit to serve. A mount's pair must not be a last resort, and
+// any other certificate must be within its validity period.
 func (c choice) works() bool {
 	if c.pair != nil {
 		return !c.pair.isLastResort()
@@ -98,7 +103,8 @@ func (c choice) covers(name string) bool {
 	return c.cert.Leaf == nil || policy.CoverageOf(c.cert.Leaf).Covers(name)
 }
 
-// isBetter reports whether a certificate from Caddy comes before a pair that may give way.
+// isBetter reports whether c, which Caddy found, should be served instead of own, the site's best
+// pair.
 func (x *index) isBetter(c choice, own *candidate, r request) bool {
 	switch {
 	case !c.covers(r.name), !c.works(), !r.supports(c.cert) && r.supports(&own.Pair.TLS):
@@ -134,7 +140,8 @@ func (x *index) isVerified(cert *tls.Certificate) bool {
 	return paths.Verified(now) && certfile.InDate(cert.Leaf, now) && certfile.Permits(cert.Leaf, status.RoleServer)
 }
 
-// hasOwn reports whether Caddy has a valid certificate under exactly this name that is no mount's.
+// hasOwn reports whether Caddy's cache has a valid certificate for exactly this name that did not come
+// from a mount.
 func (x *index) hasOwn(name string) bool {
 	return slices.ContainsFunc(x.cache.Entries(name), func(e private.Entry) bool { return !e.Mounted && certfile.InDate(e.Leaf, time.Now()) })
 }

@@ -14,14 +14,15 @@ import (
 type candidate struct {
 	*policy.Entry
 	claim mount.Claim
-	// standsIn is why a pair that is not its mount's newest is in use. It is "" for the newest.
+	// standsIn is the reason why an earlier pair is still served. It is "" for a mount's newest pair.
 	standsIn fault.Reason
 	// exact is set if the pair has the name itself, and not a wildcard for it.
 	exact bool
-	// order is the place of its source in the config.
+	// order is the position of the pair's source in the config.
 	order int
 
-	// rank sets these.
+	// rank sets unsupported if the client or the site cannot use the key, and givesWay if the pair is an
+	// unverified tenant's and a verified pair is available.
 	unsupported, givesWay bool
 }
 
@@ -61,8 +62,8 @@ func lastIf(isWorse func(*candidate) bool) func(a, b *candidate) int {
 	}
 }
 
-// byIssue puts the later of two verified tenants first. Anyone can date a certificate
-// that no CA vouches for, so those keep the order in which they came.
+// byIssue puts the more recently issued of two verified tenants first. Unverified certificates keep
+// their order of arrival, since anyone can put any date in them.
 func byIssue(a, b *candidate) int {
 	if !a.Verified || !b.Verified || a.claim.Options().ExclusiveNames || a.claim.Mount == b.claim.Mount {
 		return 0
@@ -70,7 +71,7 @@ func byIssue(a, b *candidate) int {
 	return b.NotBefore.Compare(a.NotBefore)
 }
 
-// compareBy returns the order of two candidates by the first of some steps that tells them apart.
+// compareBy compares two candidates by the first step that tells them apart.
 func compareBy(steps []step, a, b *candidate) int {
 	for _, s := range steps {
 		if order := s.compare(a, b); order != 0 {
@@ -98,7 +99,8 @@ func rank(candidates []candidate, supports func(*tls.Certificate) bool) {
 	for i := range candidates {
 		candidates[i].unsupported = !supports(&candidates[i].Pair.TLS)
 	}
-	// A tenant gives way only to a verified pair that the steps before have left.
+	// An unverified tenant gives way only to a verified pair that is tied for first place after the
+	// earlier steps.
 	best := slices.MinFunc(candidates, func(a, b candidate) int { return compareBy(steps[:stepsBeforeVouching], &a, &b) })
 	hasVerified := slices.ContainsFunc(candidates, func(c candidate) bool { return c.Verified && compareBy(steps[:stepsBeforeVouching], &c, &best) == 0 })
 	for i := range candidates {
@@ -107,12 +109,13 @@ func rank(candidates []candidate, supports func(*tls.Certificate) bool) {
 	slices.SortStableFunc(candidates, func(a, b candidate) int { return compareBy(steps, &a, &b) })
 }
 
-// needsVouching reports whether the pair is a tenant's that gives way to any verified certificate.
+// needsVouching reports whether the pair belongs to an unverified tenant, so that any verified
+// certificate is preferred to it.
 func (c *candidate) needsVouching() bool {
 	return c.claim.IsUnverifiedTenant(c.Entry) && !c.claim.Options().Allows(fault.Untrusted)
 }
 
-// isLastResort reports whether any valid certificate of Caddy's is better than the pair.
+// isLastResort reports whether any valid certificate that Caddy has is preferred to the pair.
 func (c *candidate) isLastResort() bool { return !c.Sound() || c.standsIn == fault.LostName }
 
 // inUse returns why an earlier pair is in use for a name, or "" if it is not. isHost says
@@ -133,8 +136,9 @@ func inUse(state *mount.State, earlier *policy.Entry, name string, isHost bool, 
 	return ""
 }
 
-// heldBy returns the tenant that keeps a name from a claim on it under exclusive_names, or false.
-// exact and above are the claims on the name and on its wildcard. A key that the site cannot use holds nothing.
+// heldBy returns the other tenant that already holds a name, if exclusive_names therefore denies the
+// name to claim. exact holds the claims on the name, and above holds the claims on its wildcard. A
+// tenant whose key the site cannot use holds no name.
 func heldBy(claim mount.Claim, name string, limits keyLimits, exact, above []mount.Claim) (mount.Claim, bool) {
 	if !claim.Options().ExclusiveNames {
 		return mount.Claim{}, false
@@ -142,11 +146,11 @@ func heldBy(claim mount.Claim, name string, limits keyLimits, exact, above []mou
 	own := claim.Main()
 	firstIn := func(row []mount.Claim, held string) (mount.Claim, bool) {
 		for _, rival := range row {
-			isTenant := rival.Mount != claim.Mount && rival.Mount.Source() == claim.Mount.Source()
-			if !isTenant || rival.Since >= claim.Since || !rival.Holds(held) || !limits.fits(rival.Newest.KeyType) {
+			isEarlierTenant := rival.Mount != claim.Mount && rival.Mount.Source() == claim.Mount.Source() && rival.Since < claim.Since
+			if !isEarlierTenant || !rival.Holds(held) || !limits.fits(rival.Newest.KeyType) {
 				continue
 			}
-			// The same leaf is a directory that was renamed.
+			// A rival with the same leaf is this tenant, before its directory was renamed.
 			if (rival.Newest.Verified || !own.Verified) && rival.Newest.LeafHash != own.LeafHash {
 				return rival, true
 			}

@@ -57,7 +57,7 @@ func Explain(ctx context.Context, name string) (answers []status.Explanation) {
 	return answers
 }
 
-// handshake begins one in memory, and ends it once the server has chosen.
+// handshake starts a TLS handshake in memory, and aborts it once the server has chosen a certificate.
 func (s *server) handshake(ctx context.Context, name string) (cert *tls.Certificate, err error) {
 	near, far := net.Pipe()
 	defer near.Close()
@@ -172,8 +172,8 @@ func (x *index) candidateOf(cert *tls.Certificate, known []candidate) (*candidat
 	return &candidate{Entry: policy.Check(entry, policy.Rules{Role: status.RoleServer}, mount.SystemRoots().Roots, policy.Chain{}, time.Now())}, nil
 }
 
-// troubledMounts returns what is wrong with the mounts that a name depends on, or may be meant to.
-// It keeps the statuses that it works out in a map.
+// troubledMounts returns the faults of the mounts that serve a name, or that may be meant to serve it.
+// statuses is a cache that is shared between calls.
 func (x *index) troubledMounts(own *site, name string, statuses map[*Source][]status.Status) []status.MountFault {
 	var related, unknown []status.MountFault
 	sources := own.sources

@@ -21,7 +21,8 @@ import (
 )
 
 const (
-	// inlineWait is how long a rotation tries for the cache's lock itself.
+	// inlineWait is how long a rotation waits for the cache's lock before it leaves the write to the
+	// background.
 	inlineWait = 20 * time.Millisecond
 	// lockedAfter is how long the cache may lag before that is a fault.
 	lockedAfter = time.Second
@@ -35,19 +36,20 @@ var errCacheLocked = fault.New(fault.CacheLocked, "", "Caddy's certificate cache
 // A feed keeps the pairs of one config in CertMagic's cache, where automatic HTTPS, sites
 // with no mount and other apps find them. It works name by name, and has no state for a mount.
 type feed struct {
-	index   *index
-	shelf   *private.Shelf
-	cancels []func()
+	index    *index
+	entrySet *private.EntrySet
+	cancels  []func()
 	// needsLeaves is set if Caddy may read the leaf of any entry.
 	needsLeaves bool
 
 	mu sync.Mutex
-	// hasSites is set once the config runs. Until then only newest pairs are filed, since
-	// no other may keep a host from automatic HTTPS.
+	// hasSites is set once the config runs. Until then only each mount's newest pair is cached, because an
+	// earlier pair must not stop automatic HTTPS from managing a host.
 	hasSites, stopped bool
 	// reserved are hosts that are kept from automatic HTTPS while the config loads.
 	reserved policy.Coverage
-	// backlog has the names that wait for the cache's lock, and waiting their mounts.
+	// backlog holds the names that wait for the cache's lock, and waiting holds the mounts that they
+	// belong to.
 	backlog      map[string]bool
 	waiting      map[*mount.Mount]bool
 	waitingSince time.Time
@@ -55,14 +57,14 @@ type feed struct {
 
 func (f *feed) start(x *index) (err error) {
 	f.index = x
-	if f.shelf, err = x.cache.NewShelf(x.tls); err != nil {
+	if f.entrySet, err = x.cache.NewEntrySet(x.tls); err != nil {
 		return err
 	}
 	if f.needsLeaves, err = mayReadLeaves(x.ctx, x.tls); err != nil {
 		return err
 	}
 	for _, source := range x.all.sources {
-		// The handler does this for the mounts of sites.
+		// For a mount that belongs to a site, [server.leaveUnmanaged] turns automatic HTTPS off instead.
 		if o := source.Options(); !o.Glob && !source.inSite {
 			f.reserved = append(f.reserved, o.Hosts...)
 		}
@@ -87,9 +89,10 @@ func (f *feed) start(x *index) (err error) {
 	return nil
 }
 
-// mayReadLeaves reports whether a config that is loading may select certificates by their
-// fields, or add its own under the name of a mount's. Any app may have connection policies,
-// so this looks for the options by name. A false alarm only costs memory.
+// mayReadLeaves reports whether Caddy may read the parsed leaves of our cache entries. It does if the
+// config selects certificates by their fields, or adds another certificate for a mounted name. Any app
+// may have connection policies, so this searches the JSON for the option names. A false positive only
+// costs memory.
 func mayReadLeaves(ctx caddy.Context, app *caddytls.TLS) (bool, error) {
 	apps, err := private.RawApps(ctx)
 	for _, raw := range apps {
@@ -103,7 +106,8 @@ func mayReadLeaves(ctx caddy.Context, app *caddytls.TLS) (bool, error) {
 	return hasOtherLoaders, err
 }
 
-// completeSites files what depends on the sites, once automatic HTTPS has looked.
+// completeSites adds the cache entries that depend on the sites, and removes the reservations. It runs
+// after automatic HTTPS has decided which hosts to manage.
 func (f *feed) completeSites() {
 	f.mu.Lock()
 	reserved := f.reserved
@@ -120,7 +124,7 @@ func (f *feed) completeSites() {
 }
 
 func (f *feed) stop() {
-	if f.shelf == nil {
+	if f.entrySet == nil {
 		return
 	}
 	for _, cancel := range f.cancels {
@@ -129,10 +133,10 @@ func (f *feed) stop() {
 	f.mu.Lock()
 	f.stopped = true
 	f.mu.Unlock()
-	f.refile(nil, f.shelf.Names())
+	f.refile(nil, f.entrySet.Names())
 }
 
-// update is a subscriber of each source.
+// update rewrites the cache entries of a mount that has changed.
 func (f *feed) update(old, next *mount.State) {
 	f.mu.Lock()
 	hasSites := f.hasSites
@@ -148,8 +152,8 @@ func (f *feed) update(old, next *mount.State) {
 	f.refile(next.Mount, slices.Compact(names))
 }
 
-// refile brings names up to date now if it can, and otherwise in the background. The
-// mount, which may be nil, is the one that has changed.
+// refile rewrites the cache entries for names. If the cache is locked, it finishes in the background.
+// m is the mount that changed, and may be nil.
 func (f *feed) refile(m *mount.Mount, names []string) {
 	for chunk := range slices.Chunk(names, namesPerWrite) {
 		f.refileChunk(m, chunk)
@@ -178,7 +182,7 @@ func (f *feed) refileChunk(m *mount.Mount, names []string) {
 	}
 }
 
-// catchUp reports whether it has worked the backlog off.
+// catchUp tries to write the backlog to the cache, and reports whether the backlog is now empty.
 func (f *feed) catchUp() (done bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -202,29 +206,30 @@ func (f *feed) catchUp() (done bool) {
 	return true
 }
 
-// isLate reports whether a mount's pairs have waited for the cache for long.
+// isLate reports whether a mount's pairs have waited longer than lockedAfter for the cache's lock.
 func (f *feed) isLate(m *mount.Mount) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.waiting[m] && time.Since(f.waitingSince) > lockedAfter
 }
 
-// write reports whether it got the cache's lock in time. It needs the feed's lock.
+// write rewrites the cache entries for names, and reports whether it got the cache's lock in time. The
+// caller holds f.mu.
 func (f *feed) write(names []string, timeout time.Duration) bool {
 	writes := make([]func(), len(names))
 	for i, name := range names {
-		var entries []private.Filing
+		var entries []private.EntrySpec
 		if !f.stopped {
 			entries = f.entriesFor(name)
 		}
-		writes[i] = f.shelf.File(name, entries)
+		writes[i] = f.entrySet.Replace(name, entries)
 	}
 	defer f.index.cache.RefreshCapacity()
 	return f.index.cache.Try(timeout, writes...)
 }
 
-// entriesFor returns what belongs in the cache under a name, in the order of the steps.
-func (f *feed) entriesFor(name string) (entries []private.Filing) {
+// entriesFor returns the entries that belong in the cache under a name, best first.
+func (f *feed) entriesFor(name string) (entries []private.EntrySpec) {
 	x := f.index
 	var limits keyLimits
 	needsLeaf := f.needsLeaves
@@ -236,15 +241,16 @@ func (f *feed) entriesFor(name string) (entries []private.Filing) {
 	candidates := slices.DeleteFunc(x.all.candidates(name, limits, f.hasSites), func(c candidate) bool { return x.keepsToItsSite(c.claim.State, c.Entry) })
 	rank(candidates, func(cert *tls.Certificate) bool { return limits.fits(keyTypeOf(cert)) })
 
-	// Caddy takes an exact name before any wildcard, so a pair that should come after
-	// one is left out. Only the tags of a selection would still need it.
+	// Caddy prefers an exact name to any wildcard. So a pair that should lose to a wildcard is left out of
+	// the cache, unless a certificate_selection may ask for it by tag.
 	wildcardAhead := false
 	for _, c := range candidates {
 		source := x.sources[c.claim.Mount.Source()]
 		isSelectable := len(source.Tags) > 0 && !source.inSite
 		switch {
-		// A wildcard that stands in for a host is filed under that host, since it may be in use
-		// for no other name. A change of its mount refiles only such names.
+		// A wildcard pair is normally cached under the wildcard. An earlier wildcard pair that is kept for a
+		// host is cached under that host instead, so that no other name gets it. Only hosts qualify, because
+		// only their entries are rewritten when the mount changes.
 		case !c.exact && (c.standsIn == "" || !x.isExactHost(c.claim.State, name)):
 			wildcardAhead = true
 		case c.standsIn != "" && wildcardAhead && !isSelectable:
@@ -254,23 +260,26 @@ func (f *feed) entriesFor(name string) (entries []private.Filing) {
 			if needsLeaf || isSelectable {
 				cert.Leaf = c.Pair.Leaf()
 			}
-			entries = append(entries, private.Filing{Certificate: &cert, Tags: source.Tags, Behind: c.isLastResort() || c.needsVouching()})
+			entries = append(entries, private.EntrySpec{Certificate: &cert, Tags: source.Tags, Behind: c.isLastResort() || c.needsVouching()})
 		}
 	}
 	// An entry with no certificate would hide a wildcard from the config that still runs.
 	if len(entries) == 0 && f.reserved.Has(name) && len(x.cache.Entries(policy.Wildcard(name))) == 0 && !wildcardAhead {
-		entries = append(entries, private.Filing{Behind: true})
+		entries = append(entries, private.EntrySpec{Behind: true})
 	}
 	return entries
 }
 
-// keepsToItsSite reports whether a pair stays out of Caddy's cache, where it could
-// take the handshakes of other sites and keep them from automatic HTTPS.
+// keepsToItsSite reports whether a pair must stay out of Caddy's cache. In the cache, an unverified or
+// faulty tenant could take the handshakes of other sites, and turn automatic HTTPS off for their
+// hosts.
 func (x *index) keepsToItsSite(state *mount.State, e *policy.Entry) bool {
-	return state.Options().Glob && x.sources[state.Mount.Source()].inSite && (!e.Verified || e.Fault() != nil)
+	isSiteTenant := state.Options().Glob && x.sources[state.Mount.Source()].inSite
+	return isSiteTenant && (!e.Verified || e.Fault() != nil)
 }
 
-// hostsCoveredBy returns the hosts, of sites or of the mount, that any of its pairs covers.
+// hostsCoveredBy returns the hosts that any of a mount's pairs covers. It considers the hosts of all
+// sites, and the mount's own hosts.
 func (x *index) hostsCoveredBy(state *mount.State) []string {
 	names := policy.Coverage(state.FiledNames())
 	hosts := x.sites().hostsCoveredBy(names)

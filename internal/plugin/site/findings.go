@@ -16,9 +16,10 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// findings are what a mount's status needs to say about sites and other mounts.
+// findings are the problems that a mount cannot see for itself, because they depend on sites or on
+// other mounts.
 type findings struct {
-	// fault may be nil. state is the one that it puts the mount in.
+	// fault is the main problem, or nil. state is the state to report with that fault.
 	fault *fault.Fault
 	state status.State
 	// failing is set if clients of one of the mount's names cannot connect.
@@ -26,12 +27,12 @@ type findings struct {
 	// standIn is the earlier pair that is served, if the newest is served for no host.
 	standIn  *policy.Entry
 	warnings []string
-	// isUsed is set if any name gets an earlier pair, or that of a departed tenant.
+	// isUsed is set if an earlier pair, or the pair of a departed tenant, is still served for some name.
 	isUsed bool
 }
 
-// examine works out the findings for a mount. adopted are the unmanaged hosts of
-// other sites that live on it.
+// examine works out the findings for a mount. adopted holds the hosts that depend on the mount
+// although their sites have no tls_mount.
 func (x *index) examine(state *mount.State, adopted []string) (f findings) {
 	if state.Newest == nil || state.Newest.Bootstrap {
 		return f
@@ -50,7 +51,7 @@ func (x *index) examine(state *mount.State, adopted []string) (f findings) {
 	return f
 }
 
-// note records a fault. One that is not the first becomes a warning.
+// note records a fault. If there is a fault already, the new fault becomes a warning.
 func (f *findings) note(state *mount.State, problem *fault.Fault, in status.State) {
 	if f.fault == nil {
 		f.fault, f.state = problem, in
@@ -90,7 +91,7 @@ func (f *findings) examineStandIns(x *index, source *Source, state *mount.State)
 	}
 	f.isUsed = standIn != nil
 	if standIn == nil || state.Departed || !state.Newest.Sound() {
-		return // the mount's own status tells of the last two
+		return // the mount itself reports that it has departed, or that its newest pair is unsound
 	}
 	if !newestIsUsed {
 		f.standIn = standIn.Entry
@@ -193,7 +194,7 @@ func (f *findings) examineConflicts(x *index, state *mount.State) {
 	if len(withheld) == 0 {
 		return
 	}
-	// This comes first, since it explains why an earlier pair is in use.
+	// The conflict replaces any other fault, since it explains why an earlier pair is in use.
 	if f.fault != nil {
 		f.warnings = append(f.warnings, f.fault.Message(state.Mount.Path()))
 	}
@@ -204,8 +205,8 @@ func (f *findings) examineConflicts(x *index, state *mount.State) {
 	}
 }
 
-// examineRivals warns of the first name for which another certificate is served to the
-// clients that support the mount's type of key.
+// examineRivals warns if clients that support the mount's key type get another certificate for one of
+// the mount's names. It reports only the first such name.
 func (f *findings) examineRivals(x *index, source *Source, state *mount.State) {
 	own, o := state.Main(), state.Options()
 	if f.fault != nil && f.fault.Reason == fault.NameConflict {
@@ -253,7 +254,8 @@ func (x *index) twin(state *mount.State, name string) *mount.Mount {
 		return nil
 	}
 	for _, c := range x.all.claims(name) {
-		if c.Mount != state.Mount && c.Mount.Source() == state.Mount.Source() && c.Holds(name) && c.Newest.KeyType == state.Newest.KeyType {
+		isOtherTenant := c.Mount != state.Mount && c.Mount.Source() == state.Mount.Source()
+		if isOtherTenant && c.Holds(name) && c.Newest.KeyType == state.Newest.KeyType {
 			return c.Mount
 		}
 	}
@@ -265,11 +267,17 @@ func (x *index) examineGlob(source *Source) *fault.Fault {
 	o := source.Options()
 	var unserved []string
 	for _, host := range o.Hosts {
-		// A glob need not cover a wildcard, or what Caddy obtains at the first handshake.
-		if strings.Contains(host, "*") || x.isOnDemand(host) || x.config.Lenient && x.hasAutoHTTPS(host) {
+		// A glob need not cover a wildcard host, or a host whose certificate Caddy will obtain.
+		if strings.Contains(host, "*") {
 			continue
 		}
-		if slices.ContainsFunc(x.views(source, host, anyKey), func(v view) bool { return !v.covers(host) || !v.fits || v.pair != nil && v.pair.Fault() != nil }) {
+		if x.isOnDemand(host) || x.config.Lenient && x.hasAutoHTTPS(host) {
+			continue
+		}
+		if slices.ContainsFunc(x.views(source, host, anyKey), func(v view) bool {
+			hasFault := v.pair != nil && v.pair.Fault() != nil
+			return !v.covers(host) || !v.fits || hasFault
+		}) {
 			unserved = append(unserved, host)
 		}
 	}
@@ -280,9 +288,9 @@ func (x *index) examineGlob(source *Source) *fault.Fault {
 		Fix("deliver one, take the name out of the site, or set allow lost_name")
 }
 
-// layOver adds the findings to a mount's own status. A fault of its own comes first,
-// unless that only needs waiting.
-func (f findings) layOver(s *status.Status) {
+// applyTo adds the findings to a mount's status. If the mount has a fault of its own, that stays the
+// main fault, unless the mount is only pending.
+func (f findings) applyTo(s *status.Status) {
 	s.Warnings = append(s.Warnings, status.Printable(f.warnings)...)
 	s.Serving = s.Serving && !f.failing
 	if f.standIn != nil {

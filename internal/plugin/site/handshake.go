@@ -19,7 +19,8 @@ type getCertificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
 // A request is what the choice of a certificate depends on.
 type request struct {
 	name string
-	// limits are those of the site, and supports is also the client's view.
+	// limits holds the key types that the site cannot use. supports reports whether both the site and the
+	// client can use a certificate.
 	limits   keyLimits
 	supports func(*tls.Certificate) bool
 	// fallback is the policy's fallback_sni. hasSelection is set if the policy has a
@@ -102,8 +103,9 @@ func (s *site) bestDefault(r request) *candidate {
 	if own == nil || len(own.claim.Earlier) == 0 || !isAddress(r.name) {
 		return own
 	}
-	// A client that dials an address sends no name, and behind NAT that address is not ours.
-	// It is likely to be one of the mount's hosts, which only an earlier pair may still cover.
+	// A client that dials an IP address sends no name. Behind NAT, our local address is not the address
+	// that the client dialed. The client probably dialed one of the mount's hosts, which may be covered
+	// only by an earlier pair.
 	hosts := own.claim.Options().Hosts
 	if i := slices.IndexFunc(hosts, func(host string) bool { return isAddress(host) && !own.Names.Has(host) }); i >= 0 {
 		r.name = hosts[i]
@@ -122,9 +124,9 @@ func first(candidates []candidate, r request) *candidate {
 	return &candidates[0]
 }
 
-// mayGiveWay reports whether Caddy may have a better certificate than the site's own. Only
-// a site with a glob looks. Asking Caddy may obtain one on demand, so a pair that works is
-// first compared with the cache.
+// mayGiveWay reports whether Caddy may have a better certificate than own, the site's best pair. Only
+// a site with a glob ever gives way. Asking Caddy can trigger on-demand issuance, so if own works, the
+// cache is checked first.
 func (s *site) mayGiveWay(own *candidate, r request) bool {
 	switch {
 	case !s.hasGlob:
@@ -137,8 +139,8 @@ func (s *site) mayGiveWay(own *candidate, r request) bool {
 	return false
 }
 
-// lastResort is for a name that neither its site nor Caddy has a certificate for.
-// The closest site with a mount is then the default.
+// lastResort returns a pair for a name that neither its site nor Caddy has a certificate for, or nil.
+// It tries fallback_sni, and then the matching sites, closest first.
 func (s *server) lastResort(sites []*site, r request) *candidate {
 	fallback := r
 	fallback.name = policy.Normal(r.fallback)
@@ -158,8 +160,8 @@ func (s *server) lastResort(sites []*site, r request) *candidate {
 	return nil
 }
 
-// successor returns the server at the same address, once this config has been replaced.
-// A handshake that began under this config may find that its globs have closed.
+// successor returns the new config's server at the same address, or nil if this config still runs. A
+// handshake that began before a reload needs it, because the old config's globs may have closed.
 func (s *server) successor() *server {
 	if s.index.config == nil || s.index.config.Running.Err() == nil {
 		return nil

@@ -30,7 +30,7 @@ const TagPrefix = "certmount:"
 type Source struct {
 	*mount.Source
 	Tags []string
-	// inSite is set if a handler names it.
+	// inSite is set if a site's tls_mount handler refers to the source.
 	inSite bool
 }
 
@@ -43,19 +43,21 @@ type index struct {
 	cache   *private.Cache
 	sources map[*mount.Source]*Source
 	byTag   map[string][]*Source
-	// all is the sources as one site, for the names that are found in Caddy's cache.
+	// all is a pseudo-site that holds every source. It is used for names that are found through Caddy's
+	// cache.
 	all *site
 	// order has the place of each source in each of its sites.
 	order map[membership]int
 	// hooked has the servers with a tls_mount handler. Hook fills in the value.
 	hooked map[*caddyhttp.Server]*server
 	http   *caddyhttp.App
-	// sites returns what takes all servers to know. Call it only once they are provisioned.
+	// sites returns the combined index of all servers. Call it only after every server is provisioned.
 	sites func() *allSites
 
 	feed    feed
 	auditor auditor
-	// verified has the paths of Caddy's own certificates, by a weak pointer to their leaf.
+	// verified caches the verification paths of Caddy's own certificates. Its keys are weak pointers to
+	// their leaves.
 	verified sync.Map
 }
 
@@ -83,7 +85,8 @@ func Register(ctx caddy.Context, config *scope.Config, sources []*Source, app *c
 	if err := x.findSiteGlobs(); err != nil {
 		return err
 	}
-	// A doubt lets another mount's pair go first, so there the stored chain must be waited for.
+	// A pair with a doubt loses to another mount's pair for the same name. So where a mount has such a
+	// rival, wait for its stored chain before serving.
 	config.Keeper.Recall(ctx, x.hasRival)
 
 	x.auditor.init(x, scope.Value[index](scope.CommitActiveConfig()), config.Reporter(ctx))
@@ -134,8 +137,8 @@ type rawRoutes struct {
 	} `json:"routes"`
 }
 
-// findSiteGlobs is for JSON that names a glob by a tag of its own. Automatic HTTPS looks in
-// the cache before any handler is provisioned, so the handlers are read from the JSON.
+// findSiteGlobs marks the globs that a JSON config ties to a site by a custom tag. Automatic HTTPS
+// looks in the cache before any handler is provisioned, so the handlers are read from the raw JSON.
 func (x *index) findSiteGlobs() error {
 	if !slices.ContainsFunc(x.all.sources, func(s *Source) bool { return s.Options().Glob && !s.inSite && len(s.Tags) > 0 }) {
 		return nil

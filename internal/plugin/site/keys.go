@@ -45,8 +45,8 @@ type orderedPolicy struct {
 	keyLimits
 }
 
-// indexPolicies leaves out those that match by more than the server name, since
-// they do not decide for every client.
+// indexPolicies records the key limits for each server name. It skips policies that match on more than
+// the server name, since they do not apply to every client.
 func (s *server) indexPolicies(policies caddytls.ConnectionPolicies) {
 	if !slices.ContainsFunc(policies, func(p *caddytls.ConnectionPolicy) bool { return limitsOf(p) != keyLimits{} }) {
 		return
@@ -71,7 +71,7 @@ func (s *server) indexPolicies(policies caddytls.ConnectionPolicies) {
 	}
 }
 
-// limitsFor returns those of the policy for a name.
+// limitsFor returns the key limits of the first connection policy that matches a name.
 func (s *server) limitsFor(name string) keyLimits {
 	first := orderedPolicy{place: math.MaxInt}
 	for _, pattern := range []string{name, policy.Wildcard(name), ""} {

@@ -23,7 +23,8 @@ type Probe struct {
 	lastReady atomic.Pointer[mount.Mount]
 }
 
-// NewProbe returns a probe of the mounts that have any of the tags, or with none of all.
+// NewProbe returns a probe of the mounts that have any of the tags. With no tags, it probes all
+// mounts.
 func NewProbe(config *scope.Config, tags []string) (*Probe, error) {
 	x := scope.Value[index](config)
 	p := &Probe{index: x, isForAll: len(tags) == 0}
@@ -64,7 +65,8 @@ func (p *Probe) Ready() bool {
 	return !hasMounts || p.isForAll && x.cache.HasOthers()
 }
 
-// awaitProof notes the sources that must work once: those of the first config, until they have.
+// awaitProof notes the sources that must work once before the process is ready. These are the sources
+// of the first config. A reload keeps waiting for any that have not worked yet.
 func (a *auditor) awaitProof(active *index) {
 	active.auditor.mu.Lock()
 	defer active.auditor.mu.Unlock()
@@ -84,8 +86,8 @@ func (x *index) isProven(source *Source) bool {
 	return x.proveIf(source, func() bool { return source.IsEmpty() || x.readyMount(source) != nil })
 }
 
-// prove is called as a config starts, and proveBy when a mount has changed, so that a
-// source counts even if no probe comes while it works.
+// prove records the sources that work as a config starts, and proveBy does the same when a mount
+// changes. A source then counts as having worked even if no probe arrived at the time.
 func (x *index) prove() {
 	for _, source := range x.all.sources {
 		x.isProven(source)
@@ -123,13 +125,16 @@ func (x *index) readyMount(source *Source) *mount.Mount {
 	return nil
 }
 
-// isReady reports whether a mount has a pair with no fault, and each of its sites can serve
-// some host. A doubt does not count. Nor does a revocation by the OCSP responder: that
-// befalls all replicas at once, and most clients connect.
+// isReady reports whether a mount has a pair with no fault, and each of its sites can serve some host.
+// A doubt is ignored. So is a revocation by the OCSP responder, because it affects all replicas at
+// once and most clients still connect.
 func (x *index) isReady(m *mount.Mount) bool {
 	state, source := m.State(), x.sources[m.Source()]
 	main := state.Main()
-	if main == nil || main.Fault() != nil && (!main.Response().Revoked || !main.HasNoFaultBut(fault.Revoked)) {
+	if main == nil {
+		return false
+	}
+	if main.Fault() != nil && (!main.Response().Revoked || !main.HasNoFaultBut(fault.Revoked)) {
 		return false
 	}
 	o := state.Options()

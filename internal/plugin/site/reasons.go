@@ -54,13 +54,14 @@ func (c *candidate) whyServed(own *site, name string) string {
 	return "it is in Caddy's cache, and " + how
 }
 
-// whyNot names the first rule by which the winner, which may be nil, comes ahead.
+// whyNot explains why the candidate lost to winner. winner is nil if no certificate was served.
 func (c *candidate) whyNot(winner *candidate, own *site, name string, limits keyLimits) string {
 	if f := c.faultFor(name, limits); f != nil {
 		return fmt.Sprintf("it does not work (%s)", f.Reason)
 	}
+	isFromOtherSite := c.isMounted() && !c.isOf(own)
 	switch {
-	case c.isMounted() && !c.isOf(own) && (winner == nil || winner.isOf(own) || c.claim.IsUnverifiedTenant(c.Entry)):
+	case isFromOtherSite && (winner == nil || winner.isOf(own) || c.claim.IsUnverifiedTenant(c.Entry)):
 		return "it is no mount of the site"
 	case winner == nil:
 		return "the site's connection policy does not select it"

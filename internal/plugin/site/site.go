@@ -13,15 +13,16 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// maxShortRow is the longest row of the table that a site goes through at each lookup.
+// maxShortRow is the most claims on one name that a lookup examines one by one. A longer row of the
+// mount table is reduced to a shortlist first.
 const maxShortRow = 8
 
-// A site is the sources of a host, in order. It may have none.
+// A site holds the sources that are configured for a host, in config order. It may have no sources.
 type site struct {
 	index   *index
 	sources []*Source
 	hasGlob bool
-	// shortlists has the result of claims for long rows, by name. It is made when first needed.
+	// shortlists caches the results of [site.claims] for long rows, by name. It is created on first use.
 	shortlists atomic.Pointer[sync.Map]
 }
 
@@ -39,8 +40,9 @@ func (s *site) has(source *mount.Source) bool {
 	return ok
 }
 
-// candidates returns the site's pairs that may be served for a name, in no order. Without
-// standIns it leaves out earlier pairs and departed tenants, and so needs no other site.
+// candidates returns the site's pairs that may be served for a name, unsorted. If standIns is false,
+// it leaves out earlier pairs and departed tenants. It can then be called before the other sites are
+// provisioned.
 func (s *site) candidates(name string, limits keyLimits, standIns bool) (candidates []candidate) {
 	wildcard := policy.Wildcard(name)
 	exact, above := s.claims(name), s.claims(wildcard)
@@ -74,8 +76,8 @@ func (s *site) candidates(name string, limits keyLimits, standIns bool) (candida
 	return candidates
 }
 
-// standIns returns the pairs of a mount that are in use for a name though they are not
-// the newest on disk: of each type of key, the most recent that covers the name.
+// standIns returns the pairs of a mount that are still served for a name although they are no longer
+// on disk. For each key type, it returns the most recent pair that covers the name.
 func (x *index) standIns(claim mount.Claim, name string, limits keyLimits) (candidates []candidate) {
 	for i, e := range claim.Served() {
 		var reason fault.Reason
@@ -96,7 +98,8 @@ func (x *index) standIns(claim mount.Claim, name string, limits keyLimits) (cand
 	return candidates
 }
 
-// defaults returns what the site serves outside its globs to a name that no pair covers.
+// defaults returns the pairs that the site may serve for a name that no pair covers. Globs provide no
+// default.
 func (s *site) defaults(name string, limits keyLimits) (candidates []candidate) {
 	for order, source := range s.sources {
 		m := source.Single()
@@ -121,11 +124,13 @@ func (s *site) defaults(name string, limits keyLimits) (candidates []candidate) 
 	return candidates
 }
 
-// A shortlist is the claims of a long row that can come first on a site.
+// A shortlist holds the claims from a long row that could win on a site, and the row that they came
+// from.
 type shortlist struct{ row, claims []mount.Claim }
 
-// claims returns the row of a name, which may have claims of other sites. Of a long row it
-// returns only those that matter here, so that thousands of tenants can share a name.
+// claims returns the claims on a name, which may include claims from other sites. If there are many,
+// it returns only the claims that could win on this site, so that lookups stay fast when thousands of
+// tenants share a name.
 func (s *site) claims(name string) []mount.Claim {
 	row := scope.Table().Lookup(name)
 	if len(row) <= maxShortRow {
@@ -140,7 +145,7 @@ func (s *site) claims(name string) []mount.Claim {
 	return claims
 }
 
-// A class is claims that only their order, their dates and their age can tell apart.
+// A class groups the claims that differ only in config order, issue date and time of arrival.
 type class struct {
 	// source is nil for the single mounts that no tag can select.
 	source                             *mount.Source
@@ -148,7 +153,7 @@ type class struct {
 	holds, inDate, doubted, isVerified bool
 }
 
-// shorten keeps of each class the first claim and the one that was issued last.
+// shorten keeps two claims from each class: the first in order, and the most recently issued.
 func (s *site) shorten(row []mount.Claim, name string) (kept []mount.Claim) {
 	type leaders struct {
 		first, latest mount.Claim
@@ -192,7 +197,8 @@ func (s *site) shorten(row []mount.Claim, name string) (kept []mount.Claim) {
 	return kept
 }
 
-// isExactHost reports whether a name is itself a host of a mount, or of any site.
+// isExactHost reports whether a name is listed literally as a host, either of the mount or of any
+// site.
 func (x *index) isExactHost(state *mount.State, name string) bool {
 	_, isSites := x.sites().hosts[name]
 	return isSites || state.Options().Hosts.Has(name)

@@ -14,7 +14,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// keepStapled returns when ctx has ended and no call to storage is under way.
+// keepStapled keeps the OCSP staples of the config's mounts fresh. It returns once ctx has ended and
+// no call to storage is under way.
 func (x *index) keepStapled(ctx context.Context, storage certmagic.Storage) {
 	fetcher := staple.NewFetcher(ctx, storage, func(cert *x509.Certificate, err error) {
 		x.config.Logger.Warn("stapling OCSP", zap.String("serial", cert.SerialNumber.Text(16)), zap.String("error", fault.Printable(err.Error())))
@@ -26,14 +27,14 @@ func (x *index) keepStapled(ctx context.Context, storage certmagic.Storage) {
 	fetcher.Wait()
 }
 
-// Stapling returns what a TLS app that is loading says of OCSP.
+// Stapling returns the OCSP settings of a TLS app that is loading.
 func Stapling(app *caddytls.TLS) policy.Stapling {
 	stapling := policy.Stapling{On: !app.DisableOCSPStapling}
 	if !stapling.On || app.Automation == nil {
 		return stapling
 	}
-	// The policies after the last that says anything are left out, so that a change
-	// of those makes no mount start anew.
+	// Drop the trailing policies that have no OCSP settings, so that editing them does not restart any
+	// mount.
 	relevant := 0
 	for i, p := range app.Automation.Policies {
 		stapling.Policies = append(stapling.Policies, policy.StaplingPolicy{

@@ -13,8 +13,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Statuses returns one status for each row of a config, in order: the mount's own, with
-// the findings laid over it. With onlyTroubled it leaves out the healthy mounts of globs.
+// Statuses returns the status of each mount of a config, in order, including the findings about its
+// sites. If onlyTroubled is set, it leaves out the healthy mounts of globs.
 func Statuses(config *scope.Config, onlyTroubled bool) (statuses []status.Status) {
 	if config == nil {
 		return []status.Status{}
@@ -37,7 +37,7 @@ func Statuses(config *scope.Config, onlyTroubled bool) (statuses []status.Status
 func (x *index) statuses(source *Source, onlyTroubled bool) (statuses []status.Status) {
 	var mounts []*mount.Mount
 	if onlyTroubled && source.Options().Glob {
-		// Status folds a mount that is in both lists.
+		// A mount may be in both lists. status.Fold removes the duplicate.
 		mounts = slices.DeleteFunc(append(source.Troubled(), x.auditor.watchedMounts()...), func(m *mount.Mount) bool { return m.Source() != source.Source })
 	} else {
 		mounts = source.Mounts()
@@ -64,16 +64,16 @@ func (x *index) statuses(source *Source, onlyTroubled bool) (statuses []status.S
 func (x *index) status(m *mount.Mount) (status.Status, bool) {
 	state := m.State()
 	s, ok := m.Status()
-	for ok && state != m.State() { // both parts must be of one moment
+	for ok && state != m.State() { // the state and the status must describe the same moment
 		state = m.State()
 		s, ok = m.Status()
 	}
 	if !ok {
 		return s, false
 	}
-	p := x.auditor.ledger.read(m)
-	x.examine(state, p.adopted).layOver(&s)
-	for reason, count := range p.rejections {
+	record := x.auditor.records.read(m)
+	x.examine(state, record.adopted).applyTo(&s)
+	for reason, count := range record.rejections {
 		if s.Rejections == nil {
 			s.Rejections = make(map[fault.Reason]uint64)
 		}
@@ -82,7 +82,8 @@ func (x *index) status(m *mount.Mount) (status.Status, bool) {
 	return s, true
 }
 
-// Inspect returns the statuses of a source with no config, as the only one of a site for any name.
+// Inspect returns the statuses of a source that belongs to no config. It treats the source as the only
+// source of a site that matches every name.
 func Inspect(source *mount.Source) []status.Status {
 	if source.Options().Role != status.RoleServer {
 		return status.Fold(source.Statuses())
@@ -91,7 +92,7 @@ func Inspect(source *mount.Source) []status.Status {
 	x.init(caddy.Context{}, nil, nil)
 	x.config = &scope.Config{Scope: &registry.Scope{Lenient: true}}
 	x.add(&Source{Source: source, inSite: true})
-	x.auditor.ledger = new(ledger)
+	x.auditor.records = new(auditRecords)
 	only := &server{index: x, http: new(caddyhttp.Server), byHost: map[string]*site{"": x.all}}
 	x.sites = func() *allSites { return &allSites{servers: []*server{only}} }
 	return status.Fold(x.statuses(x.sources[source], false))

@@ -6,7 +6,8 @@ import (
 	"slices"
 )
 
-// This file asks pick what clients get, with no handshake.
+// This file works out which certificate a client would get, by calling [server.pick] without a
+// handshake.
 
 // A view is the answer that one server gives for a name.
 type view struct {
@@ -16,8 +17,8 @@ type view struct {
 	fits bool
 }
 
-// views asks the servers on which a source answers for a name, as a client would that
-// supports some keys. With none, it asks Caddy's cache.
+// views returns the answer of each server that uses source for a name, as seen by a client that
+// supports the wanted key types. If no server does, it returns the answer from Caddy's cache.
 func (x *index) views(source *Source, name string, wanted func(x509.PublicKeyAlgorithm) bool) (views []view) {
 	ask := func(s *server, limits keyLimits) {
 		r := request{name: name, limits: limits}
@@ -33,7 +34,8 @@ func (x *index) views(source *Source, name string, wanted func(x509.PublicKeyAlg
 	}
 	for _, s := range x.sites().servers {
 		own := s.byHost[name]
-		if source.inSite && own != nil && len(own.sources) == 0 || s.hasSource(name, source) {
+		hasSiteWithoutMount := own != nil && len(own.sources) == 0
+		if source.inSite && hasSiteWithoutMount || s.hasSource(name, source) {
 			ask(s, s.limitsFor(name))
 		}
 	}
@@ -48,7 +50,7 @@ func (s *server) hasSource(name string, source *Source) bool {
 	return slices.ContainsFunc(s.lookup(make([]*site, 0, 3), name), func(site *site) bool { return site.has(source.Source) })
 }
 
-// withoutSite returns what a name gets of a source that no site has for it.
+// withoutSite returns the certificate for a name when no site uses source for that name.
 func (x *index) withoutSite(source *Source, r request) choice {
 	if len(source.Tags) > 0 && !source.inSite { // a connection policy is likely to select it by its tags
 		own := slices.DeleteFunc(x.all.candidates(r.name, r.limits, true), func(c candidate) bool { return c.claim.Mount.Source() != source.Source })

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/crypto/ocsp"
 )
 
-// behindMark ends the key of an entry that comes after Caddy's own.
+// behindMark ends the key of an entry that is placed after Caddy's own certificates.
 const behindMark = "-"
 
 // freshForever keeps CertMagic from asking a responder about our entries. It would
@@ -31,31 +31,33 @@ var freshForever = &ocsp.Response{Status: ocsp.Good, ThisUpdate: time.Now(), Nex
 // among several. noLeaf counts as expired, so maintenance passes over it.
 var noLeaf = &x509.Certificate{SerialNumber: new(big.Int)}
 
-var lastShelf atomic.Uint64
+var lastEntrySet atomic.Uint64
 
-// A Shelf is the entries that one config has in the cache. Each entry is filed under one name.
-type Shelf struct {
+// An EntrySet holds one config's entries in the cache. Each entry is indexed under exactly one name.
+type EntrySet struct {
 	cache *Cache
-	// prefix begins the keys of the entries. template has it as its hash, by which the
-	// config knows them as loaded. No entry is filed under that hash.
+	// prefix begins the key of every entry in the set. It is also the hash in template, and the TLS app
+	// lists that hash as loaded, so automatic HTTPS skips the entries' names. No entry has prefix alone as
+	// its key, so Caddy's eviction by hash removes nothing.
 	prefix   string
 	template certmagic.Certificate
 	lastKey  uint64 // guarded by the cache's lock
 }
 
-// A Filing is a certificate to be filed.
-type Filing struct {
+// An EntrySpec describes an entry to add to the cache.
+type EntrySpec struct {
 	// Certificate is nil for an entry that only keeps a name from automatic HTTPS. It needs
 	// a Leaf only if Caddy may select it by the leaf's fields, or add a rival later.
 	Certificate *tls.Certificate
 	Tags        []string
-	// Behind puts it after Caddy's own certificates for the name, and not before them.
+	// Behind places the entry after Caddy's own certificates for the name, instead of before them.
 	Behind bool
 }
 
-// NewShelf returns an empty shelf, whose names the automatic HTTPS of an app leaves alone.
-func (c *Cache) NewShelf(app *caddytls.TLS) (*Shelf, error) {
-	s := &Shelf{cache: c, prefix: fmt.Sprintf("%s%d:", keyPrefix, lastShelf.Add(1))}
+// NewEntrySet returns an empty set. The automatic HTTPS of app obtains no certificate for the names in
+// the set.
+func (c *Cache) NewEntrySet(app *caddytls.TLS) (*EntrySet, error) {
+	s := &EntrySet{cache: c, prefix: fmt.Sprintf("%s%d:", keyPrefix, lastEntrySet.Add(1))}
 	hash, hashErr := field[string](&s.template, "hash")
 	response, responseErr := field[*ocsp.Response](&s.template, "ocsp")
 	loaded, loadedErr := field[map[string]string](app, "loaded")
@@ -66,9 +68,9 @@ func (c *Cache) NewShelf(app *caddytls.TLS) (*Shelf, error) {
 	return s, nil
 }
 
-// File returns the write, for [Cache.Try], that replaces the shelf's entries for a name.
-// CertMagic serves the first entry that fits, so their order is kept.
-func (s *Shelf) File(name string, filings []Filing) func() {
+// Replace returns a function that replaces the set's entries for a name. Pass the function to
+// [Cache.Try]. CertMagic serves the first entry that fits, so the order of specs is kept.
+func (s *EntrySet) Replace(name string, specs []EntrySpec) func() {
 	return func() {
 		c := s.cache
 		keys := (*c.index)[name]
@@ -86,8 +88,8 @@ func (s *Shelf) File(name string, filings []Filing) func() {
 			}
 		}
 		keys = slices.DeleteFunc(keys, s.has)
-		for _, f := range filings {
-			if key := s.add(name, f); f.Behind {
+		for _, spec := range specs {
+			if key := s.add(name, spec); spec.Behind {
 				keys = append(keys, key)
 			} else {
 				keys = slices.Insert(keys, at, key)
@@ -128,18 +130,18 @@ func WithLeaf(cert *tls.Certificate) *tls.Certificate {
 	return &parsed
 }
 
-func (s *Shelf) has(key string) bool { return strings.HasPrefix(key, s.prefix) }
+func (s *EntrySet) has(key string) bool { return strings.HasPrefix(key, s.prefix) }
 
-func (s *Shelf) add(name string, f Filing) (key string) {
+func (s *EntrySet) add(name string, spec EntrySpec) (key string) {
 	entry := s.template
-	entry.Names, entry.Tags = []string{name}, f.Tags
-	if f.Certificate != nil {
-		entry.Certificate = *f.Certificate
+	entry.Names, entry.Tags = []string{name}, spec.Tags
+	if spec.Certificate != nil {
+		entry.Certificate = *spec.Certificate
 	}
 	entry.Leaf = cmp.Or(entry.Leaf, noLeaf)
 	s.lastKey++
 	key = s.prefix + strconv.FormatUint(s.lastKey, 36)
-	if f.Behind {
+	if spec.Behind {
 		key += behindMark
 	}
 	(*s.cache.entries)[key] = entry
@@ -147,9 +149,9 @@ func (s *Shelf) add(name string, f Filing) (key string) {
 	return key
 }
 
-// Names returns those that the shelf has entries under.
-func (s *Shelf) Names() (names []string) {
-	// This never queues behind a writer, which may be waiting for good.
+// Names returns the names for which the set has entries.
+func (s *EntrySet) Names() (names []string) {
+	// Do not queue behind a writer, which may be blocked forever.
 	if !acquire(s.cache.mu.TryRLock, 10*time.Second) {
 		return nil
 	}
