@@ -1,7 +1,7 @@
 // Package mount follows a directory or a file, and keeps its last good content.
 //
 // A [Source] is one configured path. It has one [Mount], or for a glob one for each match.
-// A [Trust] is a mount of CAs and revocation lists.
+// A [Trust] is a mount of CAs and CRLs.
 //
 // To follow a rotation, start at [reader.Run], which reads the files. [Mount.decide] then
 // asks package policy what to serve, and [Mount.publish] stores the new [State], files it
@@ -15,7 +15,7 @@
 //
 // # Lock order
 //
-// Locks are taken in the order glob, mount, table. A mount's lock is held while it decides
-// and tells, and never while it reads or parses. So a subscriber must not call the mount,
-// but for its methods that take no lock.
+// Locks are taken in the order glob, mount, table. A mount holds its lock while it decides and
+// notifies subscribers, and never while it reads or parses. So a subscriber may call only those
+// methods of the mount that take no lock.
 package mount

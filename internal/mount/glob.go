@@ -45,7 +45,7 @@ type glob struct {
 	pool  *watch.Pool
 	limit int
 	root  *listing
-	// found counts the mounts whose path has led to one.
+	// found counts the mounts whose path has held something to serve.
 	found atomic.Int64
 	// troubled has the members with a fault, which are all that a probe describes.
 	troubled sync.Map
@@ -137,7 +137,7 @@ func (g *glob) relist(ctx context.Context) {
 	}
 }
 
-// checkMounts reads the mount with a path, or with "" all.
+// checkMounts reads the mount at path, or every mount if path is "".
 func (g *glob) checkMounts(ctx context.Context, path string, cause watch.Cause) {
 	var tasks []*watch.Task
 	if path == "" {

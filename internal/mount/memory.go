@@ -13,9 +13,10 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// This file has what a mount is handed from above: stored values, staples and accept.
+// This file holds the inputs that higher layers give a mount: stored values, OCSP responses and
+// accept.
 
-// memory is how a mount stands with storage. It is inherited.
+// memory tracks what a mount has loaded from storage and saved to it. It survives a reload.
 type memory struct {
 	recalled bool
 	// accepts counts the calls of Accept that changed something.
@@ -75,8 +76,8 @@ func (m *Mount) Saved(r Revision) {
 	}
 }
 
-// Recall gives the mount what was stored, or with complete false the part that could be
-// read. Either value may be absent. It does nothing once it has been complete.
+// Recall gives the mount its stored chain and pair, either of which may be absent. complete is false
+// if storage could be read only in part. After a complete call, further calls do nothing.
 func (m *Mount) Recall(chain policy.Chain, persisted *certfile.Pair, complete bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -29,12 +29,12 @@ type Mount struct {
 	seat     seat
 	plan     layout.PairPlan // only the reader changes it
 	files    certfile.Parsed
-	// pairs are as in the state, but for a mount that has not started.
+	// pairs equals the pairs in state once the mount has started. Until then it is unpublished.
 	pairs    policy.Pairs
 	departed bool
 	memory   memory
-	// unannounced is the last decision before the start. A glob starts its mounts one by
-	// one, so deciding again there would use only one core.
+	// unannounced is the last decision made before the mount started. start reuses it, because a glob
+	// starts its mounts serially and deciding again would use only one core.
 	unannounced *policy.Outcome
 }
 

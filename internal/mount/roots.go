@@ -46,7 +46,7 @@ func (s *Source) unfollowTrust() {
 	}
 }
 
-// currentRoots returns those of the trust option, or without that the system's.
+// currentRoots returns the CAs of the trust option, or the system's CAs if that option is not set.
 func (s *Source) currentRoots() *policy.Roots {
 	if s.env.Trust == nil {
 		return SystemRoots().Roots

@@ -28,7 +28,8 @@ func (m *Mount) update(selection layout.PairSelection, snap *snapshot.Snapshot, 
 	m.mu.Lock()
 	read := parsedFiles{m.files, m.plan}
 	m.mu.Unlock()
-	// A fault that is not in the content may pass while the content stays the same.
+	// Parse unchanged files again if their fault was not caused by their content, since it may have
+	// cleared.
 	if f := read.files.Fault; result.changed || f != nil && (!f.InContent() || snap.Size() == 0) {
 		read = m.parse(selection, snap)
 	}
@@ -116,8 +117,8 @@ func (m *Mount) currentFiles(now time.Time) certfile.Parsed {
 	return certfile.Parsed{Fault: errHanging}
 }
 
-// chooseLeaf is for files that have several leaves for their key. It returns the leaf that
-// ends last among those that are sound, or else have no fault, or else are within their dates.
+// chooseLeaf picks among several leaves for the same key. It prefers a sound leaf, then a leaf with
+// only a doubt, then a leaf within its validity period. Among equals, the last to expire wins.
 func (m *Mount) chooseLeaf(now time.Time) certfile.Parsed {
 	if len(m.files.Others) == 0 || m.files.Pair == nil {
 		return m.files

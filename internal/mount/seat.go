@@ -20,12 +20,12 @@ type seat struct {
 
 // presence is what a mount's reads have found at its path.
 type presence struct {
-	// found is set once the path has led to a mount. Until then it is only an entry
-	// that matches, such as a README, and is not reported.
+	// found is set once the path has held something to serve. Until then the path merely matches the glob,
+	// as a README might, and is not reported.
 	found bool
 	// absentAt is the time of the last read, if that found no mount there.
 	absentAt time.Time
-	// replaced is set once a host's directory is another one than at first.
+	// replaced is set once a host's directory has been replaced by another of the same name.
 	replaced bool
 }
 

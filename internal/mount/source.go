@@ -48,8 +48,8 @@ func (s *Source) Read() error {
 	return s.read()
 }
 
-// Start begins to serve, also if there is nothing to serve yet. In a glob, each contested
-// name goes to the mount whose path holders has for it.
+// Start begins to serve, even if there is nothing to serve yet. For a glob, holders maps each
+// contested name to the path of the mount that gets it.
 func (s *Source) Start(holders map[string]string) {
 	held := make(map[string][]string)
 	for name, path := range holders {
@@ -63,7 +63,7 @@ func (s *Source) Start(holders map[string]string) {
 	s.start()
 }
 
-// Options returns those of the source. Nobody may change them.
+// Options returns the source's options. The caller must not change them.
 func (s *Source) Options() *PairOptions { return s.options }
 
 // Mount returns the mount that has a path, or nil.
@@ -78,7 +78,7 @@ func (s *Source) Single() *Mount {
 	return m
 }
 
-// Mounts returns them all, in no order.
+// Mounts returns all mounts of the source, unsorted.
 func (s *Source) Mounts() []*Mount { return as[*Mount](s.all()) }
 
 // Troubled is Mounts without the healthy mounts of a glob.

@@ -16,7 +16,7 @@ type State struct {
 	Departed bool
 }
 
-// Options returns those of the mount's source.
+// Options returns the options of the mount's source.
 func (s *State) Options() *PairOptions { return s.Mount.source.options }
 
 // IsUnverifiedTenant reports whether a pair of the mount is a glob's, and no CA vouches for it.
@@ -44,8 +44,8 @@ func (s *State) Holds(name string) bool {
 	return s.Newest != nil && s.Newest.Fault() == nil && !s.Departed && s.Newest.Names.Has(name)
 }
 
-// ToStaple returns the pairs whose responder may be asked: those that are served, and one
-// that only its responder holds back. A tenant that no CA vouches for causes no request.
+// ToStaple returns the pairs that need OCSP responses: the served pairs, and a pair that is held back
+// only by its OCSP status. It leaves out unverified tenants, so that they cannot cause requests.
 func (s *State) ToStaple() []*policy.Entry {
 	entries := s.Served()
 	if held := s.Held; held != nil && (held.HasNoFaultBut(fault.NoStaple) || held.Response().Revoked) {

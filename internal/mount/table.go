@@ -47,8 +47,8 @@ func (t *Table) replace(old, next *State) {
 	}
 }
 
-// file puts a state in the rows of its names. It keeps the places of old, which is the
-// last state of the same mount, or of the mount that it inherits from.
+// file adds next to the row of each of its names, keeping the seniority of old. old is the previous
+// state of the same mount, or of the mount that it inherits from.
 func (t *Table) file(old, next *State) {
 	if t == nil {
 		return

@@ -190,7 +190,7 @@ func (r *resolver) readNames(dir resolved, limit int) (names []string, err error
 	return names, err
 }
 
-// Listing returns that of a directory of the mount, of which the names are known.
+// Listing builds the Listing of a directory in the mount from names that were already read.
 func (s *Snapshot) Listing(dir string, names []string) Listing {
 	at, _, err := s.find(dir)
 	return Listing{Names: names, Err: err, id: s.identify(at)}

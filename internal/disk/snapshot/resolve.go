@@ -37,8 +37,8 @@ type resolved struct {
 type resolver struct {
 	task   *watch.Task // may be nil
 	mounts *mountTable
-	// targets leaves out frozen, the entries within a generation, which kubelet
-	// replaces as a whole and does not edit.
+	// targets holds the entries to watch. Entries inside a generation go in frozen instead, because
+	// kubelet replaces a generation as a whole and never edits it.
 	targets, frozen []watch.Target
 	generations     []generation
 	lastEntered     watch.Target

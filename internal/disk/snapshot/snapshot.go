@@ -1,4 +1,4 @@
-// Package snapshot makes stable, size-limited reads of a mount. It never writes.
+// Package snapshot makes stable, size-limited reads of a mount. It never writes. Start with [Take].
 package snapshot
 
 import (

@@ -35,8 +35,8 @@ type events struct {
 	byWatch map[int]*directory
 	byID    map[FileID]*directory
 	warned  bool
-	// adding counts the watches that are being added, outside the lock. Any of them
-	// may turn out to be of an unused directory, so those stay until it is zero.
+	// adding counts the watches that are being added outside the lock. A new watch may be for a directory
+	// in unused, so those directories are kept until adding is zero.
 	adding int
 	unused []*directory
 }

@@ -1,5 +1,5 @@
-// Package watch runs jobs when their files may have changed. File events give
-// speed and polls give correctness; neither says what changed.
+// Package watch runs jobs when their files may have changed. File events give speed and polls give
+// correctness; neither says what changed. Start with [Hub.NewTask].
 package watch
 
 import (
@@ -94,7 +94,8 @@ func (t *Task) Wake() { t.pool.submit(t, Requested, true, nil) }
 // SetRenamed says that an entry was last changed by a rename to it.
 func (t *Task) SetRenamed(name string) { t.renamed.Store(&name) }
 
-// Renamed returns that entry, or "" if the last event since the last call was another.
+// Renamed returns and clears the name that the last event renamed a file to. It returns "" if that
+// event was not a rename.
 func (t *Task) Renamed() string { return *cmp.Or(t.renamed.Swap(nil), new(string)) }
 
 // Poll runs the job as if its interval had passed.

@@ -109,9 +109,10 @@ func (s *Scope) recheck(source Source) {
 // ErrNotFollowed is the error of a handle whose source has stopped with no successor.
 var ErrNotFollowed = errors.New("the config of this connection was replaced, and no config follows its mount any more")
 
-// Current returns the handle's source while any config uses that. Then it returns the active
-// scope's source with the same key, or else its own for as long as that is held. A connection
-// can outlive its config, and must never go on with trust that no longer follows the files.
+// Current returns the source that a connection should use, since a connection can outlive its config
+// and must never use trust that no longer follows the files. That is the handle's source while any
+// config uses it. After that it is the active scope's source with the same key, or else the handle's
+// source while [Handle.Hold] keeps it running.
 func (h *Handle[S]) Current() (S, error) {
 	if !h.entry.closed.Load() {
 		return h.Source, nil

@@ -56,8 +56,9 @@ func (s *Scope) start(ctx context.Context, source *mount.Source, keeper *store.K
 	return nil
 }
 
-// openTrustOption opens the trust mount that pairs are verified against. For a mount that
-// fails alone it takes one with no CAs too, and says so in the options.
+// openTrustOption opens the trust mount that pairs are verified against. If the pair mount may fail
+// without failing the config, a trust mount with no CAs is accepted too, and o.Trust is marked as
+// degraded.
 func (s *Scope) openTrustOption(ctx context.Context, o *mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.TrustSource], error) {
 	trust, err := s.OpenTrust(ctx, *o.Trust, keeper, report)
 	if err == nil || o.Glob || !keeper.Pair(o).FailsAlone(ctx) {

@@ -91,7 +91,7 @@ type Scope struct {
 	// trusts are the trust sources that it has opened, and activeTrusts those of the config before it.
 	trusts       map[*mount.TrustSource]bool
 	activeTrusts func() map[string][]*mount.TrustState
-	// impatient is set once a source has kept the load waiting.
+	// impatient is set once a recheck has timed out. Later rechecks in this load do not wait.
 	impatient atomic.Bool
 	// rows are those of the config that replaced this one.
 	rows func() map[status.Row]bool
@@ -109,7 +109,7 @@ func (r *Registry) NewScope(eager bool) *Scope {
 // Committed is closed when the scope becomes the active one.
 func (s *Scope) Committed() <-chan struct{} { return s.committed }
 
-// IsCommitted reports whether that has happened.
+// IsCommitted reports whether the scope has ever become the active scope.
 func (s *Scope) IsCommitted() bool {
 	select {
 	case <-s.committed:
@@ -130,7 +130,7 @@ func (r *Registry) Commit(s *Scope) {
 	r.reporting.Lock()
 	defer r.reporting.Unlock()
 	close(s.committed)
-	s.activeTrusts = nil // it would keep the last config's lists in memory
+	s.activeTrusts = nil // it would keep the last config's CRLs in memory
 	for _, d := range withoutSuperseded(s.held) {
 		r.history.deliver(d)
 	}
@@ -163,14 +163,14 @@ func sharedNames(a, b options) (count int) {
 	return count
 }
 
-// Sources returns those of the active scope.
+// Sources returns the sources of the active scope.
 func (r *Registry) Sources() []Source {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.sourcesOf(r.active)
 }
 
-// Sources returns those that the scope has opened.
+// Sources returns the sources that the scope has opened.
 func (s *Scope) Sources() []Source {
 	s.registry.mu.Lock()
 	defer s.registry.mu.Unlock()

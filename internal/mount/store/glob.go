@@ -21,7 +21,7 @@ func (k *Keeper) Glob(o *mount.PairOptions) *GlobRecord {
 	return &GlobRecord{value: k.value("holders", o.Path, o.Certificate, o.Key, o.PasswordFile, o.Chain)}
 }
 
-// Holders returns those that are stored.
+// Holders returns the stored map from each contested name to the path of its mount.
 func (g *GlobRecord) Holders(ctx context.Context) map[string]string {
 	_ = g.load(ctx) // it has warned
 	return g.last
@@ -54,7 +54,8 @@ func (g *GlobRecord) follow(_ context.Context, changed func()) (cancel func()) {
 // panicked leaves it to the log, since the holders are no one mount's.
 func (*GlobRecord) panicked(error) {}
 
-// sync leaves the entries of contests that this process does not have, or not yet.
+// sync stores the holders. It keeps stored names that are not contested in this process, as long as
+// their mounts exist.
 func (g *GlobRecord) sync(ctx context.Context) error {
 	holders := g.glob.Holders()
 	isStored := func() bool {

@@ -159,8 +159,8 @@ func (p *PairRecord) follow(ctx context.Context, changed func()) (cancel func())
 
 func (p *PairRecord) panicked(err error) { p.mount.Panicked(err) }
 
-// sync writes a value that is absent, or that the mount has changed. So a replica that lags
-// does not undo a newer one. It writes over no value that it could not read.
+// sync writes a value only if it is absent from storage or the mount has changed it, so a lagging
+// replica does not overwrite a newer value. It never overwrites a value that it could not read.
 func (p *PairRecord) sync(ctx context.Context) error {
 	p.syncing.Lock()
 	defer p.syncing.Unlock()

@@ -19,8 +19,7 @@ func (k *Keeper) pairJobs() (jobs []*job) {
 	return jobs
 }
 
-// Recall gives stored chains to the mounts that have not had theirs, and that wanted picks.
-// A start leaves out those whose chain bears only on their status.
+// Recall loads the stored chain of each mount that wanted selects and that has not loaded it yet.
 func (k *Keeper) Recall(ctx context.Context, wanted func(*mount.State) bool) {
 	pool := newSyncPool()
 	defer pool.wait()

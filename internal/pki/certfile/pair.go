@@ -39,7 +39,7 @@ type Parsed struct {
 	Chain []string
 	// Repairs are warnings about the files, which do not keep the pair from use.
 	Repairs []string
-	// Others are the key's other leaves, of which each ends no later than the last.
+	// Others holds the other leaves for the same key, the last to expire first.
 	Others []Parsed
 	// NoLeaf is set for a file with nothing to serve, which a glob passes over.
 	NoLeaf bool

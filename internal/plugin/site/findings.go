@@ -106,12 +106,12 @@ func (f *findings) examineStandIns(x *index, source *Source, state *mount.State)
 
 func lostName(names []string, newest *policy.Entry) *fault.Fault {
 	return fault.New(fault.LostName, "", "the certificate does not cover %s; it has %s", policy.Abridge(names), policy.Abridge(newest.Names)).
-		Fix("issue it for that name, or take the name out of the site")
+		Fix("issue a certificate that covers the name, or remove the name from the site")
 }
 
 func wrongKeyType(names []string, leaf *x509.Certificate) *fault.Fault {
 	return fault.New(fault.WrongKeyType, "", "the protocols and ciphers of %s cannot use its %s key", policy.Abridge(names), certfile.KeyType(leaf)).
-		Fix("issue it for another type of key, or change the site's protocols and ciphers")
+		Fix("issue the certificate for another type of key, or change the site's protocols and ciphers")
 }
 
 // examineHosts finds the hosts whose clients get no certificate that they can use.
@@ -199,7 +199,7 @@ func (f *findings) examineConflicts(x *index, state *mount.State) {
 		f.warnings = append(f.warnings, f.fault.Message(state.Mount.Path()))
 	}
 	f.state, f.fault = status.Stale, fault.New(fault.NameConflict, "", "the certificate adds the name %s, which %s serves", policy.Abridge(withheld), holder.Mount.Path()).
-		Fix("remove the name from one of them")
+		Fix("remove the name from one of the two certificates")
 	if len(withheld) == len(state.Newest.Names) && !f.isUsed {
 		f.state, f.failing = status.Failed, true
 	}
@@ -285,7 +285,7 @@ func (x *index) examineGlob(source *Source) *fault.Fault {
 		return nil
 	}
 	return fault.New(fault.LostName, "", "no certificate that works covers %s", policy.Abridge(unserved)).
-		Fix("deliver one, take the name out of the site, or set allow lost_name")
+		Fix("add a certificate that covers the name, remove the name from the site, or set allow lost_name")
 }
 
 // applyTo adds the findings to a mount's status. If the mount has a fault of its own, that stays the
