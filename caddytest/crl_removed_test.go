@@ -17,7 +17,7 @@ import (
 func listWithNoKeyID(ca *pki.Cert) []byte {
 	issuer := *ca.Certificate
 	issuer.SubjectKeyId = nil
-	//nolint:staticcheck // its successor always writes a key ID
+	// CreateCRL is deprecated, but its successor always writes a key ID.
 	return pki.PEM("X509 CRL", pki.Must(issuer.CreateCRL(rand.Reader, ca.Key, nil, time.Now().Add(-time.Hour), time.Now().Add(24*time.Hour))))
 }
 

@@ -30,7 +30,8 @@ func (b *batch) judgeProbes() {
 				continue
 			}
 			s.batch.counts["probes that must pass"]++
-			response := pki.Must(client.Get("http://127.0.0.1:" + b.probePort + "/" + site.tag))
+			response, err := client.Get("http://127.0.0.1:" + b.probePort + "/" + site.tag)
+			pki.Check(err)
 			pki.Check(response.Body.Close())
 			if response.StatusCode != http.StatusOK {
 				s.fail("every client of %s connects and no mount has a fault, and the probe answers %d", site.tag, response.StatusCode)

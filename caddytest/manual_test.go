@@ -59,7 +59,8 @@ func TestGettingStarted(t *testing.T) {
 func runScript(c *Caddy, script string) (string, error) {
 	cmd := exec.CommandContext(c.T.Context(), "sh", "-ec", script)
 	cmd.Dir = c.Dir
-	cmd.Env = append(c.Command(c.T.Context()).Env, "NO_PROXY=localhost", "PATH="+filepath.Dir(binary)+":"+os.Getenv("PATH"))
+	cmd.Env = c.Command(c.T.Context()).Env
+	cmd.Env = append(cmd.Env, "NO_PROXY=localhost", "PATH="+filepath.Dir(binary)+":"+os.Getenv("PATH"))
 	out, err := cmd.CombinedOutput()
 	return string(out), err
 }

@@ -34,6 +34,7 @@ func (crashingVerifier) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "tls.client_auth.verifier.crashing_under", New: func() caddy.Module { return new(crashingVerifier) }}
 }
 
+//nolint:unparam // the interface needs the result
 func (v *crashingVerifier) VerifyClientCertificate(sent [][]byte, chains [][]*x509.Certificate) error {
 	if v.notUnder.VerifyClientCertificate(sent, chains) != nil {
 		panic(provoked)
