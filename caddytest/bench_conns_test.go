@@ -31,8 +31,9 @@ func BenchmarkVerifiedRequest(b *testing.B) {
 		siteKind{"stock trust_pool", stock}, siteKind{"verifier mount", ours}, siteKind{"noise: stock again", stock})
 }
 
-// BenchmarkHandshakeBehindVerifiers has a server for each kind in one process. Each
-// site has a CA of its own, and the handshakes go to sites all along the list.
+// BenchmarkHandshakeBehindVerifiers has a server for each kind in one process. Each site has a CA
+// of its own. Caddy tries a server's connection policies in order, so the site without
+// client_auth, which comes last, pays for all the others.
 func BenchmarkHandshakeBehindVerifiers(b *testing.B) {
 	const sites, batch, rounds = 2000, 50, 60
 	dir, c, stockPort := b.TempDir(), New(b), FreePort()
@@ -47,14 +48,29 @@ func BenchmarkHandshakeBehindVerifiers(b *testing.B) {
 		stock, _ := clientAuths(dir + "/stock." + host(i))
 		fmt.Fprintf(&config, "%sstock.%s:%s {\n%s\n}\n", site(host(i), ours), host(i), stockPort, stock)
 	}
+	leafOf("open.test").Secret().Write(dir + "/open")
+	fmt.Fprintf(&config, "%sopen.test:%s {\n%s\n}\n", site("open.test", mount(dir+"/open")), stockPort, mount(dir+"/open"))
 	c.Start(config.String())
+
+	anonymous := func(port string) func(int) float64 {
+		return cpuOf(c, batch, func(int) error {
+			_, err := Handshake("127.0.0.1:"+port, Unverified("open.test"))
+			return err
+		})
+	}
+	compare("CPU per handshake, no client_auth, behind 2,000 sites, µs", rounds,
+		&contender{name: "stock trust_pool", sample: anonymous(stockPort)},
+		&contender{name: "verifier mount", sample: anonymous(c.Port)},
+		&contender{name: "noise: stock again", sample: anonymous(stockPort)})
+
+	// These go to sites all along the list.
 	handshakes := func(port, prefix string) func(int) float64 {
 		return cpuOf(c, batch, func(i int) error {
 			i = i * 7919 % sites
 			return Request("127.0.0.1:"+port, TLS(prefix+host(i), cas[i].Leaf()))
 		})
 	}
-	compare("CPU per handshake behind 2,000 verifiers, µs", rounds,
+	compare("CPU per verified request to one of 2,000 sites, µs", rounds,
 		&contender{name: "stock trust_pool", sample: handshakes(stockPort, "stock.")},
 		&contender{name: "verifier mount", sample: handshakes(c.Port, "")},
 		&contender{name: "noise: stock again", sample: handshakes(stockPort, "stock.")})

@@ -4,6 +4,7 @@ import (
 	"encoding/pem"
 	"fmt"
 	"testing"
+	"time"
 
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
@@ -63,28 +64,43 @@ func BenchmarkProxiedRequest(b *testing.B) {
 	compare("CPU per proxied request, µs", 3000, contenders...)
 }
 
-// BenchmarkLargeList has an issuer outside the bundle and editions that share
-// no entry, so that all three stay in memory.
+// BenchmarkLargeList delivers three editions of a CRL. If the signer is in the bundle, each
+// edition replaces the last. If it is not, no signature can be checked, and all three stay in force.
 func BenchmarkLargeList(b *testing.B) {
+	fmt.Printf("\n%-48s %10s %14s\n", "After three editions of a 30 MiB CRL, MiB", "live heap", "peak resident")
 	for _, format := range []struct {
 		name    string
 		entries int
 		encode  func([]byte) []byte
 	}{{"PEM", 663_000, func(list []byte) []byte { return list }}, {"DER", 898_000, derOf}} {
-		dir := b.TempDir()
-		files := Issuer.Leaf().Secret().With("ca.crt", pki.Bundle(Root))
-		files.Publish(dir)
-		c := Start(b, site(pki.Name, mount(dir), clientAuth(block("verifier mount", dir)), block("tls_mount_verify", dir)))
-		var list []byte
-		for number := range int64(3) {
-			revoked := Issuer.Leaf()
-			list = format.encode(Issuer.List(number, pki.Padded(format.entries), pki.Revoking(revoked)))
-			files.With("ca.crl", list).Publish(dir)
-			Eventually(b, "the list is enforced", func() bool { return Request(c.Addr, TLS(pki.Name, revoked)) != nil })
+		var editions [3]struct {
+			revoked *pki.Cert
+			text    []byte
 		}
-		fmt.Printf("\nThree editions of a %d MiB list in %s: %d MiB live, %d MiB resident at the peak\n",
-			(len(list)+1<<19)>>20, format.name, c.Heap()>>20, number(`VmHWM:\s+(\d+)`, c.proc("status")[0])>>10)
-		c.Kill()
+		for i := range editions {
+			editions[i].revoked = Issuer.Leaf()
+			editions[i].text = Issuer.List(int64(i), pki.Padded(format.entries), pki.Revoking(editions[i].revoked))
+		}
+		for _, signer := range []struct {
+			name   string
+			bundle []byte
+		}{{"in the bundle", pki.Bundle(Root, Issuer)}, {"not in the bundle", pki.Bundle(Root)}} {
+			dir := b.TempDir()
+			files := Issuer.Leaf().Secret().With("ca.crt", signer.bundle)
+			files.Publish(dir)
+			c := Start(b, site(pki.Name, mount(dir), clientAuth(block("verifier mount", dir)), block("tls_mount_verify", dir)))
+			for _, edition := range editions {
+				files.With("ca.crl", format.encode(edition.text)).Publish(dir)
+				awaitLargeCRL(c, edition.text)
+			}
+			time.Sleep(time.Second) // for the work that follows the last write
+			fmt.Printf("  %-46s %10d %14d\n", format.name+", signer "+signer.name, c.Heap()>>20, number(`VmHWM:\s+(\d+)`, c.proc("status")[0])>>10)
+			// This comes last, since a client presents the signer, which proves the latest edition.
+			if err := Request(c.Addr, TLS(pki.Name, editions[2].revoked)); !isAlert(err) {
+				b.Errorf("a revoked client got %v", err)
+			}
+			c.Kill()
+		}
 	}
 }
 

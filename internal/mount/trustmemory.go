@@ -37,6 +37,18 @@ func (m *Trust) Recall(stored trust.Stored) trust.Stored {
 	return m.adopt(stored)
 }
 
+// KnownCRLs returns the CRLs that the mount has parsed, so that storage need not supply them.
+func (m *Trust) KnownCRLs() []*trust.CRL {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	_, crls := m.onDisk().Content()
+	crls = append(crls, m.memory.stored.CRLs()...)
+	if served := m.State().Noted; served != nil {
+		crls = append(crls, served.AllCRLs()...)
+	}
+	return crls
+}
+
 // Adopt puts the lists in force that a mount with other options had for the same bundle,
 // so that a change of options lifts no revocation. It is for a mount that has not started.
 func (m *Trust) Adopt(byBundle map[string][]*TrustState) {

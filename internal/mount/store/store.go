@@ -3,7 +3,8 @@
 //
 // The keys of format 1 are certmount/v1/<purpose>/<id>.pem. The values of persist
 // and bootstrap are PEM: the chain, leaf first, and then the key as plain PKCS#8.
-// The others are public, and begin with a line that has their checksum.
+// The others are public, and begin with a line that has their checksum. Large CRLs
+// have keys of their own, which trustlarge.go describes.
 package store
 
 import (
@@ -25,16 +26,17 @@ type value struct {
 	keeper *Keeper
 	// path is the mount's, for warnings.
 	path, purpose string
-	id            [sha256.Size]byte
+	// name is the last element of the key.
+	name string
 }
 
 // value returns the one whose id is the SHA-256 of the JSON array of some fields.
 func (k *Keeper) value(purpose, path string, fields ...string) value {
 	text, _ := json.Marshal(append([]string{path}, fields...)) // strings always encode
-	return value{k, path, purpose, sha256.Sum256(text)}
+	return value{k, path, purpose, fmt.Sprintf("%x.pem", sha256.Sum256(text))}
 }
 
-func (v value) key() string { return fmt.Sprintf("certmount/v1/%s/%x.pem", v.purpose, v.id) }
+func (v value) key() string { return "certmount/v1/" + v.purpose + "/" + v.name }
 
 // load returns nil if there is no value, and an error only if storage failed.
 func (v value) load(ctx context.Context) ([]byte, error) {
@@ -61,9 +63,19 @@ func (v value) delete(ctx context.Context) error {
 }
 
 // header ties a value to its key and its content.
-func (v value) header(body []byte) string {
-	return fmt.Sprintf("certmount 1 %x", sha256.Sum256(append([]byte(v.key()), body...)))
+func (v value) header(format string, body []byte) string {
+	sum := sha256.New()
+	sum.Write([]byte(v.key()))
+	sum.Write(body)
+	return fmt.Sprintf("certmount %s %x", format, sum.Sum(nil))
 }
+
+const (
+	plainFormat = "1"
+	// largeCRLsFormat is that of a crls value that refers to large CRLs. Releases that
+	// cannot follow the references take it for a later format, and leave the value alone.
+	largeCRLsFormat = "2 large-crls"
+)
 
 var laterHeader = regexp.MustCompile(`^certmount ([2-9]|\d\d+) `)
 
@@ -72,12 +84,16 @@ var laterHeader = regexp.MustCompile(`^certmount ([2-9]|\d\d+) `)
 func (v value) loadPublic(ctx context.Context) ([]byte, error) {
 	text, err := v.load(ctx)
 	header, body, _ := bytes.Cut(text, []byte("\n"))
+	format := plainFormat
+	if bytes.HasPrefix(header, []byte("certmount "+largeCRLsFormat+" ")) {
+		format = largeCRLsFormat
+	}
 	switch {
 	case text == nil:
 		return nil, err
-	case laterHeader.Match(header):
+	case format == plainFormat && laterHeader.Match(header):
 		return nil, v.trouble(ctx, "ignoring", errors.New("is from a later release"))
-	case string(header) != v.header(body):
+	case string(header) != v.header(format, body):
 		_ = v.trouble(ctx, "ignoring", errors.New("is damaged, or was not stored under this key"))
 		return nil, nil
 	}
@@ -85,7 +101,11 @@ func (v value) loadPublic(ctx context.Context) ([]byte, error) {
 }
 
 func (v value) storePublic(ctx context.Context, body []byte) error {
-	return v.store(ctx, append([]byte(v.header(body)+"\n"), body...))
+	return v.storeInFormat(ctx, plainFormat, body)
+}
+
+func (v value) storeInFormat(ctx context.Context, format string, body []byte) error {
+	return v.store(ctx, append([]byte(v.header(format, body)+"\n"), body...))
 }
 
 // loadPair returns the stored pair if it is whole, valid and covers the names.

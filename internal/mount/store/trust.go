@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -16,8 +17,14 @@ import (
 type TrustRecord struct {
 	value, kept value
 	mount       *mount.Trust
-	// syncing keeps the keeper's writes and those of accept in order.
+
+	// syncing keeps the keeper's writes and those of accept in order. It guards the fields below.
 	syncing sync.Mutex
+	// lastStored are the CRLs that the value had when it was last loaded or stored. It spares
+	// loading a large CRL again after the mount has replaced it.
+	lastStored []*trust.CRL
+	// maybeUnused are the large CRLs that may be in storage although the value does not refer to them.
+	maybeUnused []trust.ListID
 }
 
 func (k *Keeper) trust(m *mount.Trust) *TrustRecord {
@@ -29,15 +36,37 @@ func (k *Keeper) trust(m *mount.Trust) *TrustRecord {
 	}
 }
 
-// recall loads the stored lists and puts them in force.
-func (t *TrustRecord) recall(ctx context.Context) (text []byte, stored trust.Stored, err error) {
-	if text, err = t.value.loadPublic(ctx); err != nil {
-		return nil, stored, err
+// storedCRLs is what a mount's crls value holds.
+type storedCRLs struct {
+	text []byte
+	// crls leaves out the CRLs that accept has dropped.
+	crls trust.Stored
+	// large are the CRLs that text refers to.
+	large []trust.ListID
+	// unusable says what is wrong with those large CRLs that are missing or damaged.
+	unusable map[trust.ListID]error
+}
+
+// recall loads the stored CRLs and puts them in force. If storage fails for a large CRL,
+// the other CRLs still come into force.
+func (t *TrustRecord) recall(ctx context.Context) (storedCRLs, error) {
+	text, err := t.value.loadPublic(ctx)
+	if err != nil {
+		return storedCRLs{}, err
 	}
-	if stored, err = trust.Decode(text); err != nil {
-		_ = t.value.trouble(ctx, "ignoring", err)
+	known := make(map[trust.ListID]*trust.CRL)
+	for _, crl := range slices.Concat(t.lastStored, t.mount.KnownCRLs()) {
+		known[crl.ID()] = crl
 	}
-	return text, t.mount.Recall(stored), nil
+	stored := storedCRLs{text: text, large: trust.LargeIDs(text)}
+	stored.unusable, err = t.loadLarge(ctx, stored.large, known)
+	decoded, decodeErr := trust.Decode(text, known)
+	if decodeErr != nil {
+		_ = t.value.trouble(ctx, "ignoring", decodeErr)
+	}
+	t.lastStored = decoded.CRLs()
+	stored.crls = t.mount.Recall(decoded)
+	return stored, err
 }
 
 // recallKept loads the kept CAs, unless the mount has had them or keeps none.
@@ -96,33 +125,55 @@ func (t *TrustRecord) sync(ctx context.Context) error {
 	return err
 }
 
-// merge writes under storage's lock, so that no replica's older list overwrites a later one.
+// merge adds the mount's CRLs to the stored ones. It writes under storage's lock, so that
+// no replica's older CRL overwrites a later one.
 func (t *TrustRecord) merge(ctx context.Context) error {
 	if t.mount.State().Removed {
 		return nil
 	}
-	next, err := t.merged(ctx)
-	if next == nil {
-		return err
-	}
-	return t.value.update(ctx, func() error {
-		next, err := t.merged(ctx)
-		if next == nil {
-			return err
-		}
-		return t.value.storePublic(ctx, next)
-	})
-}
-
-// merged returns the value to store, or nil if the stored one will do.
-func (t *TrustRecord) merged(ctx context.Context) ([]byte, error) {
-	text, stored, err := t.recall(ctx)
+	stored, err := t.recall(ctx)
 	served := t.mount.State().Noted
 	if err != nil || served == nil {
-		return nil, err
+		return err
 	}
-	if next := served.Encode(stored, time.Now()); !bytes.Equal(next, text) {
-		return append([]byte{}, next...), nil
+	if !t.isUpToDate(stored, served.ToStore(stored.crls, nil, time.Now())) {
+		err = t.value.update(ctx, func() error { return t.write(ctx) })
 	}
-	return nil, nil
+	served.ReleaseStoredDER()
+	return err
+}
+
+func (t *TrustRecord) isUpToDate(stored storedCRLs, next trust.Stored) bool {
+	needsStoring := func(crl *trust.CRL) bool { return !t.hasLarge(stored, crl) }
+	return bytes.Equal(next.Encode(), stored.text) && !slices.ContainsFunc(next.LargeCRLs(), needsStoring) && len(t.maybeUnused) == 0
+}
+
+// write needs storage's lock. It stores the large CRLs, then the value that refers to them, and
+// then deletes the unused ones. So wherever it stops, the value refers only to CRLs that exist.
+func (t *TrustRecord) write(ctx context.Context) error {
+	stored, err := t.recall(ctx) // another replica may have written since the last load
+	served := t.mount.State().Noted
+	if err != nil || served == nil {
+		return err
+	}
+	// Some modules report an outage as a missing key. By now storage has also granted a lock,
+	// so these CRLs are really gone, and the new value does without them.
+	for id, err := range stored.unusable {
+		_ = t.large(id).trouble(ctx, "ignoring", err)
+	}
+	next, lost, err := t.storeAllLarge(ctx, served, stored)
+	if err != nil {
+		return err
+	}
+	text, format := next.Encode(), plainFormat
+	if len(next.LargeCRLs()) > 0 {
+		format = largeCRLsFormat
+	}
+	if !bytes.Equal(text, stored.text) {
+		if err := t.value.storeInFormat(ctx, format, text); err != nil {
+			return err
+		}
+	}
+	t.lastStored = next.CRLs()
+	return errors.Join(lost, t.deleteUnused(ctx, stored, next))
 }

@@ -17,7 +17,7 @@ func (k *Keeper) PrepareTrust(ctx context.Context, source *mount.TrustSource) {
 			t := k.trust(m)
 			err := t.recallKept(ctx)
 			if !m.HasRecalled() {
-				_, _, listsErr := t.recall(ctx)
+				_, listsErr := t.recall(ctx)
 				m.SetStorageError(errors.Join(err, listsErr))
 			}
 		})
@@ -52,7 +52,9 @@ func (k *Keeper) trustJob(m *mount.Trust) *job {
 func (k *Keeper) AcceptTrust(ctx context.Context, m *mount.Trust) error {
 	j := k.trustJob(m)
 	t := j.record.(*TrustRecord)
-	_, _, _ = t.recall(ctx) // so that a list which only storage has is forgotten too
+	t.syncing.Lock()
+	_, _ = t.recall(ctx) // so that a CRL which only storage has is forgotten too
+	t.syncing.Unlock()
 	if err := m.Accept(); err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"regexp"
 	"strconv"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -74,6 +75,9 @@ func unescape(match []byte) []byte {
 
 // toText decodes as a byte-order mark says, and leaves other bytes as they are.
 func toText(data []byte) []byte {
+	if len(data) == 0 || data[0] < utf8.RuneSelf { // there is no mark, so a large file needs no copy
+		return data
+	}
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data) // what is invalid becomes U+FFFD
 	return text
 }

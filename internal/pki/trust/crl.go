@@ -15,14 +15,14 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A CRL is one revocation list. It never changes, and beside its DER takes 16 bytes
-// for each certificate that it names.
+// A CRL is one revocation list. What it says never changes. Beside its DER, it takes
+// 16 bytes for each certificate that it lists.
 type CRL struct {
 	Issuer                 string
 	Number                 *big.Int // nil if the list has none
 	ThisUpdate, NextUpdate time.Time
 
-	der       []byte
+	raw       rawCRL
 	id        ListID
 	issuer    certfile.Name
 	rawIssuer []byte
@@ -75,7 +75,8 @@ func parseCRL(der []byte) (*CRL, error) {
 	}
 	list := &CRL{
 		Issuer: head.Issuer.String(), Number: head.Number, ThisUpdate: head.ThisUpdate, NextUpdate: head.NextUpdate,
-		der: der, id: sha256.Sum256(der), issuer: certfile.NameOf(head.RawIssuer), rawIssuer: head.RawIssuer, keyID: head.AuthorityKeyId,
+		raw: rawCRL{der: der, isLarge: len(der) > largeCRLSize},
+		id:  sha256.Sum256(der), issuer: certfile.NameOf(head.RawIssuer), rawIssuer: head.RawIssuer, keyID: head.AuthorityKeyId,
 		signature: newSignature(head.SignatureAlgorithm, signed, head.Signature),
 	}
 	for _, extension := range head.Extensions {

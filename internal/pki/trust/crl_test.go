@@ -119,7 +119,7 @@ func TestListKeepsLittleBesideItsDER(t *testing.T) {
 	}
 	before := heap()
 	list := parse(t, issuer.List(1, pki.Padded(entries)))
-	if each := (heap() - before - len(list.der)) / list.Len(); each > 20 {
+	if each := (heap() - before - len(list.DER())) / list.Len(); each > 20 {
 		t.Errorf("each entry takes %d bytes beside its DER", each)
 	}
 	runtime.KeepAlive(list)

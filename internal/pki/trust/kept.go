@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"crypto/x509"
 	"encoding/pem"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -118,7 +117,7 @@ func DecodeKept(text []byte) (s Stored, err error) {
 		line, _, _ := bytes.Cut(text, []byte("\n"))
 		block, rest := pem.Decode(text)
 		if _, err := fmt.Sscanf(string(line), "kept %d %q %d %d", &k.file.path, &k.file.name, &removedAt, &usage); err != nil || block == nil {
-			return Stored{}, errors.New("is cut short")
+			return Stored{}, errCutShort
 		}
 		if k.ca, err = x509.ParseCertificate(block.Bytes); err != nil {
 			return Stored{}, err

@@ -159,6 +159,9 @@ func offer(held []list, files []ListFile) []list {
 			}
 			l := &lists[at[crl.id]]
 			l.file, l.onDisk, l.adopted = file.Name, true, false
+			if l.DER() == nil { // the CRL is back on disk after its DER was released
+				l.CRL = crl
+			}
 		}
 	}
 	return lists

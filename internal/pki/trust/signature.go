@@ -42,6 +42,12 @@ func newSignature(algorithm x509.SignatureAlgorithm, signed, value []byte) signa
 	return signature{algorithm, digest.Sum(nil), value}
 }
 
+// isCheckedByDigest is false if the signature needs the whole signed part of its CRL.
+func (s signature) isCheckedByDigest() bool {
+	_, ok := schemes[s.algorithm]
+	return ok
+}
+
 // fits reports whether the certificate's key made the signature. A key that FIPS
 // 140-only mode forbids verifies no chain, but its CRL is not damaged for that.
 func (s signature) fits(signer *x509.Certificate) (ok bool) {

@@ -50,22 +50,54 @@ func (t *Trust) hasList(l list) bool {
 	return slices.ContainsFunc(t.byIssuer[l.issuer], func(known list) bool { return known.id == l.id })
 }
 
+// AllCRLs returns every CRL in force, also those that a later CRL claims to replace.
+func (t *Trust) AllCRLs() []*CRL { return Stored{lists: t.lists}.CRLs() }
+
 // With joins two sets.
 func (s Stored) With(other Stored) Stored {
 	return Stored{distinct(slices.Concat(s.lists, other.lists)), slices.Concat(s.kept, other.kept)}
 }
 
-// Encode returns, as PEM, the lists in force and those of stored that they do not
-// replace, which another replica may have written. A signer follows its list.
-func (t *Trust) Encode(stored Stored, now time.Time) (text []byte) {
-	lists := t.settle(distinct(slices.Concat(t.lists, stored.lists)), now).lists
+// CRLs returns the CRLs, in no particular order.
+func (s Stored) CRLs() (crls []*CRL) {
+	for _, l := range s.lists {
+		crls = append(crls, l.CRL)
+	}
+	return crls
+}
+
+// LargeCRLs returns the CRLs that Encode only refers to.
+func (s Stored) LargeCRLs() []*CRL {
+	return slices.DeleteFunc(s.CRLs(), func(crl *CRL) bool { return !crl.raw.isLarge })
+}
+
+// ToStore returns the CRLs in force, and the stored CRLs that they do not replace, which another
+// replica may have written. The CRLs in leftOut cannot be stored, so they replace nothing.
+func (t *Trust) ToStore(stored Stored, leftOut map[ListID]bool, now time.Time) Stored {
+	all := Stored{lists: t.lists}.With(stored).Without(leftOut)
+	lists := slices.DeleteFunc(t.settle(all.lists, now).lists, func(l list) bool { return l.damaged })
 	slices.SortFunc(lists, func(a, b list) int { return bytes.Compare(a.id[:], b.id[:]) })
-	for _, l := range lists {
-		if l.damaged {
-			continue
+	return Stored{lists: lists}
+}
+
+// The stored text has one of these lines for each CRL: its file, the origin of its signer, and
+// whether it was adopted. A small CRL follows its line as PEM, and a large CRL's line starts with
+// its ID. The signer, if known, comes next as PEM. openssl skips the lines, so it can read the text.
+const (
+	smallLine   = "list %q %q %t\n"
+	largePrefix = "large "
+	largeLine   = largePrefix + "%x %q %q %t\n"
+)
+
+// Encode returns the text to store for the CRLs.
+func (s Stored) Encode() (text []byte) {
+	for _, l := range s.lists {
+		if l.raw.isLarge {
+			text = fmt.Appendf(text, largeLine, l.id[:], l.file, l.origin, l.adopted)
+		} else {
+			text = fmt.Appendf(text, smallLine, l.file, l.origin, l.adopted)
+			text = append(text, pem.EncodeToMemory(&pem.Block{Type: "X509 CRL", Bytes: l.DER()})...)
 		}
-		// The text before a block is no part of it, so openssl reads the value as it is.
-		text = fmt.Appendf(text, "list %q %q %t\n%s", l.file, l.origin, l.adopted, pem.EncodeToMemory(&pem.Block{Type: "X509 CRL", Bytes: l.der}))
 		if l.signer != nil {
 			text = append(text, certfile.EncodeChain(l.signer, nil)...)
 		}
@@ -73,41 +105,84 @@ func (t *Trust) Encode(stored Stored, now time.Time) (text []byte) {
 	return text
 }
 
-// Decode undoes Encode.
-func Decode(text []byte) (s Stored, err error) {
+// LargeIDs returns the IDs of the large CRLs that a stored text refers to.
+func LargeIDs(text []byte) (ids []ListID) {
+	for line := range bytes.Lines(text) {
+		if id, _, err := parseLargeLine(line); err == nil {
+			ids = append(ids, id)
+		}
+	}
+	return ids
+}
+
+func parseLargeLine(line []byte) (id ListID, l list, err error) {
+	if !bytes.HasPrefix(line, []byte(largePrefix)) {
+		return id, l, errNoLargeLine
+	}
+	var digest []byte
+	if _, err = fmt.Sscanf(string(line), largeLine, &digest, &l.file, &l.origin, &l.adopted); err != nil || len(digest) != len(id) {
+		return id, l, errNoLargeLine
+	}
+	return ListID(digest), l, nil
+}
+
+var errNoLargeLine = errors.New("is no reference to a large CRL")
+
+// Decode undoes Encode. It also reads text that has large CRLs as PEM, as earlier releases
+// wrote it. The CRLs in known are not parsed again, and a large CRL that known lacks is left out.
+func Decode(text []byte, known map[ListID]*CRL) (s Stored, err error) {
 	for len(text) > 0 {
 		var l list
-		line, _, _ := bytes.Cut(text, []byte("\n"))
-		block, rest := pem.Decode(text)
-		switch {
-		case block == nil:
-			err = errors.New("is cut short")
-		case block.Type == "CERTIFICATE" && len(s.lists) > 0:
-			err = s.lists[len(s.lists)-1].restoreSigner(block.Bytes)
-		default:
-			if _, err = fmt.Sscanf(string(line), "list %q %q %t", &l.file, &l.origin, &l.adopted); err == nil {
-				l.CRL, err = parseCRL(block.Bytes)
-			}
-			s.lists = append(s.lists, l)
-		}
-		if err != nil {
+		if l, text, err = decodeCRL(text, known); err != nil {
 			return Stored{}, err
 		}
-		text = rest
-	}
-	for i, l := range s.lists {
+		if bytes.HasPrefix(text, []byte("-----BEGIN CERTIFICATE-----")) {
+			if text, err = l.restoreSigner(text); err != nil {
+				return Stored{}, err
+			}
+		}
 		if l.signer == nil {
-			s.lists[i].origin = ""
+			l.origin = ""
+		}
+		if l.CRL != nil {
+			s.lists = append(s.lists, l)
 		}
 	}
 	return s, nil
 }
 
-// restoreSigner leaves a list unproven if storage has damaged it, so that it lifts nothing.
-func (e *list) restoreSigner(der []byte) error {
-	signer, err := x509.ParseCertificate(der)
-	if err == nil && e.signature.fits(signer) {
+// decodeCRL reads the first CRL of a stored text, up to its signer.
+func decodeCRL(text []byte, known map[ListID]*CRL) (l list, rest []byte, err error) {
+	line, rest, _ := bytes.Cut(text, []byte("\n"))
+	if id, l, err := parseLargeLine(line); err == nil {
+		l.CRL = known[id]
+		return l, rest, nil
+	}
+	block, rest := pem.Decode(rest)
+	if block == nil {
+		return l, nil, errCutShort
+	}
+	if _, err := fmt.Sscanf(string(line), smallLine, &l.file, &l.origin, &l.adopted); err != nil {
+		return l, nil, err
+	}
+	if l.CRL = known[sha256.Sum256(block.Bytes)]; l.CRL == nil {
+		l.CRL, err = parseCRL(block.Bytes)
+	}
+	return l, rest, err
+}
+
+var errCutShort = errors.New("is cut short")
+
+// restoreSigner reads the certificate at the start of text. If the signature does not match, storage
+// has damaged the CRL. The CRL then stays unproven, so that it lifts no revocation.
+func (e *list) restoreSigner(text []byte) (rest []byte, err error) {
+	block, rest := pem.Decode(text)
+	if block == nil {
+		return nil, errCutShort
+	}
+	signer, err := x509.ParseCertificate(block.Bytes)
+	if err == nil && e.CRL != nil && e.signature.fits(signer) {
 		e.signer = signer
 	}
-	return err
+	return rest, err
 }

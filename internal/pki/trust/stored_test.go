@@ -11,7 +11,7 @@ import (
 // restart returns a rig that knows only some files and a stored value.
 func (r *rig) restart(t *testing.T, files pki.Files, text []byte) *rig {
 	t.Helper()
-	stored, err := Decode(text)
+	stored, err := Decode(text, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -30,7 +30,7 @@ func everyKindOfList() *rig {
 
 func TestStoredListsComeBackAsTheyWere(t *testing.T) {
 	r := everyKindOfList()
-	text := r.Serve.Encode(Stored{}, r.now)
+	text := r.Serve.ToStore(Stored{}, nil, r.now).Encode()
 	next := r.restart(t, secret(cas(root)), text)
 	next.wantLists(t, 5)
 	for _, want := range r.Serve.lists {
@@ -43,7 +43,7 @@ func TestStoredListsComeBackAsTheyWere(t *testing.T) {
 		}
 	}
 	next.wantPeer(t, leaf, Revoked)
-	if again := next.Serve.Encode(pki.Must(Decode(text)), r.now); !bytes.Equal(again, text) {
+	if again := next.Serve.ToStore(pki.Must(Decode(text, nil)), nil, r.now).Encode(); !bytes.Equal(again, text) {
 		t.Errorf("a restart would store\n%s\nin place of\n%s", again, text)
 	}
 }
@@ -51,22 +51,22 @@ func TestStoredListsComeBackAsTheyWere(t *testing.T) {
 func TestListThatStorageDamagedLiftsNothing(t *testing.T) {
 	later := issuer.List(2)
 	r := newRig().deliver(secret(cas(issuer), later))
-	text := bytes.Replace(r.Serve.Encode(Stored{}, r.now), later, pki.Damaged(later), 1)
+	text := bytes.Replace(r.Serve.ToStore(Stored{}, nil, r.now).Encode(), later, pki.Damaged(later), 1)
 	r.restart(t, secret(cas(issuer), issuer.List(1, pki.Revoking(leaf))), text).wantPeer(t, leaf, Revoked)
 }
 
 func FuzzDecode(f *testing.F) {
 	r := everyKindOfList()
-	f.Add(r.Serve.Encode(Stored{}, r.now))
+	f.Add(r.Serve.ToStore(Stored{}, nil, r.now).Encode())
 	revoked := issuer.Leaf()
 	files := secret(cas(root, issuer), issuer.List(5, pki.Revoking(revoked)))
 	f.Fuzz(func(t *testing.T, text []byte) {
-		if _, err := Decode(text); err != nil {
+		if _, err := Decode(text, nil); err != nil {
 			return
 		}
 		next := r.restart(t, files, text)
 		next.wantPeer(t, revoked, Revoked)
-		next.restart(t, secret(cas(root, issuer)), next.Serve.Encode(Stored{}, r.now)).wantPeer(t, revoked, Revoked)
+		next.restart(t, secret(cas(root, issuer)), next.Serve.ToStore(Stored{}, nil, r.now).Encode()).wantPeer(t, revoked, Revoked)
 	})
 }
 

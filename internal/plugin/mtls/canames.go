@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -34,7 +35,7 @@ const (
 type caNames struct {
 	check *Check
 	// stale is set while the original may have old names. Otherwise the copy matches nothing.
-	stale atomic.Bool
+	stale *atomic.Bool
 
 	mu             sync.Mutex
 	base           *tls.Config
@@ -55,25 +56,47 @@ type pickup struct {
 	stop  func() bool
 }
 
-// whileStale is the copy's first matcher, which spares other handshakes the rest.
-type whileStale struct{ *caNames }
+// A standIn is the copy of a policy, and all that a handshake reads to pass that copy by. Caddy
+// tries every policy in turn, so with thousands of sites the cache misses add up. A server
+// therefore has its standIns side by side in one slice.
+type standIn struct {
+	stale atomic.Bool
+	// matchers has room for the usual case of a policy that matches by server name.
+	matchers [3]caddytls.ConnectionMatcher
+	policy   caddytls.ConnectionPolicy
+}
+
+func (f *followedServer) newStandIn(server *caddyhttp.Server) *standIn {
+	if len(f.spareStandIns) == 0 {
+		f.spareStandIns = make([]standIn, len(server.TLSConnPolicies))
+	}
+	next := &f.spareStandIns[0]
+	f.spareStandIns = f.spareStandIns[1:]
+	return next
+}
+
+// whileStale is the copy's first matcher, so that most handshakes skip the copy's other matchers.
+type whileStale struct{ stale *atomic.Bool }
 
 func (w whileStale) Match(*tls.ClientHelloInfo) bool { return w.stale.Load() }
 
-func (c *Check) nameCAs() error {
-	n, standIn := &caNames{check: c}, *c.policy
-	standIn.TLSConfig, standIn.ALPN = new(tls.Config), nil // Caddy edits these as it starts
+func (c *Check) nameCAs(s *standIn) error {
+	n := &caNames{check: c, stale: &s.stale}
+	s.policy = *c.policy
+	s.policy.TLSConfig, s.policy.ALPN = new(tls.Config), nil // Caddy edits these as it starts
 	n.original = turn{caNames: n, policy: c.policy, matched: make(map[context.Context]pickup)}
-	n.copy = turn{caNames: n, policy: &standIn, matched: make(map[context.Context]pickup)}
+	n.copy = turn{caNames: n, policy: &s.policy, matched: make(map[context.Context]pickup)}
 	own, err := private.Matchers(c.policy)
 	if err != nil {
 		return err
 	}
-	copied, _ := private.Matchers(&standIn) // it is of the same type
-	*copied = slices.Concat([]caddytls.ConnectionMatcher{whileStale{n}}, *own, []caddytls.ConnectionMatcher{&n.copy})
+	copied, _ := private.Matchers(&s.policy) // it is of the same type
+	*copied = append(s.matchers[:0], whileStale{n.stale})
+	*copied = append(*copied, *own...)
+	*copied = append(*copied, &n.copy)
 	*own = append(slices.Clip(*own), private.Observer{ConnectionMatcher: &n.original})
 	// Caddy is ranging over the old slice, and so does not provision the copy.
-	c.server.TLSConnPolicies = slices.Insert(slices.Clip(c.server.TLSConnPolicies), slices.Index(c.server.TLSConnPolicies, c.policy), &standIn)
+	c.server.TLSConnPolicies = slices.Insert(slices.Clip(c.server.TLSConnPolicies), slices.Index(c.server.TLSConnPolicies, c.policy), &s.policy)
 
 	c.subscribe(func(*mount.TrustState) {
 		n.mu.Lock()

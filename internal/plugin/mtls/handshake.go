@@ -49,7 +49,7 @@ func (c *Check) JoinPolicy() error {
 	}
 	c.namesCAs = true
 	c.logWarnings()
-	return c.nameCAs()
+	return c.nameCAs(s.follow(c.server).newStandIn(c.server))
 }
 
 // policyInProvisioning returns the policy whose verifiers are being loaded, or

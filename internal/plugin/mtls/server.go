@@ -46,6 +46,8 @@ type followedServer struct {
 	open atomic.Int64
 	// hasSockets is set once it tells its clients' sockets, and countsRequests once it tells their requests.
 	hasSockets, countsRequests bool
+	// spareStandIns are allocated, and not yet given to a policy.
+	spareStandIns []standIn
 }
 
 func (s *servers) add(c *Check) {
