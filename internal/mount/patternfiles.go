@@ -19,8 +19,8 @@ import (
 // patternNames are the files of patterns that one reader follows. Either may be "".
 type patternNames struct{ peers, deny string }
 
-// patternNames splits the options into the files that each mount reads, and those that are
-// the same for all hosts of a glob.
+// patternNames splits peers_file and deny_file into the files that each mount reads for itself, and
+// the files that all hosts of a glob share.
 func (o *TrustOptions) patternNames() (own, common patternNames) {
 	split := func(name string) (own, common string) {
 		switch {
@@ -37,7 +37,7 @@ func (o *TrustOptions) patternNames() (own, common patternNames) {
 	return own, common
 }
 
-// read returns the names as the snapshot has them.
+// read adds the files to the snapshot, and returns the names that they have there.
 func (n patternNames) read(s *snapshot.Snapshot, plan layout.TrustPlan) patternNames {
 	for _, name := range []*string{&n.peers, &n.deny} {
 		if *name != "" {

@@ -18,13 +18,14 @@ import (
 // A TrustState is what a trust mount serves at one moment. It never changes.
 type TrustState struct {
 	Mount *Trust
-	// ForPeers is what peers are judged by. It is nil while the mount has nothing to serve.
+	// ForPeers is the trust that peers are verified against. It is nil while the mount has nothing to
+	// serve.
 	ForPeers *trust.Trust
-	// Noted also has the signers that peers have presented. It is for status and storage.
+	// Noted is ForPeers plus the CRL signers that peers have presented. It is for status and storage.
 	Noted *trust.Trust
 	// System is nil unless the system's CAs are trusted too.
 	System *System
-	// Peers and Deny are the patterns of the files. Each is nil without its option.
+	// Peers and Deny are the patterns of peers_file and deny_file. Each is nil without its option.
 	Peers, Deny *trust.Patterns
 	// Bundle is the absolute path, or glob, of the bundle.
 	Bundle string
@@ -37,7 +38,7 @@ func (s *TrustState) SameVerdicts(other *TrustState) bool {
 	return s.ForPeers == other.ForPeers && s.System == other.System && s.Peers == other.Peers && s.Deny == other.Deny
 }
 
-// A Trust is a mount of CAs and revocation lists.
+// A Trust is a mount of CAs and CRLs.
 type Trust struct {
 	source *TrustSource
 	path   string
@@ -52,9 +53,10 @@ type Trust struct {
 	// last is the latest decision that was published.
 	last   trust.Decision
 	memory trustMemory
-	// changes counts the reads that found new bundles or lists.
+	// changes counts the reads that found new bundles or CRLs.
 	changes uint64
-	// pendingUntil is set while a change waits for the other part.
+	// pendingUntil is set while a change of the bundles waits for the CRLs to be read again, or the
+	// other way round.
 	pendingUntil time.Time
 }
 
@@ -119,7 +121,7 @@ func (m *Trust) Unusable() error {
 	return nil
 }
 
-// Panicked makes a fault of a panic in any work for the mount.
+// Panicked reports a panic in any work for the mount as a fault of the mount.
 func (m *Trust) Panicked(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -132,7 +134,7 @@ func (m *Trust) describe() status.Status {
 	s := m.progress.status(Key{Role: status.RoleTrust, Path: m.path, File: o.Bundle})
 	s.Glob, s.LastRefusal = m.seat.glob(), m.notes.lastRefusal.Load()
 	if err := m.memory.trouble; err != nil { // the keeper has logged it
-		s.Warnings = append(s.Warnings, "the revocation lists may not outlive a restart, since storage fails: "+fault.BriefError(err))
+		s.Warnings = append(s.Warnings, "the CRLs may not survive a restart, since storage fails: "+fault.BriefError(err))
 	}
 	if served := m.State().Noted; served != nil {
 		s.Served, s.ListsDue = trust.Summarize(served.CAs, served.CRLs()), m.last.ListsDue
@@ -141,7 +143,8 @@ func (m *Trust) describe() status.Status {
 		}
 		now := time.Now()
 		inDate := !now.Before(s.Served.NotBefore) && !now.After(s.Served.NotAfter)
-		s.Serving = !m.last.LocksOut && (inDate || len(served.CAs) == 0 && o.Optional)
+		awaitsFirstBundle := len(served.CAs) == 0 && o.Optional
+		s.Serving = !m.last.LocksOut && (inDate || awaitsFirstBundle)
 	}
 	if o.PeersFile != "" {
 		s.PeerPatterns = new(m.State().Peers.Len())
@@ -166,14 +169,16 @@ func (m *Trust) describe() status.Status {
 	return s
 }
 
-// replay calls a subscriber with the present state, in order with its other calls.
+// replay calls a subscriber with the present state. The lock keeps that call in order with later
+// changes.
 func (m *Trust) replay(f func(old, next *TrustState)) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	f(&TrustState{Mount: m}, m.State())
 }
 
-// Check reads the files, and decides without waiting any longer for one part.
+// Check reads the files. It then decides at once, even if a change is still waiting for the other
+// part.
 func (m *Trust) Check(ctx context.Context, cause watch.Cause) {
 	watch.Check(ctx, cause, m.tasks()...)
 	m.mu.Lock()

@@ -11,13 +11,13 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// patience is how long a change of the bundles waits for the lists to be read
+// patience is how long a change of the bundles waits for the CRLs to be read
 // again, or the other way round, beyond the time to settle.
 const patience = 300 * time.Millisecond
 
-// awaitOther has the lists read again after a change of the bundles, or the
-// other way round. So one update of both is one rotation, and a new CA is not
-// trusted ahead of its list. Like the unexported methods below, it needs the lock.
+// awaitOther has the CRLs read again after a change of the bundles, or the other way round. An
+// update of both then counts as one rotation, and a new CA is not trusted before its CRL is in
+// force. The caller holds the mount's lock, as for all methods in this file but republish.
 func (m *Trust) awaitOther(changed part) {
 	m.changes++
 	if m.pendingUntil.IsZero() {
@@ -26,8 +26,8 @@ func (m *Trust) awaitOther(changed part) {
 	m.files[changed.other()].reader.task.Wake()
 }
 
-// decideTogether decides unless a change is still waiting for the other part.
-// Parsing always ends, so only reading is given a limit.
+// decideTogether decides, unless a change is still waiting for the other part. It waits for a read
+// only until pendingUntil, since a read may hang. It waits for parsing without a limit.
 func (m *Trust) decideTogether() {
 	for p := range parts {
 		f := &m.files[p]
@@ -45,14 +45,14 @@ func (m *Trust) decideTogether() {
 	m.decide()
 }
 
-// onDisk joins what the parts last parsed into.
+// onDisk returns the bundles and the CRLs as they were last parsed.
 func (m *Trust) onDisk() trust.Candidate {
 	c := m.files[bundles].candidate
 	c.Lists = m.files[lists].candidate.Lists
 	return c
 }
 
-// candidate is onDisk, in which a part that hangs counts as a file with that fault.
+// candidate is onDisk, except that a part whose read hangs appears as a file with that fault.
 func (m *Trust) candidate() trust.Candidate {
 	c := m.onDisk()
 	if m.files[bundles].hanging {
@@ -93,7 +93,8 @@ func (m *Trust) publish(d trust.Decision, now time.Time) {
 		m.memory.stored = trust.Stored{}
 	}
 	if d.Serve != old.Noted {
-		// The same value keeps the verdicts that verifiers remember, and the connections to upstreams.
+		// Keep the old pointer if no verdict changes. Verifiers then keep their caches, and upstreams
+		// their connections.
 		if forPeers := d.Serve.ForPeers(); !forPeers.SameAs(old.ForPeers) {
 			next.ForPeers = forPeers
 		}
@@ -131,8 +132,11 @@ func (m *Trust) report(d trust.Decision, before *TrustState, now time.Time) {
 		digest:   sha256.Sum256(slices.Concat(a.digest[:], b.digest[:])),
 		warnings: slices.Compact(slices.Concat(a.warnings, b.warnings)),
 	}
-	hasNewPatterns := own.Peers.InForce != nil && own.Peers.InForce != before.Peers || own.Deny.InForce != nil && own.Deny.InForce != before.Deny
-	replaced := d.Serve != nil && (hasNewPatterns || d.Serve != old && d.Serve.Adds(old))
+	hasNewPeers := own.Peers.InForce != nil && own.Peers.InForce != before.Peers
+	hasNewDenials := own.Deny.InForce != nil && own.Deny.InForce != before.Deny
+	hasNewTrust := d.Serve != nil && d.Serve != old && d.Serve.Adds(old)
+	hasNewPatterns := d.Serve != nil && (hasNewPeers || hasNewDenials)
+	replaced := hasNewTrust || hasNewPatterns
 	changes := m.progress.record(outcome, m.seat.transition(replaced, old != nil), now)
 	if len(changes) > 0 && changes[0].Kind == status.Rotated {
 		changes[0].Added, changes[0].Removed = d.Serve.Beyond(old), old.Beyond(d.Serve)
@@ -151,7 +155,8 @@ func (m *Trust) systemRoots() *System {
 // refresh decides again if anything but the files has changed.
 func (m *Trust) refresh(now time.Time) {
 	state := m.State()
-	if m.progress.due(now) || state.System != m.systemRoots() || !m.pendingUntil.IsZero() || m.notes.hasNews(state.Noted) {
+	isDue := m.progress.due(now) || !m.pendingUntil.IsZero()
+	if isDue || state.System != m.systemRoots() || m.notes.hasNews(state.Noted) {
 		m.decideTogether()
 	}
 }

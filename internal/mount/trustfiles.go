@@ -10,8 +10,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
-// A part is some of the files of a trust mount. Each part has its own reader,
-// so that one that hangs stops no other.
+// A part is either the bundles or the CRLs of a trust mount. Each part has its own reader, so that
+// a read that hangs in one part does not stop the other.
 type part int
 
 const (
@@ -39,7 +39,7 @@ type partState struct {
 	// candidate has only the files of this part.
 	candidate trust.Candidate
 	lastRead  readResult
-	// seen is the mount's count of changes when the last read began.
+	// seen is the value that Trust.changes had when the last read began.
 	seen             uint64
 	parsing, hanging bool
 	// outdated has the next read parse the files even if they are the same.
@@ -54,7 +54,8 @@ type trustSelection struct {
 	lists    layout.Selection
 	// plan is for the next read.
 	plan layout.TrustPlan
-	// changes and accepts are the mount's counts when the read began.
+	// changes and accepts are the values of Trust.changes and trustMemory.accepts when the read
+	// began.
 	changes uint64
 	accepts int
 }
@@ -88,7 +89,8 @@ func (f *trustFiles) selectFiles(s *snapshot.Snapshot) trustSelection {
 	return sel
 }
 
-// lacksFiles reports whether any name or glob found nothing. A snapshot's digest leaves out why.
+// lacksFiles reports whether any name or glob found nothing. The reason for that can change without
+// changing the snapshot's digest, so such a selection is always parsed again.
 func (sel trustSelection) lacksFiles() bool {
 	isEmpty := func(b layout.BundleSelection) bool { return len(b.Names) == 0 }
 	return slices.ContainsFunc(sel.bundles, isEmpty) || sel.bundles == nil && len(sel.lists.Names) == 0
@@ -111,7 +113,7 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 		return false
 	}
 	f.outdated = sel.accepts != m.memory.accepts
-	if f.outdated { // the read went by the plan from before the accept
+	if f.outdated { // the read began before Accept changed the plan
 		f.reader.task.Wake()
 		return f.faulty()
 	}
@@ -146,7 +148,7 @@ func (sel trustSelection) parse(snap *snapshot.Snapshot, last trust.PatternFiles
 	return c
 }
 
-// parseBundles passes over the keys and the lists that a glob such as *.pem also finds.
+// parseBundles marks as Foreign the keys and CRLs that a glob such as *.pem also finds.
 func parseBundles(sel layout.Selection, path int, snap *snapshot.Snapshot) (files []trust.BundleFile) {
 	isGlob := sel.Glob != ""
 	for _, file := range sel.Files(snap) {
@@ -166,12 +168,13 @@ func parseBundles(sel layout.Selection, path int, snap *snapshot.Snapshot) (file
 	return files
 }
 
-// parseLists passes over the other files that the glob of a crl option finds.
+// parseLists skips the files without CRLs that the glob of a crl option also finds.
 func parseLists(sel layout.Selection, plan layout.TrustPlan, snap *snapshot.Snapshot) (files []trust.ListFile) {
 	isNamed := plan.CRL != ""
 	for _, file := range sel.Files(snap) {
 		parsed := trust.ParseListFile(file)
-		if isNamed && sel.Glob != "" && parsed.Fault != nil && certfile.HoldsNoCRL(file) {
+		isFromGlob := isNamed && sel.Glob != ""
+		if isFromGlob && parsed.Fault != nil && certfile.HoldsNoCRL(file) {
 			continue
 		}
 		parsed.Required = plan.IsRequired(file.Name)
@@ -185,7 +188,7 @@ func parseLists(sel layout.Selection, plan layout.TrustPlan, snap *snapshot.Snap
 	return files
 }
 
-// isWhole is false, since a bundle may be followed by its lists.
+// isWhole is always false, since the CRLs may be delivered just after their bundle.
 func (*trustFiles) isWhole(trustSelection, *snapshot.Snapshot, string) bool { return false }
 
 func (f *trustFiles) stalled() {

@@ -9,27 +9,27 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// This file has what a trust mount is handed from above: stored lists and accept.
+// This file has what a trust mount gets from storage and from the accept command.
 
-// trustMemory is how a trust mount stands with storage. It is inherited.
+// trustMemory is what a trust mount knows of storage. The mount of the next config inherits it.
 type trustMemory struct {
-	// stored are lists that the next decision takes in.
+	// stored are CRLs from storage that the next decision puts in force.
 	stored trust.Stored
 	// recalled is set once storage has answered.
 	recalled bool
-	// trouble is why the lists could not be loaded or stored the last time, or nil.
+	// trouble is why the CRLs could not be loaded or stored the last time, or nil.
 	trouble error
 	// accepts counts the calls of Accept that changed something.
 	accepts int
-	// forgotten are the lists that those have dropped, and that another replica may store
-	// again. The map is never changed in place.
+	// forgotten are the CRLs that Accept has dropped. They are remembered because another replica may
+	// store them again. The map is never changed in place.
 	forgotten map[trust.ListID]bool
 	// savedKept is the value that storage was last known to have for the kept CAs. It is nil
 	// until storage has answered.
 	savedKept []byte
 }
 
-// Recall puts stored lists in force. It returns those of them that accept has not dropped.
+// Recall puts stored CRLs in force. It returns them without the CRLs that Accept has dropped.
 func (m *Trust) Recall(stored trust.Stored) trust.Stored {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -49,8 +49,8 @@ func (m *Trust) KnownCRLs() []*trust.CRL {
 	return crls
 }
 
-// Adopt puts the lists in force that a mount with other options had for the same bundle,
-// so that a change of options lifts no revocation. It is for a mount that has not started.
+// Adopt takes over the CRLs of the running mounts that have the same bundle and other options, so
+// that a change of options lifts no revocation. Call it before the mount starts.
 func (m *Trust) Adopt(byBundle map[string][]*TrustState) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -69,8 +69,9 @@ func (m *Trust) SavedKept() []byte {
 	return m.memory.savedKept
 }
 
-// SetSavedKept says which value storage has. The first one brings back the CAs that were
-// kept before a restart, unless the mount is a host that has arrived since.
+// SetSavedKept records the value that storage has for the kept CAs. The first call also restores
+// the CAs that were kept before a restart, unless the mount is a host that appeared after the
+// start.
 func (m *Trust) SetSavedKept(text []byte, kept trust.Stored) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -88,21 +89,22 @@ func (m *Trust) adopt(stored trust.Stored) trust.Stored {
 	return stored
 }
 
-// HasRecalled reports whether Recall has been called, also of a mount that this one inherits from.
+// HasRecalled reports whether Recall has been called on this mount, or on a mount that it inherits
+// from.
 func (m *Trust) HasRecalled() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.memory.recalled
 }
 
-// SetStorageError says why the lists could not be loaded or stored, or with nil that they could.
+// SetStorageError records why the CRLs could not be loaded or stored. nil means that storage works.
 func (m *Trust) SetStorageError(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.memory.trouble = err
 }
 
-// Accept forgets the lists and the CAs that are no longer on disk, and serves the files as a
+// Accept forgets the CRLs and the CAs that are no longer on disk, and serves the files as a
 // new mount would.
 func (m *Trust) Accept() error {
 	m.mu.Lock()

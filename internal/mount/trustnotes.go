@@ -10,8 +10,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// notes are all that handshakes leave for a trust mount. They have a lock of their own,
-// so a handshake never waits for a decision.
+// notes are what handshakes record for a trust mount. They have their own lock, so that a handshake
+// never waits for a decision.
 type notes struct {
 	lastRefusal atomic.Pointer[status.Refusal]
 
@@ -19,8 +19,8 @@ type notes struct {
 	presented []*x509.Certificate
 }
 
-// NotePresented leaves the CAs of a verified peer for the mount's next poll, so that its
-// status can tell of their lists. Beyond a bound they are dropped.
+// NotePresented records the CAs of a verified peer. The mount's next poll uses them to check the
+// signatures of CRLs, for status and storage. CAs beyond trust.MaxNoted are dropped.
 func (m *Trust) NotePresented(cas []*x509.Certificate) {
 	n := &m.notes
 	n.mu.Lock()
@@ -32,10 +32,11 @@ func (m *Trust) NotePresented(cas []*x509.Certificate) {
 	}
 }
 
-// NoteRefusal leaves a refused peer for the mount's status.
+// NoteRefusal records a refused peer for the mount's status.
 func (m *Trust) NoteRefusal(r status.Refusal) { m.notes.lastRefusal.Store(&r) }
 
-// hasNews drops the CAs that a trust, which may be nil, has noted already, and reports whether any are left.
+// hasNews drops the presented CAs that known has noted already, and reports whether any are left.
+// known may be nil.
 func (n *notes) hasNews(known *trust.Trust) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()

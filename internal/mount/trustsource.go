@@ -24,7 +24,7 @@ type TrustOptions struct {
 	SystemRoots bool
 	// Degraded lets the mount start with no CAs whatever its fault.
 	Degraded bool
-	// RequireCRL makes a fault of a list that is missing or overdue.
+	// RequireCRL reports a missing or expired CRL as a fault.
 	RequireCRL bool
 	// PeersFile and DenyFile are files of patterns.
 	PeersFile, DenyFile string
@@ -38,14 +38,15 @@ func (o TrustOptions) MountKey() Key {
 	return Key{status.RoleTrust, o.Path, o.Bundle, strings.Join(append([]string{o.CRL, o.PeersFile, o.DenyFile}, o.MorePaths...), "\x00")}
 }
 
-// A TrustSource is one configured path of trust, as a [Source] is one of pairs.
+// A TrustSource is one configured path of CAs and CRLs. It is the counterpart of a [Source] of
+// pairs.
 type TrustSource struct {
 	members
 	env         Env
 	options     TrustOptions
 	subscribers subscribers[func(old, next *TrustState)]
-	// hosts and common are for per_host. hosts leads from a host to its *Trust. common is
-	// nil unless all hosts share a file of patterns.
+	// hosts and common are for per_host. hosts maps a host name to its *Trust. common is nil unless
+	// all hosts share a file of patterns.
 	hosts  sync.Map
 	common *commonPatterns
 }
@@ -75,7 +76,7 @@ func (s *TrustSource) Read() error { return errors.Join(s.common.start(), s.read
 // Start begins to serve, also if there is nothing to serve yet.
 func (s *TrustSource) Start() { s.start() }
 
-// Options returns those of the source. Nobody may change them.
+// Options returns the source's options. The caller must not change them.
 func (s *TrustSource) Options() *TrustOptions { return &s.options }
 
 // Single returns the one mount of a source, or nil for a glob.
@@ -90,7 +91,7 @@ func (s *TrustSource) Mount(path string) *Trust {
 	return m
 }
 
-// Mounts returns them all, in no order.
+// Mounts returns all mounts of the source, in no particular order.
 func (s *TrustSource) Mounts() []*Trust { return as[*Trust](s.all()) }
 
 // Subscribe calls f with the present state of each mount, and then with each change. f must

@@ -12,7 +12,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
 )
 
-// A TrustRecord is what is stored of a trust mount: the lists in force with their signers,
+// A TrustRecord is what is stored of a trust mount: the CRLs in force with their signers,
 // and the CAs that keep_removed_cas keeps.
 type TrustRecord struct {
 	value, kept value
@@ -69,7 +69,7 @@ func (t *TrustRecord) recall(ctx context.Context) (storedCRLs, error) {
 	return stored, err
 }
 
-// recallKept loads the kept CAs, unless the mount has had them or keeps none.
+// recallKept loads the kept CAs, unless they are loaded already or keep_removed_cas is not set.
 func (t *TrustRecord) recallKept(ctx context.Context) error {
 	if t.mount.Source().Options().KeepRemovedCAs == 0 || t.mount.SavedKept() != nil {
 		return nil

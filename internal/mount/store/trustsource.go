@@ -24,8 +24,8 @@ func (k *Keeper) PrepareTrust(ctx context.Context, source *mount.TrustSource) {
 	}
 }
 
-// FollowTrust has the keeper store the changes of a source's mounts, and read their lists again
-// now and then. Another replica may have stored a later list, and some modules report an
+// FollowTrust has the keeper store the changes of a source's mounts, and read their CRLs again
+// now and then. Another replica may have stored a later CRL, and some modules report an
 // outage as a value that does not exist.
 func (k *Keeper) FollowTrust(source *mount.TrustSource) {
 	k.follow(func(context.Context) (cancel func()) {
@@ -37,7 +37,7 @@ func (k *Keeper) FollowTrust(source *mount.TrustSource) {
 	})
 }
 
-// trustJob returns that of a mount. Hosts come and go, so it is made when first needed.
+// trustJob returns a mount's job. Hosts come and go, so the job is made when it is first needed.
 func (k *Keeper) trustJob(m *mount.Trust) *job {
 	k.mu.Lock()
 	defer k.mu.Unlock()

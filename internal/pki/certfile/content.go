@@ -15,15 +15,15 @@ import (
 // maxKeys bounds the keys in one file, each of which is costly to check.
 const maxKeys = 4
 
-// content is what one file offers towards a pair. Where there is a fault, it
-// has the certificates and keys that came before the damage.
+// content is what one file offers towards a pair. If the file has a fault, content has the
+// certificates and keys that came before the damage.
 type content struct {
 	document
 	name  string
 	certs []*x509.Certificate
 	keys  []crypto.Signer
 	fault *fault.Fault
-	// unusable is the fault of a certificate that Go refuses, should it be the leaf.
+	// unusable is the fault to report if a certificate that Go cannot parse turns out to be the leaf.
 	unusable *fault.Fault
 }
 
@@ -49,7 +49,7 @@ func (c *content) add(o *opener, n int, b block) *fault.Fault {
 	case kindCertificate:
 		entry.certs = make([]*x509.Certificate, 1)
 		entry.certs[0], err = parseCertificate(n, b.der)
-		if isUnusable(err) { // it is sent as it is, since other clients may take it
+		if isUnusable(err) { // the certificate is served unparsed, since clients other than Go may accept it
 			c.unusable, err = cmp.Or(c.unusable, Malformed(c.name, err)), nil
 			entry.certs[0] = &x509.Certificate{Raw: b.der, RawIssuer: b.der, IsCA: true, SerialNumber: new(big.Int), NotAfter: time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC)}
 		}
@@ -96,12 +96,14 @@ func parseCertificate(n int, der []byte) (*x509.Certificate, error) {
 	case refusedByGo.MatchString(err.Error()):
 		return nil, &unusableError{fmt.Sprintf("block %d is a whole certificate that Go cannot use: %v", n, err), "have it issued again without that"}
 	}
-	return nil, fmt.Errorf("block %d is no valid certificate: %w", n, err)
+	return nil, fmt.Errorf("block %d is not a valid certificate: %w", n, err)
 }
 
 // faultAs returns what keeps the file from supplying the wanted half of a pair.
 func (c *content) faultAs(wanted kind) *fault.Fault {
-	if c.fault == nil && (wanted == kindKey && len(c.keys) == 0 || wanted == kindCertificate && len(c.certs) == 0) {
+	lacksKey := wanted == kindKey && len(c.keys) == 0
+	lacksCertificate := wanted == kindCertificate && len(c.certs) == 0
+	if c.fault == nil && (lacksKey || lacksCertificate) {
 		return c.lacks(c.name, wanted)
 	}
 	return c.fault
@@ -118,8 +120,8 @@ func (c *content) leafFor(key crypto.Signer) *x509.Certificate {
 	return best
 }
 
-// compareLeaves ranks certificates for one key: a renewal that kept the key
-// beats what it renewed.
+// compareLeaves ranks certificates for one key, so that a renewal that kept the key beats the older
+// certificate.
 func compareLeaves(a, b *x509.Certificate) int {
 	if order := a.NotAfter.Compare(b.NotAfter); order != 0 {
 		return order

@@ -6,10 +6,10 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// maxCRLs bounds the lists in one file, which are compared with one another.
+// maxCRLs bounds the CRLs in one file, since each is compared with all the others.
 const maxCRLs = 1000
 
-// SplitCRLs returns the DER of each revocation list in a file, and the repairs.
+// SplitCRLs returns the DER of each CRL in a file, and the repairs.
 func SplitCRLs(file File) (lists [][]byte, repairs []string, f *fault.Fault) {
 	doc, f := decode(file)
 	if f != nil {
@@ -28,15 +28,15 @@ func SplitCRLs(file File) (lists [][]byte, repairs []string, f *fault.Fault) {
 	case len(lists) == 0:
 		return nil, nil, doc.lacks(file.Name, kindCRL)
 	case len(lists) > maxCRLs:
-		return nil, nil, fault.New(fault.TooLarge, file.Name, "holds more than %d revocation lists", maxCRLs)
+		return nil, nil, fault.New(fault.TooLarge, file.Name, "holds more than %d CRLs", maxCRLs)
 	}
 	return lists, repairNotes(file.Name, doc.repairs), nil
 }
 
-// HoldsNoCRL reports whether a file is sound, and holds only other things.
+// HoldsNoCRL reports whether a file is undamaged and holds no CRL.
 func HoldsNoCRL(file File) bool { return holdsOnly(file, func(k kind) bool { return k != kindCRL }) }
 
-// HoldsNoCA reports whether a file is sound, and holds only lists, keys or requests.
+// HoldsNoCA reports whether a file is undamaged and holds only CRLs, keys or requests.
 func HoldsNoCA(file File) bool {
 	return holdsOnly(file, func(k kind) bool {
 		return slices.Contains([]kind{kindCRL, kindKey, kindEncryptedKey, kindParameters, kindPublicKey, kindRequest}, k)

@@ -1,8 +1,8 @@
-// Package certfile turns bytes into a checked certificate pair or trust
-// bundle. It does no I/O and knows no date.
+// Package certfile turns bytes into a checked certificate pair or trust bundle. It does no I/O and
+// reads no clock.
 //
-// It takes any file whose meaning is certain and refuses the rest by name.
-// Nothing that might be a damaged block is ever skipped.
+// It accepts any file whose meaning is certain, and says what is wrong with any other file. It
+// never skips anything that might be a damaged block.
 package certfile
 
 import (
@@ -36,7 +36,7 @@ const (
 	kindKey          kind = "a private key"
 	kindEncryptedKey kind = "an encrypted private key"
 	kindKeystore     kind = "a PKCS#12 keystore"
-	kindCRL          kind = "a revocation list"
+	kindCRL          kind = "a CRL"
 	kindParameters   kind = "key parameters"
 	kindPublicKey    kind = "a public key"
 	kindRequest      kind = "a certificate request"
@@ -52,7 +52,7 @@ type block struct {
 	rejected purposes
 }
 
-// A document is a file with its encoding taken off.
+// A document is the decoded blocks of a file.
 type document struct {
 	blocks  []block
 	repairs []string

@@ -166,7 +166,7 @@ func TestBundleSkipsOnlyWholeCertificates(t *testing.T) {
 	t.Run("damage", func(t *testing.T) {
 		damaged := bytes.Replace(upper.Raw, []byte("Z\x17\x0d"), []byte("?\x17\x0d"), 1) // in its start date
 		_, f := ParseBundle(File{Data: pki.Join(pki.Bundle(root), pki.PEM("CERTIFICATE", damaged))})
-		wantFault(t, f, fault.Malformed, "block 2 is no valid certificate")
+		wantFault(t, f, fault.Malformed, "block 2 is not a valid certificate")
 	})
 }
 

@@ -15,7 +15,8 @@ const (
 	endMarker   = dashes + "END"
 )
 
-// labels has its keys without spaces, which some tools turn into line breaks.
+// labels maps PEM labels to kinds. The labels have no spaces here, since some tools turn spaces
+// into line breaks.
 var labels = map[string]kind{
 	"CERTIFICATE":           kindCertificate,
 	"X509CERTIFICATE":       kindCertificate,
@@ -45,16 +46,16 @@ var (
 	encryptionHeader = regexp.MustCompile(
 		`^Proc-Type:4,ENCRYPTEDDEK-Info:(DES[A-Z0-9-]*,[[:xdigit:]]{16}|[A-Z0-9-]+,[[:xdigit:]]{32})`)
 
-	// debris is what is left of a block whose first line was damaged: a piece
-	// of a marker, base64 that opens a DER object or fills a line.
+	// debris matches what is left of a block whose first line was damaged: a piece of a marker, the
+	// base64 of the start of a DER object, or the base64 of a PEM marker.
 	debris = regexp.MustCompile(`-----B(E(G(IN?)?)?)?(\s|$|-)|(--|[–—])(BEGIN|END)\b|\b(BEGIN|END) [A-Z0-9 ]+(--|[–—])` +
 		`|\bMI[A-Za-z0-9+/]{40}|LS0tLS1[A-Za-z0-9]`)
 
 	errCutShort = errors.New("is cut short")
 )
 
-// readPEM is stricter than encoding/pem, which skips a damaged block in
-// silence, and more lenient about layout.
+// readPEM is stricter than encoding/pem, which silently skips a damaged block. It is more lenient
+// about line breaks and indentation.
 func (d *document) readPEM(text []byte) error {
 	for n := 1; ; n++ {
 		gap, rest, found := bytes.Cut(text, []byte(beginMarker))
@@ -136,8 +137,8 @@ func isDebris(gap []byte) bool {
 	return binary || bytes.HasSuffix(gap, []byte("-")) || debris.Match(gap)
 }
 
-// onlyBlocks returns a PEM file without the blocks that are labelled as another
-// kind, damaged or not. Of keys it keeps the first.
+// onlyBlocks returns a PEM file without the blocks that are labelled as another kind, whether or
+// not those are damaged. If keys are wanted, it keeps only the first key.
 func onlyBlocks(f File, wanted kind) File {
 	pieces := bytes.SplitAfter(f.Data, []byte(beginMarker))
 	f.Data = bytes.Clone(bytes.TrimSuffix(pieces[0], []byte(beginMarker)))
@@ -146,10 +147,12 @@ func onlyBlocks(f File, wanted kind) File {
 		piece = bytes.TrimSuffix(piece, []byte(beginMarker))
 		label, _, _ := bytes.Cut(piece, []byte(dashes))
 		_, after, closed := bytes.Cut(piece, slices.Concat([]byte(endMarker), label, []byte(dashes)))
-		switch k := labels[string(withoutSpace(label))]; {
-		case k == wanted && (wanted != kindKey || kept == 0), !closed && (k == "" || bytes.Contains(piece, []byte(endMarker))):
+		k := labels[string(withoutSpace(label))]
+		isWanted := k == wanted && (wanted != kindKey || kept == 0)
+		hasDoubtfulLabel := !closed && (k == "" || bytes.Contains(piece, []byte(endMarker)))
+		if isWanted || hasDoubtfulLabel {
 			f.Data, kept = append(append(f.Data, beginMarker...), piece...), kept+1
-		default:
+		} else {
 			f.Data = append(f.Data, after...)
 		}
 	}

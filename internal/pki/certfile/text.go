@@ -21,8 +21,8 @@ var (
 	// the dashes of PEM, and "LS0tLS", which is how they begin in base64.
 	misreadUTF16 = regexp.MustCompile(`[\x{2d00}\x{2d2d}]{2}|\x{534c}\x{7430}\x{534c}|\x{4c53}\x{3074}\x{4c53}|\x{3053}\x{4c74}|\x{5330}\x{744c}`)
 
-	// escape matches what JSON, YAML and shells make of white space and of
-	// base64's punctuation, however many times over. PEM has no backslash.
+	// escape matches the escapes that JSON, YAML and shells write for white space and for base64's
+	// punctuation, even if they were escaped several times. Real PEM has no backslash.
 	escape = regexp.MustCompile(`\\+(u00[0-7][0-9a-fA-F]|[nrt/\s])`)
 )
 
@@ -39,7 +39,7 @@ func (d *document) plainText(data []byte) ([]byte, error) {
 	if bytes.IndexByte(text, 0) >= 0 && unmarkedUTF16.Match(text) {
 		return nil, errUnmarkedUTF16
 	}
-	// cat leaves marks in the middle of a file too.
+	// Joining files with cat leaves byte-order marks in the middle too.
 	if !bytes.Equal(text, data) || bytes.Contains(text, byteOrderMark) {
 		text = bytes.ReplaceAll(text, byteOrderMark, nil)
 		d.repaired("dropped a byte-order mark")
@@ -85,7 +85,7 @@ func toText(data []byte) []byte {
 // unwrapBase64 decodes text that is base64 from end to end, perhaps in
 // quotes, perhaps several encoded files one after another.
 func unwrapBase64(text []byte) ([]byte, bool) {
-	text = bytes.Trim(withoutSpace(text), "\"'\ufffd") // the last is a line end that echo added to UTF-16
+	text = bytes.Trim(withoutSpace(text), "\"'\ufffd") // U+FFFD is what becomes of a line end that echo added to UTF-16
 	encoding := base64.RawStdEncoding
 	if bytes.ContainsAny(text, "-_") {
 		encoding = base64.RawURLEncoding

@@ -19,8 +19,8 @@ type bundleKey struct {
 	name string
 }
 
-// union returns the CAs, sorted and distinct. What one file rejects a CA for,
-// no other file grants.
+// union returns the CAs, sorted and distinct. If one file rejects a CA for clients or for servers,
+// that restriction wins over the other files.
 func (b bundles) union() []*x509.Certificate {
 	cas := slices.Concat(slices.Collect(maps.Values(b))...)
 	restricted := slices.DeleteFunc(slices.Clone(cas), func(ca *x509.Certificate) bool { return !isRestricted(ca) })
@@ -64,7 +64,8 @@ func domainOf(file string) string {
 	return ""
 }
 
-// domains leaves out the CAs that are also in a file for no domain.
+// domains returns the SPIFFE trust domains of each CA, by its DER. It leaves out a CA that is also
+// in an ordinary bundle, since that CA is not limited to any domain.
 func (b bundles) domains() map[string][]string {
 	domains := make(map[string][]string)
 	for file, cas := range b {

@@ -10,8 +10,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// chooseCAs returns the CAs of each file, and the faults. Each path of the mount keeps
-// its own last good content.
+// chooseCAs returns the CAs of each file, and the faults. A file that is unusable keeps the CAs
+// that were served from it.
 func chooseCAs(files []BundleFile, served bundles, optional bool, now time.Time) (chosen bundles, faults []*fault.Fault) {
 	var emptied *fault.Fault
 	chosen = make(bundles, len(files))
@@ -30,11 +30,13 @@ func chooseCAs(files []BundleFile, served bundles, optional bool, now time.Time)
 		if len(cas) > 0 {
 			chosen[file.key()] = cas
 		} else if !file.Listed && file.isAloneIn(files) {
-			// The path cannot be listed or has lost its volume, which removes no file.
+			// The path cannot be listed or has lost its volume. That does not mean that its files were
+			// removed.
 			served.copyPath(chosen, file.Path)
 		}
-		isExcused := file.Foreign && len(cas) == 0 || optional && len(served) == 0 && f.Absent()
-		if f != nil && !isExcused {
+		neverHadCAs := file.Foreign && len(cas) == 0
+		awaitsFirstBundle := optional && len(served) == 0 && f.Absent()
+		if f != nil && !neverHadCAs && !awaitsFirstBundle {
 			faults = append(faults, f)
 		}
 	}
@@ -61,7 +63,8 @@ func (b bundles) copyPath(to bundles, path int) {
 	}
 }
 
-// choose keeps the served CAs of a file unless the file can replace them.
+// choose returns the file's CAs. It returns the served CAs instead if the file is unusable, or if
+// only the served CAs are valid now.
 func (file BundleFile) choose(served []*x509.Certificate, now time.Time) ([]*x509.Certificate, *fault.Fault) {
 	valid := func(ca *x509.Certificate) bool { return certfile.InDate(ca, now) }
 	switch {
@@ -76,7 +79,7 @@ func (file BundleFile) choose(served []*x509.Certificate, now time.Time) ([]*x50
 	}
 }
 
-// restartFault is that of a file which a new mount would take for its bundle.
+// restartFault warns of a file that a restart would use in place of the current bundle.
 func (file BundleFile) restartFault(path string) *fault.Fault {
 	outcome := "fail on it"
 	if file.Bundle != nil {

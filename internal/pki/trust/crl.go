@@ -15,11 +15,11 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A CRL is one revocation list. What it says never changes. Beside its DER, it takes
+// A CRL is one CRL. What it says never changes. Beside its DER, it takes
 // 16 bytes for each certificate that it lists.
 type CRL struct {
 	Issuer                 string
-	Number                 *big.Int // nil if the list has none
+	Number                 *big.Int // nil if the CRL has none
 	ThisUpdate, NextUpdate time.Time
 
 	raw       rawCRL
@@ -29,15 +29,15 @@ type CRL struct {
 	keyID     []byte
 	signature signature
 	scope     scope
-	// base is set for a delta: the number of the complete list that it adds to.
+	// base is set for a delta CRL. It is the number of the complete CRL that the delta adds to.
 	base *big.Int
 	entries
 }
 
-// Len returns how many certificates the list revokes.
+// Len returns how many certificates the CRL revokes.
 func (l *CRL) Len() int { return len(l.revoked) }
 
-// A ListFile is what a file of revocation lists parsed into.
+// A ListFile is what a file of CRLs parsed into.
 type ListFile struct {
 	Name    string
 	Lists   []*CRL
@@ -47,7 +47,7 @@ type ListFile struct {
 	Required bool
 }
 
-// ParseListFile reads every list of a file, or none.
+// ParseListFile reads every CRL of a file, or none.
 func ParseListFile(file certfile.File) ListFile {
 	encoded, repairs, f := certfile.SplitCRLs(file)
 	if f != nil {
@@ -57,7 +57,7 @@ func ParseListFile(file certfile.File) ListFile {
 	for i, der := range encoded {
 		var err error
 		if lists[i], err = parseCRL(der); err != nil {
-			err = fmt.Errorf("block %d is no valid revocation list: %w", i+1, err)
+			err = fmt.Errorf("block %d is not a valid CRL: %w", i+1, err)
 			return ListFile{Name: file.Name, Fault: certfile.Malformed(file.Name, err)}
 		}
 	}
@@ -99,10 +99,10 @@ func parseCRL(der []byte) (*CRL, error) {
 	return list, err
 }
 
-// splitCRL takes the entries out of a list, since crypto/x509 spends hundreds
-// of bytes on each. The outline is a copy of all the rest. It is always of
-// version 2, as crypto/x509 reads no other, and "openssl ca -gencrl" writes
-// version 1 when it has no crlnumber file.
+// splitCRL takes the entries out of a CRL, since crypto/x509 would spend hundreds of bytes on each
+// entry. outline is a copy of the CRL without its entries. It always claims version 2, because
+// crypto/x509 reads no other version, and "openssl ca -gencrl" writes version 1 when it has no
+// crlnumber file.
 func splitCRL(der cryptobyte.String) (signed, revoked cryptobyte.String, outline []byte, err error) {
 	var list, fields, algorithm, issuer cryptobyte.String
 	version := 1
@@ -123,7 +123,8 @@ func splitCRL(der cryptobyte.String) (signed, revoked cryptobyte.String, outline
 	if !fields.ReadOptionalASN1(&revoked, nil, asn1.SEQUENCE) {
 		return nil, nil, nil, errMalformedEntry
 	}
-	// crypto/x509 ignores what it does not expect here, which may be the entries.
+	// crypto/x509 ignores unexpected fields here. They might be misplaced entries, so they are an
+	// error.
 	if rest := fields; !rest.SkipOptionalASN1(tagged(0).Constructed()) || !rest.Empty() {
 		return nil, nil, nil, errMalformedEntry
 	}
@@ -151,5 +152,5 @@ func skipTime(s *cryptobyte.String) bool {
 
 func tagged(n asn1.Tag) asn1.Tag { return n.ContextSpecific() }
 
-// overdue reports whether the next list should have come.
+// overdue reports whether the CRL has expired, which means that its next update is in the past.
 func (l *CRL) overdue(now time.Time) bool { return !l.NextUpdate.IsZero() && !now.Before(l.NextUpdate) }

@@ -13,20 +13,20 @@ import (
 // A BundleFile is what a file of CAs parsed into: a bundle or a fault.
 type BundleFile struct {
 	Name string
-	// Path is the index of the mount's path that it is in.
+	// Path is the index of the mount's path that the file is in.
 	Path   int
 	Bundle *certfile.Bundle
 	Fault  *fault.Fault
-	// Foreign is set if a glob found the file, and it holds other things than
-	// CAs. That is a fault only if it used to hold some.
+	// Foreign is set if a glob found the file, and the file holds something other than CAs. That is a
+	// fault only if the file used to hold CAs.
 	Foreign bool
-	// Required is set for a file whose fault fails a start, whatever the others hold.
+	// Required is set if a fault in this file fails a start, whatever the other files hold.
 	Required bool
 	// Listed is set if a glob found the file, so that the glob's other files are known too.
 	Listed bool
 	// Withdrawn is set for a glob whose directory is there, and has no match.
 	Withdrawn bool
-	// Lists are those inside the file.
+	// Lists are the CRLs inside the file.
 	Lists ListFile
 }
 
@@ -38,7 +38,7 @@ func ParseBundleFile(file certfile.File) BundleFile {
 	parsed := BundleFile{Name: file.Name, Bundle: bundle, Fault: f}
 	if bundle != nil && bundle.HasCRLs {
 		parsed.Lists = ParseListFile(file)
-		parsed.Lists.Repairs = nil // the bundle has them
+		parsed.Lists.Repairs = nil // bundle.Repairs has them already
 	}
 	return parsed
 }
@@ -48,12 +48,12 @@ func ParseBundleFile(file certfile.File) BundleFile {
 type Candidate struct {
 	Bundles []BundleFile
 	Lists   []ListFile
-	// AtRestart are the files that a new mount would take in place of the bundles of their paths.
+	// AtRestart are the files that a restart would use in place of the current bundles.
 	AtRestart []BundleFile
 	Patterns  PatternFiles
 }
 
-// ListFiles returns the files of lists, and the lists inside the bundles.
+// ListFiles returns the files of CRLs, and the CRLs inside the bundles.
 func (c Candidate) ListFiles() []ListFile {
 	files := slices.Clone(c.Lists)
 	for _, file := range c.Bundles {
@@ -93,7 +93,7 @@ type Options struct {
 	Path string
 	// OptionalBundle lets the mount serve no CAs until its first good bundle.
 	OptionalBundle bool
-	// RequireCRL makes a fault of what locks peers out under that rule.
+	// RequireCRL reports a fault for anything that makes require_crl refuse peers.
 	RequireCRL bool
 	// KeepRemovedCAs is how long a CA stays trusted once a file has dropped it.
 	KeepRemovedCAs time.Duration
@@ -101,16 +101,16 @@ type Options struct {
 
 // A Decision says what a mount serves, and what it reports.
 type Decision struct {
-	// Serve is the served value itself if nothing changed, and nil if the mount cannot start.
+	// Serve is the same pointer as before if nothing changed, and nil if the mount cannot start.
 	Serve *Trust
 	// Fault is the first thing that is wrong. Any others are among the warnings.
 	Fault    *fault.Fault
 	Warnings []string
 	// ExpiredWarning is the warning that every CA has expired.
 	ExpiredWarning string
-	// LocksOut is set while a missing, lapsed or damaged list refuses all peers of some CA.
+	// LocksOut is set while a missing, expired or damaged CRL refuses all peers of some CA.
 	LocksOut bool
-	// ListsDue is the earliest next update of the lists that are still published, or zero.
+	// ListsDue is the earliest next update of the CRLs that are still published, or zero.
 	ListsDue time.Time
 	// Next is when the decision may change by the clock alone, or zero.
 	Next time.Time
@@ -118,19 +118,20 @@ type Decision struct {
 
 // News is what a mount has been told since its last decision.
 type News struct {
-	// Stored are lists that come into force.
+	// Stored are CRLs that come into force.
 	Stored Stored
 	// Presented are CAs that verified peers have sent.
 	Presented []*x509.Certificate
 }
 
-// Decide returns what to serve in place of served, which is nil at the start.
-// Each file is validated alone, so that none holds another back.
+// Decide returns what to serve in place of served, which is nil at the start. Each file is
+// validated by itself, so that a bad file does not hold back a good one.
 func Decide(c Candidate, served *Trust, news News, o Options, now time.Time) Decision {
 	last := cmp.Or(served, new(Trust))
 	files, faults := chooseCAs(c.Bundles, last.files, o.OptionalBundle, now)
 	isFatal := func(file BundleFile) bool { return file.Required && slices.Contains(faults, file.Fault) }
-	if served == nil && len(faults) > 0 && (len(files) == 0 || slices.ContainsFunc(c.Bundles, isFatal)) {
+	lacksNeededCAs := len(files) == 0 || slices.ContainsFunc(c.Bundles, isFatal)
+	if served == nil && len(faults) > 0 && lacksNeededCAs {
 		return Decision{Fault: faults[0]}
 	}
 	if f := c.Patterns.Fatal(); f != nil {
@@ -188,7 +189,7 @@ func (d *Decision) warn(c Candidate, o Options, now time.Time) {
 	case len(d.Serve.CAs) == 0:
 		d.Warnings = append(d.Warnings, "there is no bundle yet, so none of its CAs are trusted")
 	case d.Next.IsZero():
-		d.ExpiredWarning = "every trusted CA has expired; deliver the current ones"
+		d.ExpiredWarning = "every trusted CA has expired; deliver the current CAs"
 	}
 	for _, file := range c.Bundles {
 		if file.Bundle == nil {
@@ -203,7 +204,8 @@ func (d *Decision) warn(c Candidate, o Options, now time.Time) {
 	d.Next = certfile.Soonest(now, d.Next, d.Serve.nextListDate(now), certfile.NextDate(d.Serve.noted, now))
 }
 
-// nextListDate returns when a list next comes into or goes out of date, or its signer does.
+// nextListDate returns the next time at which a CRL becomes valid or expires, or its signer
+// expires.
 func (t *Trust) nextListDate(now time.Time) (next time.Time) {
 	for _, list := range t.lists {
 		next = certfile.Soonest(now, next, list.ThisUpdate, list.NextUpdate)

@@ -48,12 +48,12 @@ func (s certSet) includes(other certSet) bool {
 	return len(other) == 0
 }
 
-// entries are the certificates that a list names.
+// entries are the certificates that a CRL lists.
 type entries struct {
 	revoked certSet
-	// released are those whose revocation a delta takes back.
+	// released are the certificates whose revocation a delta CRL takes back.
 	released certSet
-	// speaksFor has the list's issuer, and the others that an indirect list names.
+	// speaksFor has the CRL's issuer, and the other issuers that an indirect CRL names.
 	speaksFor map[certfile.Name]bool
 	// unknownEntry is set if an entry has a critical extension that we do not know.
 	unknownEntry bool
@@ -82,7 +82,7 @@ func parseEntries(der cryptobyte.String, issuer certfile.Name) (entries, error) 
 			!entry.ReadOptionalASN1(&extensions, nil, asn1.SEQUENCE) {
 			return entries{}, errMalformedEntry
 		}
-		// An entry's issuer holds for those that follow it (RFC 5280 §5.3.3).
+		// An entry's issuer also applies to the entries that follow it (RFC 5280 §5.3.3).
 		switch reason, ok := e.readExtensions(extensions, &issuer); {
 		case !ok:
 			return entries{}, errMalformedEntry

@@ -24,8 +24,9 @@ func (k keptCA) equal(other keptCA) bool {
 	return k.ca.Equal(other.ca) && k.file == other.file && k.removedAt.Equal(other.removedAt)
 }
 
-// keep returns the CAs that are kept beside some files: those that the files have just dropped,
-// and earlier ones whose time is not up. A file that is gone keeps none.
+// keep returns the CAs that stay trusted for keep_removed_cas: the CAs that a file has just
+// dropped, and the earlier kept CAs whose period has not ended. Deleting a file ends the trust in
+// its CAs at once.
 func keep(files, before bundles, earlier []keptCA, period time.Duration, now time.Time) (kept []keptCA) {
 	if period == 0 {
 		return nil
@@ -61,8 +62,8 @@ func (b bundles) with(kept []keptCA) bundles {
 	return all
 }
 
-// KeptUntil returns until when a CA is trusted, if that is only because it is kept for a period.
-// Otherwise it returns the zero time.
+// KeptUntil returns when a kept CA stops being trusted. It returns the zero time for a CA that is
+// still in a file, or is not kept.
 func (t *Trust) KeptUntil(ca *x509.Certificate, period time.Duration) (until time.Time) {
 	for _, k := range t.kept {
 		if k.ca.Equal(ca) && k.removedAt.Add(period).After(until) {
@@ -77,7 +78,8 @@ func (t *Trust) KeptUntil(ca *x509.Certificate, period time.Duration) (until tim
 	return until
 }
 
-// warnOfKept also has the mount decide again when the time of a CA is up.
+// warnOfKept adds a warning for each kept CA. It also has the mount decide again when a CA's period
+// ends.
 func (d *Decision) warnOfKept(o Options, now time.Time) {
 	t := d.Serve
 	for _, k := range t.kept {
@@ -93,8 +95,8 @@ func (d *Decision) warnOfKept(o Options, now time.Time) {
 	}
 }
 
-// EncodeKept returns the kept CAs as PEM. The line before each has its file, when it left
-// that, and the one usage that the file allowed it, or 0.
+// EncodeKept returns the kept CAs as PEM. The line before each CA has its file, the time of its
+// removal, and the only usage that the file allowed, or 0 for no restriction.
 func (t *Trust) EncodeKept() (text []byte) {
 	for _, k := range t.kept {
 		var usage x509.ExtKeyUsage

@@ -9,16 +9,17 @@ import (
 )
 
 const (
-	// maxUnproven bounds the lists of a series that wait for their signer, where
-	// nothing tells the latest from a damaged one.
+	// maxUnproven bounds the CRLs of one series whose signer is unknown. Several are kept, because
+	// the latest may turn out to be damaged.
 	maxUnproven = 8
-	// These bound all lists together that have left the disk and have no known signer.
+	// An orphan is a CRL that has left the disk and has no known signer. These bound all orphans
+	// together.
 	maxOrphans       = 256
 	maxOrphanEntries = 4 << 20
 )
 
-// settle returns the trust of the same CAs with the lists that stay in force of
-// these. No accident to a file lifts a revocation: only a proven successor does.
+// settle returns a copy of t that has those of the given CRLs that stay in force. Deleting or
+// damaging a file lifts no revocation. Only a later proven CRL does.
 func (t *Trust) settle(lists []list, now time.Time) *Trust {
 	lists = slices.Clone(lists)
 	for i := range lists {
@@ -30,7 +31,7 @@ func (t *Trust) settle(lists []list, now time.Time) *Trust {
 	return &next
 }
 
-// index fills in what follows from the lists.
+// index fills in the fields that are derived from t.lists.
 func (t *Trust) index() {
 	t.byIssuer, t.listNames = make(map[certfile.Name][]list), make(map[string]certfile.Name)
 	for _, l := range t.lists {
@@ -42,7 +43,7 @@ func (t *Trust) index() {
 	t.doubtsAll = slices.ContainsFunc(t.CAs, t.listed) || slices.ContainsFunc(t.lists, func(l list) bool { return l.damaged })
 }
 
-// withinBounds drops the oldest of the lists that have left the disk and have no known signer.
+// withinBounds drops the oldest orphans beyond maxOrphans and maxOrphanEntries.
 func withinBounds(lists []list) []list {
 	orphans := slices.DeleteFunc(slices.Clone(lists), func(l list) bool { return l.onDisk || l.signer != nil })
 	slices.SortStableFunc(orphans, func(a, b list) int { return b.ThisUpdate.Compare(a.ThisUpdate) })
@@ -56,21 +57,22 @@ func withinBounds(lists []list) []list {
 	return lists
 }
 
-// prove looks for a list's signer in the bundle, among the CAs that peers have
-// presented, and among the signers of other lists.
+// prove looks for a CRL's signer in the bundle, among the CAs that peers have
+// presented, and among the signers of other CRLs.
 func (t *Trust) prove(l *list, all []list) {
 	known := make([]list, 0, 4) // only their signer and origin
 	for _, ca := range t.bySubject[l.issuer] {
 		known = append(known, list{signer: ca, origin: bundled})
 	}
 	var noted []list
+	mayUseNoted := l.onDisk || l.origin != bundled && l.origin != departed
 	for _, ca := range t.noted {
-		if t.nameOf(ca.RawSubject) == l.issuer && (l.onDisk || l.origin != bundled && l.origin != departed) {
+		if mayUseNoted && t.nameOf(ca.RawSubject) == l.issuer {
 			noted = append(noted, list{signer: ca, origin: presented})
 		}
 	}
-	// The first that fits gives the origin. A mount's notes must not change that of a departed
-	// signer, which bears on every peer.
+	// The first signer that fits gives the origin. In a mount's own trust the noted CAs come last, so
+	// that they cannot turn a departed signer into a presented one, which would affect every peer.
 	if t.isView {
 		known = append(known, noted...)
 	}
@@ -85,11 +87,15 @@ func (t *Trust) prove(l *list, all []list) {
 	known = append(known, noted...)
 
 	fits := func(k list) bool {
-		return l.proven() && sameKey(l.signer, k.signer) || !l.proven() && l.signature.fits(k.signer)
+		if l.proven() {
+			return sameKey(l.signer, k.signer)
+		}
+		return l.signature.fits(k.signer)
 	}
 	named := func(k list) bool { return certfile.MayHaveIssued(k.signer, l.rawIssuer, l.keyID) }
 	if signers := slices.DeleteFunc(slices.Clone(known), func(k list) bool { return !fits(k) }); len(signers) > 0 {
-		// A CA that may sign no list proves none, but its signature is no damage.
+		// A CA without the cRLSign usage proves no CRL. But its signature matches, so the CRL is not
+		// damaged.
 		signers = slices.DeleteFunc(signers, func(k list) bool { return !signsLists(k.signer) })
 		if len(signers) == 0 {
 			l.signer, l.origin, l.damaged = nil, "", false
@@ -106,15 +112,16 @@ func (t *Trust) prove(l *list, all []list) {
 	}
 }
 
-// isNeedless reports whether a list can leave memory.
+// isNeedless reports whether a CRL can be dropped.
 func (t *Trust) isNeedless(l list, all []list, now time.Time) bool {
+	isUnprovenForSomePeers := l.signer == nil || l.origin == presented && !t.isView
 	switch {
 	case l.signer != nil && !l.onDisk && now.After(l.signer.NotAfter):
 		return true
 	case l.damaged:
 		return !l.onDisk
-	case l.onDisk && (l.signer == nil || l.origin == presented && !t.isView):
-		return false // it applies to every peer, and its successors may not
+	case l.onDisk && isUnprovenForSomePeers:
+		return false // a CRL on disk applies to every peer, and a later CRL that has left the disk may not
 	}
 	var later []list
 	for _, other := range all {
@@ -125,27 +132,37 @@ func (t *Trust) isNeedless(l list, all []list, now time.Time) bool {
 	if l.proven() {
 		return slices.ContainsFunc(later, list.proven)
 	}
-	// Any of the later lists may prove to be damaged, and then revokes no one once it has left the disk.
+	// Keep several unproven CRLs. A later one may turn out to be damaged, and a damaged CRL revokes
+	// no one once it has left the disk.
 	return len(later) >= maxUnproven
 }
 
-// replaces is supersedes, and also holds for a delta whose later base is in force.
+// replaces reports whether l supersedes old. A delta also replaces an older delta that has an
+// earlier base, provided that the new base is in force.
 func replaces(l, old list, all []list) bool {
-	return l.supersedes(old) || old.base != nil && l.laterThan(old) && l.sameSeries(old) && slices.ContainsFunc(all, l.buildsOn)
+	if l.supersedes(old) {
+		return true
+	}
+	followsDelta := old.base != nil && l.laterThan(old) && l.sameSeries(old)
+	return followsDelta && slices.ContainsFunc(all, l.buildsOn)
 }
 
-// hasSoundList reports whether the signer that a damaged list names has a proven one.
+// hasSoundList reports whether there is a proven complete CRL in the same series as a damaged CRL.
 func hasSoundList(damaged list, all []list) bool {
 	return slices.ContainsFunc(all, func(l list) bool { return l.proven() && l.base == nil && l.sameSeries(damaged) })
 }
 
-// isLatest reports whether a list is undamaged, and none claims to replace it.
+// isLatest reports whether a CRL is the current one of a trusted signer: it is not damaged, and no
+// other CRL claims to replace it.
 func (t *Trust) isLatest(l list) bool {
+	if l.damaged || l.stray || l.origin == departed {
+		return false
+	}
 	same := t.byIssuer[l.issuer]
-	return !l.damaged && !l.stray && l.origin != departed && !slices.ContainsFunc(same, func(other list) bool { return replaces(other, l, same) })
+	return !slices.ContainsFunc(same, func(other list) bool { return replaces(other, l, same) })
 }
 
-// offer adds the lists of some files to those that are held.
+// offer returns the held CRLs and the CRLs of the files. It sets onDisk for exactly the latter.
 func offer(held []list, files []ListFile) []list {
 	lists := distinct(held)
 	at := make(map[ListID]int)
@@ -167,7 +184,7 @@ func offer(held []list, files []ListFile) []list {
 	return lists
 }
 
-// distinct returns a copy that has the first of equal lists.
+// distinct returns a copy without repeated CRLs. It keeps the first of each.
 func distinct(lists []list) []list {
 	seen := make(map[ListID]bool)
 	return slices.DeleteFunc(slices.Clone(lists), func(l list) bool {

@@ -13,18 +13,19 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A PatternFile is a peers_file or a deny_file that is followed. The zero value is one that
-// has never been read.
+// A PatternFile is the state of a peers_file or a deny_file. The zero value is a file that has
+// never been read.
 type PatternFile struct {
 	// InForce is nil until the file has been read without a fault.
 	InForce *Patterns
-	// Fault is that of the last read.
+	// Fault is what was wrong at the last read.
 	Fault *fault.Fault
 
 	digest [sha256.Size]byte
 }
 
-// PatternFiles are the two of a mount. One that the options do not name stays the zero value.
+// PatternFiles are a mount's peers_file and deny_file. A file that is not configured stays the zero
+// value.
 type PatternFiles struct{ Peers, Deny PatternFile }
 
 // Fatal returns the fault of a file that has never been usable, or nil.
@@ -37,8 +38,8 @@ func (p PatternFiles) Fatal() *fault.Fault {
 	return nil
 }
 
-// Update returns the file as it stands after a read. One that is missing, blank or unreadable
-// keeps its patterns. With a bad line the other lines take effect, but no denial is lifted.
+// Update returns the state after a read. A file that is missing, blank or unreadable keeps its last
+// patterns. If a line is bad, the other lines take effect, but no denial is lifted.
 func (last PatternFile) Update(file certfile.File, isDeny bool) PatternFile {
 	if file.Fault != nil {
 		return PatternFile{InForce: last.InForce, Fault: file.Fault}
@@ -67,7 +68,7 @@ func parsePatternFile(file certfile.File, parse func(string) (pattern, error)) (
 	data, _, _ := transform.Bytes(encoding.BOMOverride(transform.Nop), file.Data) // what does not decode makes a bad line
 	text := strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "").Replace(string(data))
 	if strings.TrimSpace(text) == "" {
-		return nil, fault.New(fault.Empty, file.Name, "is blank").Fix("wait for its generator; to empty the list, leave a comment in the file")
+		return nil, fault.New(fault.Empty, file.Name, "is blank").Fix("wait for its generator; to have no patterns, leave a comment in the file")
 	}
 	list = &Patterns{make(map[pattern]struct{})}
 	number := 0

@@ -35,7 +35,8 @@ var (
 	errBare     = errors.New(`a denial needs a prefix (serial:, cn:, ou: or spki:), or must be a name that contains ".", "@" or "://"`)
 )
 
-// ParsePeers parses the patterns of the peers option. It refuses one that could match nothing.
+// ParsePeers parses the patterns of the peers option. It refuses a pattern that could match
+// nothing.
 func ParsePeers(texts []string) (Peers, error) { return parseOption("peers", texts, parsePattern) }
 
 // ParseDeny is ParsePeers for the deny option.
@@ -56,7 +57,8 @@ func parseOption(option string, texts []string, parse func(string) (pattern, err
 	return Peers{list}, nil
 }
 
-// parseDenial refuses what may be a bare serial number or common name, which would deny no one.
+// parseDenial refuses text that may be a serial number or common name without its prefix. Taken as
+// a DNS name, such text would deny no one.
 func parseDenial(text string) (pattern, error) {
 	prefix, _, _ := strings.Cut(text, ":")
 	if prefixes[strings.ToLower(prefix)] == nil && !strings.ContainsAny(text, ".@") && !strings.Contains(text, "://") {
@@ -65,7 +67,7 @@ func parseDenial(text string) (pattern, error) {
 	return parsePattern(text)
 }
 
-// prefixes have the parsers of what follows them.
+// prefixes maps each prefix to the parser of the text that follows it.
 var prefixes = map[string]func(value string) (pattern, error){
 	"cn":     func(value string) (pattern, error) { return parseAttribute(commonName, value) },
 	"ou":     func(value string) (pattern, error) { return parseAttribute(unit, value) },
@@ -140,7 +142,7 @@ func parseDNS(text string) (pattern, error) {
 	case strings.Contains(domain, "*"):
 		return pattern{}, errWildcard
 	case !dnsSyntax.MatchString(domain):
-		return pattern{}, errors.New("it is no DNS name, IP address, e-mail address or URI")
+		return pattern{}, errors.New("it is not a DNS name, IP address, e-mail address or URI")
 	case wildcard:
 		return pattern{dnsWildcard, domain}, nil
 	}
@@ -153,7 +155,7 @@ func parseEmail(text string) (pattern, error) {
 	case strings.Contains(text, "*"):
 		return pattern{}, errWildcard
 	case user == "" || strings.ContainsAny(user, `<>,;`) || !dnsSyntax.MatchString(domain):
-		return pattern{}, errors.New("it is no e-mail address")
+		return pattern{}, errors.New("it is not an e-mail address")
 	}
 	return pattern{emailAddress, user + "@" + strings.ToLower(domain)}, nil
 }
@@ -165,11 +167,11 @@ func parseURI(text string) (pattern, error) {
 	}
 	parsed, err := url.Parse(base)
 	if err != nil || parsed.Scheme == "" || notURI.MatchString(base) {
-		return pattern{}, errors.New("it is no URI; write a name with no port, and no prefix such as DNS")
+		return pattern{}, errors.New("it is not a URI; write a name with no port, and no prefix such as DNS")
 	}
 	if parsed.Scheme == "spiffe" {
 		if _, err := spiffeid.FromString(base); err != nil {
-			return pattern{}, fmt.Errorf("it is no SPIFFE ID: %w", err)
+			return pattern{}, fmt.Errorf("it is not a SPIFFE ID: %w", err)
 		}
 	}
 	if !wildcard {

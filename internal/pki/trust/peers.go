@@ -41,7 +41,8 @@ const (
 	uri
 	uriPrefix // the value is the URI before "/*"
 	publicKey
-	// Any CA can issue the kinds from here on to anyone, so they say nothing of a host.
+	// A CA can put any value of the following kinds in anyone's certificate, so they do not identify
+	// a host.
 	commonName
 	unit
 	serial
@@ -98,9 +99,10 @@ func (p Peers) identifies(leaf *x509.Certificate) bool {
 	return ok && found.kind < commonName
 }
 
-// patternsOf yields every pattern that would match a leaf, its names and its key first. It reads
-// the names as they were signed, since crypto/x509 normalizes URIs. A URI that may climb out
-// of a prefix is admitted by none, but denied by all.
+// patternsOf yields every pattern that would match a leaf, starting with its names and its key. It
+// reads the names as they were signed, since crypto/x509 normalizes URIs. A URI that could escape a
+// prefix, such as one with "..", matches no prefix in peers, but matches every prefix of it in
+// deny.
 func patternsOf(leaf *x509.Certificate, isDenial bool) iter.Seq[pattern] {
 	return func(yield func(pattern) bool) {
 		for tag, name := range elements(extension(leaf, oidSubjectAltName)) {
@@ -154,7 +156,7 @@ func patternsOfName(tag cbasn1.Tag, name string, isDenial bool) (patterns []patt
 	return patterns
 }
 
-// isPlainURI reports whether a URI has no way to climb out of a prefix.
+// isPlainURI reports whether a URI has nothing, such as "..", that could escape a prefix.
 func isPlainURI(name string) bool {
 	if scheme, _, _ := strings.Cut(name, ":"); strings.EqualFold(scheme, "spiffe") {
 		_, err := spiffeid.FromString(name)

@@ -8,18 +8,18 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// This file is about the CAs that peers present. They may be the signers of lists. Each peer
-// is judged by what it presents itself. The mount notes them only for its status and storage.
+// This file is about the CAs that peers present, which may be the signers of CRLs. A peer's verdict
+// uses only the CAs that the same peer presents. The mount notes the CAs only for status and storage.
 
 const (
-	// MaxNoted bounds the presented CAs that a mount keeps, beside those that sign its lists.
+	// MaxNoted bounds the presented CAs that a mount keeps, beside those that sign its CRLs.
 	MaxNoted = 256
-	// maxDelegates bounds the signers of lists that a peer can make us verify.
+	// maxDelegates bounds the signers of CRLs that a peer can make us verify.
 	maxDelegates = 4
 )
 
-// presented returns the certificates of a verified peer that the bundle lacks: the CAs of its
-// chains, and others that may sign a list, such as a CA's next key.
+// presented returns the CAs of a verified peer that the bundle lacks. These are the CAs of its
+// chains, and any other certificates that it sent and that may sign a CRL, such as a CA's next key.
 func (t *Trust) presented(chains [][]*x509.Certificate, sent []*x509.Certificate, now time.Time) (cas []*x509.Certificate) {
 	delegates := 0
 	for _, cert := range sent[1:min(len(sent), certfile.MaxChain)] {
@@ -55,8 +55,8 @@ func (t *Trust) withPresented(cas []*x509.Certificate, now time.Time) *Trust {
 	return next.settle(t.lists, now)
 }
 
-// withNoted returns a copy that has the noted CAs of the last trust and some more, as far as
-// they lead to its bundle. The copy needs a settle.
+// withNoted returns a copy of t whose noted CAs are last.noted and more, without any that do not
+// chain to t's bundle. The caller must call settle on the copy.
 func (t *Trust) withNoted(last *Trust, more []*x509.Certificate, now time.Time) *Trust {
 	next := *t
 	all := slices.Concat(last.noted, more)
@@ -67,7 +67,7 @@ func (t *Trust) withNoted(last *Trust, more []*x509.Certificate, now time.Time) 
 			next.noted = append(next.noted, cert)
 		}
 	}
-	// A list keeps its own signer, so the oldest can go.
+	// Each CRL keeps its own signer, so dropping the oldest noted CAs loses no proof.
 	next.noted = next.noted[max(0, len(next.noted)-MaxNoted):]
 	return &next
 }
@@ -75,7 +75,7 @@ func (t *Trust) withNoted(last *Trust, more []*x509.Certificate, now time.Time) 
 // HasNoted reports whether the trust knows a presented CA already.
 func (t *Trust) HasNoted(ca *x509.Certificate) bool { return slices.ContainsFunc(t.noted, ca.Equal) }
 
-// markStrays marks the lists that have left the disk, and have no signer under the CAs.
+// markStrays marks the CRLs that have left the disk and whose signer does not chain to the bundle.
 func (t *Trust) markStrays(now time.Time) {
 	through := slices.Clone(t.noted)
 	for _, l := range t.lists {
@@ -84,14 +84,17 @@ func (t *Trust) markStrays(now time.Time) {
 		}
 	}
 	for i, l := range t.lists {
-		isRooted := l.origin == bundled || l.origin == presented && !l.onDisk && t.leadsToBundle(l.signer, through, now)
-		t.lists[i].stray = !l.onDisk && !isRooted
+		if l.onDisk || l.origin == bundled {
+			t.lists[i].stray = false
+			continue
+		}
+		t.lists[i].stray = l.origin != presented || !t.leadsToBundle(l.signer, through, now)
 	}
 	t.index()
 }
 
-// ForPeers returns the trust without all that peers have presented, so that no peer's
-// verdict depends on who came before it.
+// ForPeers returns the trust without the CAs that peers have presented, so that no peer's verdict
+// depends on which peers came before it.
 func (t *Trust) ForPeers() *Trust {
 	next := *t
 	next.noted, next.lists = nil, slices.Clone(t.lists)

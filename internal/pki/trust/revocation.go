@@ -13,14 +13,16 @@ import (
 const (
 	// maxChecks bounds the signatures that are checked above a peer's verified chains.
 	maxChecks = 64
-	// maxSteps bounds how often their results are used, since paths multiply.
+	// maxSteps bounds how often the results of those checks are used, since cross-signing multiplies
+	// paths.
 	maxSteps = 4096
 )
 
-// listRules say whether a peer needs lists that cover it, and whether their dates are overlooked.
+// listRules say whether valid CRLs must cover a peer, and whether the dates of CRLs are ignored.
 type listRules struct{ required, anyDate bool }
 
-// CheckRevocation is for a chain of our own. Its paths have the CAs above the leaf.
+// CheckRevocation checks a chain that Caddy itself serves. Each of the paths has the CAs above the
+// leaf.
 func (t *Trust) CheckRevocation(leaf *x509.Certificate, issuers []*x509.Certificate, paths [][]*x509.Certificate, now time.Time) error {
 	chains, sent := make([][]*x509.Certificate, len(paths)), append([]*x509.Certificate{leaf}, issuers...)
 	for i, above := range paths {
@@ -32,7 +34,8 @@ func (t *Trust) CheckRevocation(leaf *x509.Certificate, issuers []*x509.Certific
 	return t.withPresented(t.presented(chains, sent, now), now).checkRevocation(chains, sent, listRules{}, now)
 }
 
-// checkRevocation accepts a peer if one of its verified chains is clean, all the way up.
+// checkRevocation accepts a peer if one of its verified chains has no revoked certificate, up to
+// the root.
 func (t *Trust) checkRevocation(chains [][]*x509.Certificate, sent []*x509.Certificate, rules listRules, now time.Time) error {
 	if !rules.required && !t.doubtsAll && !slices.ContainsFunc(sent, t.listed) {
 		return nil
@@ -47,7 +50,7 @@ func (t *Trust) checkRevocation(chains [][]*x509.Certificate, sent []*x509.Certi
 		}
 		for i := 0; i < len(chain)-1 && err == nil && rules.required; i++ {
 			if !w.covered(chain[i], chain[i+1]) {
-				err = refuse(NoCRL, "no valid revocation list of %q covers the certificate with serial %x", chain[i].Issuer, chain[i].SerialNumber)
+				err = refuse(NoCRL, "no valid CRL of %q covers the certificate with serial %x", chain[i].Issuer, chain[i].SerialNumber)
 			}
 		}
 		if w.exhausted() {
@@ -61,7 +64,8 @@ func (t *Trust) checkRevocation(chains [][]*x509.Certificate, sent []*x509.Certi
 	return refusal
 }
 
-// listed reports whether any list names a certificate, replaced or not.
+// listed reports whether any CRL lists a certificate, even a CRL that a later one claims to
+// replace.
 func (t *Trust) listed(cert *x509.Certificate) bool {
 	if len(t.lists) == 0 {
 		return false
@@ -88,7 +92,7 @@ func (t *Trust) newWalk(sent []*x509.Certificate, now time.Time) *walk {
 
 func (w *walk) exhausted() bool { return len(w.signed) > maxChecks || w.steps > maxSteps }
 
-// hasSigned is false for all once the walk is exhausted.
+// hasSigned reports whether ca signed cert. It is always false once the walk is exhausted.
 func (w *walk) hasSigned(ca, cert *x509.Certificate) bool {
 	w.steps++
 	if w.exhausted() {
@@ -101,13 +105,16 @@ func (w *walk) hasSigned(ca, cert *x509.Certificate) bool {
 	return w.signed[pair]
 }
 
-// issuers yields the valid CAs, bundled or among others, that signed a certificate.
+// issuers yields the valid CAs that signed a certificate. It looks in the bundle and in others.
 func (w *walk) issuers(cert *x509.Certificate, others []*x509.Certificate) iter.Seq[*x509.Certificate] {
 	return func(yield func(*x509.Certificate) bool) {
 		bundled := w.bySubject[w.nameOf(cert.RawIssuer)]
 		for i, ca := range slices.Concat(bundled, others) {
-			if i >= len(bundled) && (!ca.IsCA || w.has(ca)) || ca.Equal(cert) || !certfile.InDate(ca, w.now) ||
-				!certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId) {
+			isFromOthers := i >= len(bundled)
+			if isFromOthers && (!ca.IsCA || w.has(ca)) {
+				continue
+			}
+			if ca.Equal(cert) || !certfile.InDate(ca, w.now) || !certfile.MayHaveIssued(ca, cert.RawIssuer, cert.AuthorityKeyId) {
 				continue
 			}
 			if w.hasSigned(ca, cert) && !yield(ca) {
@@ -117,8 +124,8 @@ func (w *walk) issuers(cert *x509.Certificate, others []*x509.Certificate) iter.
 	}
 }
 
-// above continues a path upwards: a verified chain ends at the first CA of the bundle,
-// which one above it may have revoked. What a peer presents counts only if it leads
+// above continues a path upwards. A verified chain ends at the first CA of the bundle, but the
+// issuer of that CA may have revoked it. The certificates that a peer sent count only if they lead
 // back to the bundle, since anyone can certify a CA's key.
 func (w *walk) above(path []*x509.Certificate) (anchored bool, err error) {
 	cert := path[len(path)-1]
@@ -144,7 +151,7 @@ func (w *walk) above(path []*x509.Certificate) (anchored bool, err error) {
 	return w.has(cert), w.link(cert, nil)
 }
 
-// link returns why the lists refuse a certificate. Its issuer is nil if it is unknown.
+// link returns why the CRLs refuse a certificate, or nil. issuer is nil if it is unknown.
 func (w *walk) link(cert, issuer *x509.Certificate) error {
 	name := w.nameOf(cert.RawIssuer)
 	id, lists := idOf(name, cert.SerialNumber), w.byIssuer[name]
@@ -154,8 +161,9 @@ func (w *walk) link(cert, issuer *x509.Certificate) error {
 		}
 	}
 	for _, l := range lists {
-		if l.damaged && issuer != nil && sameKey(l.signer, issuer) && !hasSoundList(l, lists) {
-			return refuse(NoCRL, "the only revocation list of %q is damaged", cert.Issuer)
+		isIssuersDamagedCRL := l.damaged && issuer != nil && sameKey(l.signer, issuer)
+		if isIssuersDamagedCRL && !hasSoundList(l, lists) {
+			return refuse(NoCRL, "the only CRL of %q is damaged", cert.Issuer)
 		}
 	}
 	return nil
@@ -164,12 +172,14 @@ func (w *walk) link(cert, issuer *x509.Certificate) error {
 // released reports whether a proven delta takes an entry back.
 func (w *walk) released(l list, id certID) bool {
 	return l.proven() && slices.ContainsFunc(w.byIssuer[l.issuer], func(delta list) bool {
-		return delta.proven() && delta.buildsOn(l) && delta.released.has(id) && !w.now.Before(delta.ThisUpdate)
+		isInForce := delta.proven() && !w.now.Before(delta.ThisUpdate)
+		return isInForce && delta.buildsOn(l) && delta.released.has(id)
 	})
 }
 
-// applies reports whether a list that names a certificate means that one. A list on disk
-// does whoever signed it, unless that is proven to be a mere namesake of its issuer.
+// applies reports whether a CRL that lists cert's issuer name and serial really means cert. A CRL
+// on disk applies whoever signed it, unless its signer is proven to be an unrelated CA with the
+// same name as cert's issuer.
 func (w *walk) applies(l list, cert, issuer *x509.Certificate) bool {
 	switch {
 	case !l.onDisk:
@@ -186,12 +196,13 @@ func (w *walk) applies(l list, cert, issuer *x509.Certificate) bool {
 	if shareAKey(ours, theirs) || len(roots) == 0 || len(otherRoots) == 0 {
 		return true
 	}
-	// Roots of one name may be two keys of one CA, which keeps one list.
-	return slices.ContainsFunc(roots, func(name certfile.Name) bool { return slices.Contains(otherRoots, name) }) &&
-		!slices.ContainsFunc(w.byIssuer[l.issuer], func(own list) bool { return own.base == nil && w.isValid(own) && sameKey(own.signer, issuer) })
+	// Roots of one name may be two keys of one CA, which keeps one CRL.
+	shareARootName := slices.ContainsFunc(roots, func(name certfile.Name) bool { return slices.Contains(otherRoots, name) })
+	isIssuersOwnCRL := func(own list) bool { return own.base == nil && w.isValid(own) && sameKey(own.signer, issuer) }
+	return shareARootName && !slices.ContainsFunc(w.byIssuer[l.issuer], isIssuersOwnCRL)
 }
 
-// isProvenFor reports whether a list was signed by a certificate's issuer, or by a CA under the same root.
+// isProvenFor reports whether a CRL was signed by a certificate's issuer, or by a CA under the same root.
 func (w *walk) isProvenFor(l list, cert, issuer *x509.Certificate) bool {
 	switch {
 	case !l.proven():
@@ -213,8 +224,8 @@ func (t *Trust) rootNames(cas []*x509.Certificate) (names []certfile.Name) {
 	return names
 }
 
-// lineage returns a CA, the other certificates of its key, and all above them. Anyone
-// can make up unverified ones, so they may only serve to refuse a peer.
+// lineage returns a CA, the other certificates of its key, and all CAs above them. Anyone can make
+// up the unverified certificates, so a result that uses them may only serve to refuse a peer.
 func (w *walk) lineage(ca *x509.Certificate, unverified []*x509.Certificate) []*x509.Certificate {
 	others, found := slices.Concat(unverified, w.noted), []*x509.Certificate{ca}
 	add := func(cert *x509.Certificate) {
@@ -224,7 +235,7 @@ func (w *walk) lineage(ca *x509.Certificate, unverified []*x509.Certificate) []*
 	}
 	for i := 0; i < len(found); i++ {
 		for _, cert := range slices.Concat(w.bySubject[w.nameOf(found[i].RawSubject)], others) {
-			// A root of the peer's own making must not pass for that of its CA.
+			// A root that the peer made up must not pass for the root of its CA.
 			if sameKey(cert, found[i]) && (!certfile.SelfIssued(cert) || w.has(cert)) {
 				add(cert)
 			}
@@ -246,24 +257,27 @@ func shareAKey(a, b []*x509.Certificate) bool {
 	})
 }
 
-// isValid reports whether a list is proven and usable.
+// isValid reports whether a CRL is proven and usable.
 func (w *walk) isValid(l list) bool { return l.proven() && w.isUsable(l) }
 
-// isUsable reports whether a list is understood and within its dates.
+// isUsable reports whether a CRL is within its dates and has no unknown critical extension.
 func (w *walk) isUsable(l list) bool {
 	inDate := !w.now.Before(l.ThisUpdate) && !l.overdue(w.now)
 	return !l.scope.unknown && !l.unknownEntry && (w.anyDate || inDate)
 }
 
-// covered reports whether complete lists that are valid would name a certificate,
-// whatever the reason for revoking it.
+// covered reports whether valid complete CRLs cover a certificate for every reason of revocation.
 func (w *walk) covered(cert, issuer *x509.Certificate) bool {
 	var covered reasons
 	name := w.nameOf(cert.RawIssuer)
 	for _, point := range distributionPoints(cert, name) {
 		for _, l := range slices.Backward(w.byIssuer[point.issuer]) {
 			more := l.scope.covers(cert, point) &^ covered
-			if more != 0 && l.issuer == point.issuer && (l.issuer == name || l.scope.indirect) && l.base == nil && w.isValid(l) && w.speaksFor(l.signer, issuer) {
+			hasRightIssuer := l.issuer == point.issuer && (l.issuer == name || l.scope.indirect)
+			if more == 0 || !hasRightIssuer || l.base != nil {
+				continue
+			}
+			if w.isValid(l) && w.speaksFor(l.signer, issuer) {
 				covered |= more
 			}
 		}
@@ -271,18 +285,21 @@ func (w *walk) covered(cert, issuer *x509.Certificate) bool {
 	return covered == allReasons
 }
 
-// speaksFor reports whether a list's signer is the issuer, or a valid delegate under
+// speaksFor reports whether a CRL's signer is the issuer, or a valid delegate under
 // the same root (RFC 5280 §6.3.3).
 func (w *walk) speaksFor(signer, issuer *x509.Certificate) bool {
 	if sameKey(signer, issuer) {
 		return signsLists(issuer)
 	}
 	anchored, err := w.above([]*x509.Certificate{signer})
-	return anchored && err == nil && (w.anyDate || certfile.InDate(signer, w.now)) && shareAKey(w.lineage(signer, nil), w.lineage(issuer, nil))
+	isTrusted := anchored && err == nil
+	isInDate := w.anyDate || certfile.InDate(signer, w.now)
+	return isTrusted && isInDate && shareAKey(w.lineage(signer, nil), w.lineage(issuer, nil))
 }
 
 func signsLists(cert *x509.Certificate) bool {
-	return cert.KeyUsage&x509.KeyUsageCRLSign != 0 || cert.KeyUsage == 0 && cert.IsCA || cert.Version < 3
+	isUnrestrictedCA := cert.KeyUsage == 0 && cert.IsCA || cert.Version < 3
+	return cert.KeyUsage&x509.KeyUsageCRLSign != 0 || isUnrestrictedCA
 }
 
 func poolOf(certs []*x509.Certificate) *x509.CertPool {

@@ -120,7 +120,7 @@ func TestDeltas(t *testing.T) {
 		// List 3 has taken the entry in, and has not arrived.
 		r.deliver(secret(bundle, base, issuer.List(4, pki.DeltaOf(3))))
 		r.wantPeer(t, leaf, Revoked)
-		r.wantWarning(t, "is a delta to list 3, which is missing")
+		r.wantWarning(t, "is a delta to CRL 3, which is missing")
 
 		r.deliver(secret(bundle, issuer.List(5)))
 		r.wantFault(t, "")

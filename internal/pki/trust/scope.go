@@ -12,25 +12,25 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// A scope says for which certificates a list is complete (RFC 5280 §5.2.5). It
-// matters to require_crl, and to which lists replace each other. It never
-// excuses a certificate that the list names.
+// A scope says for which certificates a CRL is complete (RFC 5280 §5.2.5). It matters to
+// require_crl, and decides which CRLs replace each other. A certificate that a CRL lists is revoked
+// even if it is outside the scope.
 type scope struct {
-	// key differs between the shards of a partitioned list.
+	// key differs between the shards of a partitioned CRL.
 	key string
-	// unknown is set if the list has a critical extension that we cannot read.
+	// unknown is set if the CRL has a critical extension that we cannot read.
 	unknown bool
 
 	point                                        distributionPoint
 	onlyLeaves, onlyCAs, onlyAttribute, indirect bool
 }
 
-// A distributionPoint is where a list is published.
+// A distributionPoint is where a CRL is published.
 type distributionPoint struct {
 	names []string
-	// omitted are the reasons for revocation that the list leaves to others.
+	// omitted are the reasons for revocation that this CRL leaves to other CRLs.
 	omitted reasons
-	// issuer is who signs the list.
+	// issuer is who signs the CRL.
 	issuer certfile.Name
 }
 
@@ -54,19 +54,20 @@ func (s *scope) read(der cryptobyte.String, rawIssuer []byte) {
 	s.unknown = s.unknown || !ok
 }
 
-// covers returns the reasons for which the list would name a certificate that
-// has this distribution point (RFC 5280 §6.3.3).
+// covers returns the reasons of revocation for which the CRL covers a certificate that has this
+// distribution point (RFC 5280 §6.3.3).
 func (s *scope) covers(cert *x509.Certificate, point distributionPoint) reasons {
 	named := func(name string) bool { return slices.Contains(point.names, name) }
-	if s.onlyAttribute || s.onlyLeaves && cert.IsCA || s.onlyCAs && !cert.IsCA ||
-		len(s.point.names) > 0 && !slices.ContainsFunc(s.point.names, named) {
+	isForOtherKind := s.onlyLeaves && cert.IsCA || s.onlyCAs && !cert.IsCA
+	isForOtherPoint := len(s.point.names) > 0 && !slices.ContainsFunc(s.point.names, named)
+	if s.onlyAttribute || isForOtherKind || isForOtherPoint {
 		return 0
 	}
 	return allReasons &^ s.point.omitted &^ point.omitted
 }
 
-// distributionPoints returns those that a certificate names, and the issuer
-// itself, whose lists count without being named.
+// distributionPoints returns the points that a certificate names. It adds a point for the issuer
+// itself, whose CRLs count without being named.
 func distributionPoints(cert *x509.Certificate, issuer certfile.Name) []distributionPoint {
 	points := []distributionPoint{{names: []string{string(issuer[:])}, issuer: issuer}}
 	for _, der := range elements(extension(cert, oidDistributionPoints)) {

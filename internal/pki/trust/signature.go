@@ -9,9 +9,8 @@ import (
 	"crypto/x509"
 )
 
-// A signature can be checked once its signer turns up. CheckSignature would hash
-// the whole list for each CA that is tried, so for the usual algorithms the digest
-// is kept.
+// A signature is what it takes to check a CRL once its signer is found. CheckSignature would hash
+// the whole CRL for each CA that is tried. So for the usual algorithms, signed is only the digest.
 type signature struct {
 	algorithm     x509.SignatureAlgorithm
 	signed, value []byte
@@ -48,8 +47,8 @@ func (s signature) isCheckedByDigest() bool {
 	return ok
 }
 
-// fits reports whether the certificate's key made the signature. A key that FIPS
-// 140-only mode forbids verifies no chain, but its CRL is not damaged for that.
+// fits reports whether the certificate's key made the signature. FIPS 140-only mode is not enforced
+// here: a forbidden key verifies no chain anyway, and its CRL must not count as damaged.
 func (s signature) fits(signer *x509.Certificate) (ok bool) {
 	fips140.WithoutEnforcement(func() { ok = s.verify(signer) })
 	return ok

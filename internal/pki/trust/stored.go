@@ -13,13 +13,14 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// Stored are lists in force and kept CAs, as a restart or a reload hands them on.
+// Stored are CRLs in force and kept CAs, as a restart or a reload hands them on.
 type Stored struct {
 	lists []list
 	kept  []keptCA
 }
 
-// Adopted returns the lists of a mount that had the same bundle and other options.
+// Adopted returns t's CRLs and kept CAs, for a new mount that has the same bundle and other
+// options.
 func (t *Trust) Adopted() Stored {
 	lists := slices.Clone(t.lists)
 	for i := range lists {
@@ -28,15 +29,15 @@ func (t *Trust) Adopted() Stored {
 	return Stored{lists, t.kept}
 }
 
-// A ListID identifies a revocation list by its content.
+// A ListID identifies a CRL by its content.
 type ListID [sha256.Size]byte
 
-// Without leaves some lists out.
+// Without leaves some CRLs out.
 func (s Stored) Without(ids map[ListID]bool) Stored {
 	return Stored{slices.DeleteFunc(slices.Clone(s.lists), func(l list) bool { return ids[l.id] }), s.kept}
 }
 
-// ListsBeyond returns the lists that the trust has and another lacks.
+// ListsBeyond returns the CRLs that t has and other lacks.
 func (t *Trust) ListsBeyond(other *Trust) (ids []ListID) {
 	for _, l := range t.lists {
 		if !other.hasList(l) {

@@ -12,7 +12,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Summarize describes CAs and their revocation lists.
+// Summarize describes CAs and their CRLs.
 func Summarize(cas []*x509.Certificate, lists []*CRL) *status.Summary {
 	s := new(status.Summary)
 	for i, ca := range cas {
@@ -34,14 +34,14 @@ func Summarize(cas []*x509.Certificate, lists []*CRL) *status.Summary {
 	return s
 }
 
-// Beyond names the CAs that another trust lacks. Either may be nil.
+// Beyond names the CAs that t has and other lacks. Either trust may be nil.
 func (t *Trust) Beyond(other *Trust) []string {
 	t, other = cmp.Or(t, new(Trust)), cmp.Or(other, new(Trust))
 	return labels(slices.DeleteFunc(slices.Clone(t.CAs), other.has), slices.Concat(t.CAs, other.CAs))
 }
 
-// labels names CAs by their subjects. If one of them, or of some others, has the same subject,
-// the label also has the start of the fingerprint.
+// labels names CAs by their subjects. If a different CA in cas or others has the same subject, the
+// label also has the start of the fingerprint.
 func labels(cas, others []*x509.Certificate) (labels []string) {
 	first, isShared := make(map[string]*x509.Certificate), make(map[string]bool)
 	for _, ca := range slices.Concat(cas, others) {

@@ -1,13 +1,14 @@
-// Package trust verifies peers against a bundle of CAs and their revocation
-// lists. It does no I/O and reads no clock.
+// Package trust verifies peers against a bundle of CAs and their CRLs. It does no I/O and reads no
+// clock.
 //
-// [Decide] turns the files of a mount into a [Trust], which never changes. A
-// [Verifier] applies one module's [Rules] to a Trust.
+// [Decide] turns the files of a mount into a [Trust], which never changes. A [Verifier] applies one
+// module's [Rules] to a Trust.
 //
-// Revocation has two halves. Which lists are in force is in lists.go: a list is
-// proven by its signer's certificate, which a peer may present, and goes only
-// for a proven successor or when that signer expires. Whom they refuse is in
-// revocation.go: a peer needs one whole path on which no list names a certificate.
+// Revocation has two halves. lists.go decides which CRLs are in force. A CRL is "proven" once its
+// signature has been checked against its signer's certificate, which is in the bundle or comes from
+// a peer. A CRL stays in force until a later proven CRL replaces it, or its signer expires.
+// revocation.go decides which peers are refused: a peer needs one whole path on which no
+// certificate is revoked.
 package trust
 
 import (
@@ -20,33 +21,34 @@ import (
 	"github.com/certmount/caddy-certmount/internal/pki/certfile"
 )
 
-// Trust is a set of CAs and the revocation lists in force. It never changes.
+// Trust is a set of CAs and the CRLs in force. It never changes.
 type Trust struct {
 	// CAs are sorted and distinct.
 	CAs     []*x509.Certificate
 	Issuers Issuers
 
-	// files are as on disk. CAs also has those that are kept.
+	// files has the CAs that are on disk. CAs also includes the kept CAs.
 	files     bundles
 	kept      []keptCA
 	pool      *x509.CertPool
 	bySubject map[certfile.Name][]*x509.Certificate
-	// names and listNames have the subjects of the CAs and the issuers of the lists, by their DER.
+	// names and listNames cache the parsed subjects of the CAs and issuers of the CRLs, by their DER.
 	names, listNames map[string]certfile.Name
 	// domains has, by their DER, the CAs that vouch only for some SPIFFE trust domains.
 	domains map[string][]string
-	// noted are CAs that peers have presented, and that lead to the bundle.
+	// noted are the CAs that peers have presented, and that chain to the bundle.
 	noted []*x509.Certificate
-	// isView is set if those are one peer's, and the trust is only for that peer's verdict.
+	// isView is set if noted has the CAs of one peer, and the trust serves only to verify that peer.
 	isView bool
 
 	lists    []list
-	byIssuer map[certfile.Name][]list // by the issuers of the certificates that a list speaks for
-	// doubtsAll is set if a peer may be refused although no list names what it presents.
+	byIssuer map[certfile.Name][]list // by the issuers of the certificates that a CRL speaks for
+	// doubtsAll is set if a peer may be refused although none of the certificates that it sends is
+	// revoked. That happens when a CA of the bundle is revoked, or a CRL is damaged.
 	doubtsAll bool
 }
 
-// newTrust returns the trust of these CAs, with no lists. With no CAs it trusts no one.
+// newTrust returns the trust of these CAs, with no CRLs. With no CAs it trusts no one.
 func newTrust(files bundles, kept []keptCA) *Trust {
 	all := files.with(kept)
 	t := &Trust{
@@ -61,7 +63,8 @@ func newTrust(files bundles, kept []keptCA) *Trust {
 	return t
 }
 
-// nameOf spares a handshake the work for the names that it is likely to meet.
+// nameOf parses a distinguished name. It has a cache of the names that handshakes are likely to
+// meet.
 func (t *Trust) nameOf(der []byte) certfile.Name {
 	if known, ok := t.names[string(der)]; ok {
 		return known
@@ -81,12 +84,16 @@ func (t *Trust) SameAs(other *Trust) bool {
 	return other != nil && t.pool == other.pool && slices.EqualFunc(t.lists, other.lists, list.equal)
 }
 
-// Adds reports whether the trust has other CAs than an earlier one, which may be nil, or a new list.
+// Adds reports whether t differs from earlier in its CAs, or has a CRL that earlier lacks. earlier
+// may be nil.
 func (t *Trust) Adds(earlier *Trust) bool {
-	return earlier == nil || !t.files.equal(earlier.files) || len(t.CAs) != len(earlier.CAs) || len(t.ListsBeyond(earlier)) > 0
+	if earlier == nil {
+		return true
+	}
+	return !t.files.equal(earlier.files) || len(t.CAs) != len(earlier.CAs) || len(t.ListsBeyond(earlier)) > 0
 }
 
-// CRLs returns the latest lists in force.
+// CRLs returns the latest CRLs in force.
 func (t *Trust) CRLs() (crls []*CRL) {
 	for _, l := range t.lists {
 		if t.isLatest(l) {
@@ -96,10 +103,14 @@ func (t *Trust) CRLs() (crls []*CRL) {
 	return crls
 }
 
-// Vouches reports whether a CA may vouch for a leaf, which depends on its bundle's name.
+// Vouches reports whether a CA may vouch for a leaf. A CA from the bundle of a SPIFFE trust domain
+// vouches only for the SPIFFE IDs of that domain.
 func (t *Trust) Vouches(ca, leaf *x509.Certificate) bool {
 	domains, restricted := t.domains[string(ca.Raw)]
-	return !restricted || len(leaf.URIs) == 1 && leaf.URIs[0].Scheme == "spiffe" && slices.Contains(domains, leaf.URIs[0].Host)
+	if !restricted {
+		return true
+	}
+	return len(leaf.URIs) == 1 && leaf.URIs[0].Scheme == "spiffe" && slices.Contains(domains, leaf.URIs[0].Host)
 }
 
 // HasDomains reports whether Vouches can be false.

@@ -21,11 +21,11 @@ const maxAccepted = 100_000
 
 // Rules are what one module asks of a peer, beyond a good chain.
 type Rules struct {
-	// Peers, if there is any list, must match the leaf. Deny must not.
+	// Peers must match the leaf, unless it is empty. Deny must not match the leaf.
 	Peers, Deny Peers
 	// AllowServerUsage accepts a client whose certificate is for servers only.
 	AllowServerUsage bool
-	// RequireCRL refuses a certificate that no valid list covers.
+	// RequireCRL refuses a certificate that no valid CRL covers.
 	RequireCRL bool
 	// ExtraRoots, if not nil, are trusted beside the bundle.
 	ExtraRoots *x509.CertPool
@@ -33,8 +33,8 @@ type Rules struct {
 	Upstream bool
 }
 
-// A Verifier checks peers against one Trust. Since that never changes, an
-// accepted chain stays good until the next date that bears on it.
+// A Verifier checks peers against one Trust. A Trust never changes, so an accepted chain stays good
+// until a certificate or a CRL becomes valid or expires.
 type Verifier struct {
 	trust *Trust
 	rules Rules
@@ -42,7 +42,8 @@ type Verifier struct {
 
 	mu       sync.RWMutex
 	accepted map[[sha256.Size]byte]period // by the digest of the chain
-	// views spare a handshake the check of each list's signature against the CAs that it presents.
+	// views spare a handshake from checking each CRL's signature against the CAs that the peer
+	// presents.
 	views map[[sha256.Size]byte]view // by the digest of those CAs
 }
 
@@ -81,8 +82,8 @@ func (v *Verifier) AcceptedUntil(sent []*x509.Certificate, now time.Time) (time.
 	return v.Admit(sent, now, nil)
 }
 
-// Admit is AcceptedUntil for a new peer. If its chain verifies, the CAs that it presents
-// go to note, which may be nil.
+// Admit is AcceptedUntil for a new peer. If the peer's chain verifies, Admit passes the CAs that
+// the peer presented to note, which may be nil.
 func (v *Verifier) Admit(sent []*x509.Certificate, now time.Time, note func([]*x509.Certificate)) (time.Time, error) {
 	digest := digestOfChain(sent)
 	v.mu.RLock()
@@ -106,13 +107,13 @@ func (v *Verifier) Admit(sent []*x509.Certificate, now time.Time, note func([]*x
 	return until, nil
 }
 
-// Verify is AcceptedUntil with no memory. It returns the verified chains.
+// Verify is AcceptedUntil without the cache of accepted chains. It returns the verified chains.
 func (v *Verifier) Verify(sent []*x509.Certificate, now time.Time) ([][]*x509.Certificate, error) {
 	return v.verify(sent, false, now, nil)
 }
 
-// IsOnlyLate reports whether a refused peer is merely past a date: its own, a CA's or a
-// required list's. It was last accepted at some time.
+// IsOnlyLate reports whether a peer that was accepted at acceptedAt is now refused only because
+// something has expired: its certificate, a CA, or a CRL that require_crl needs.
 func (v *Verifier) IsOnlyLate(sent []*x509.Certificate, acceptedAt, now time.Time) bool {
 	unexpired := make([]*x509.Certificate, len(sent))
 	for i, cert := range sent {
@@ -129,8 +130,8 @@ func (v *Verifier) IsOnlyLate(sent []*x509.Certificate, acceptedAt, now time.Tim
 	return err == nil
 }
 
-// MayRefuse guesses, with no check of a signature, whether a chain that used to be
-// accepted is now revoked, has lost its CA, or is refused by a pattern.
+// MayRefuse guesses whether a chain that used to be accepted is now revoked, has lost its CA, or is
+// refused by a pattern. It checks no signature, so it is fast.
 func (v *Verifier) MayRefuse(sent []*x509.Certificate) bool {
 	t := v.trust
 	return v.rules.checkPatterns(sent[0]) != nil || slices.ContainsFunc(sent, t.listed) ||
@@ -217,11 +218,11 @@ func (v *Verifier) viewFor(cas []*x509.Certificate, now time.Time) *Trust {
 	return t
 }
 
-// checkChain refuses what crypto/x509 does not know to.
+// checkChain applies the rules that crypto/x509 does not know.
 func (v *Verifier) checkChain(chain []*x509.Certificate) error {
 	leaf, ca := chain[0], chain[len(chain)-1]
 	switch {
-	case v.rules.AllowServerUsage && rejectsClients(ca): // that does not undo what the bundle says of its CA
+	case v.rules.AllowServerUsage && rejectsClients(ca): // allow wrong_usage does not override the bundle's trust settings
 		return refuse(WrongUsage, "the bundle rejects the CA of %q for clients", leaf.Subject)
 	case !v.trust.Vouches(ca, leaf):
 		return refuse(Untrusted, "%q vouches only for SPIFFE IDs of its own trust domain", ca.Subject)

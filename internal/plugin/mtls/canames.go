@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddytls"
 
 	"github.com/certmount/caddy-certmount/internal/mount"
@@ -22,16 +21,18 @@ const (
 	// maxNameBytes keeps a certificate request within the 32 KiB that Java takes.
 	maxNameBytes = 30 << 10
 
-	// maxPickup is how long a handshake counts as about to read its policy's config. That
-	// takes a few instructions, but a client that is asked for a second hello can put off the proof.
+	// maxPickup is how long after matching a policy a handshake may still be about to read that
+	// policy's config. The read follows within a few instructions. But we only learn of it in
+	// GetCertificate, which a client can put off if it is asked for a second hello.
 	maxPickup = time.Second
 )
 
-// caNames puts the mounted CAs into the certificate request of one policy.
+// caNames puts the names of the mounted CAs into the certificate request of one connection policy.
 //
-// Go takes the names from the policy's tls.Config, and Caddy reads that field with no
-// lock just after the policy has matched. So it is replaced only while no handshake is
-// at that point. If one is, a copy of the policy that stands ahead of it takes its turn.
+// Go takes the names from the policy's TLSConfig. Caddy reads that field without a lock, just after
+// the policy has matched. So the field is replaced only while no handshake is between the match and
+// that read. While it cannot be replaced, new handshakes use a copy of the policy, which stands
+// just ahead of the original and has the new names.
 type caNames struct {
 	check *Check
 	// stale is set while the original may have old names. Otherwise the copy matches nothing.
@@ -42,7 +43,7 @@ type caNames struct {
 	original, copy turn
 }
 
-// A turn is one of the two policies, and its last matcher.
+// A turn is either the original policy or its copy. It is also that policy's last matcher.
 type turn struct {
 	*caNames
 	policy *caddytls.ConnectionPolicy
@@ -56,52 +57,36 @@ type pickup struct {
 	stop  func() bool
 }
 
-// A standIn is the copy of a policy, and all that a handshake reads to pass that copy by. Caddy
-// tries every policy in turn, so with thousands of sites the cache misses add up. A server
-// therefore has its standIns side by side in one slice.
-type standIn struct {
-	stale atomic.Bool
-	// matchers has room for the usual case of a policy that matches by server name.
-	matchers [3]caddytls.ConnectionMatcher
-	policy   caddytls.ConnectionPolicy
-}
-
-func (f *followedServer) newStandIn(server *caddyhttp.Server) *standIn {
-	if len(f.spareStandIns) == 0 {
-		f.spareStandIns = make([]standIn, len(server.TLSConnPolicies))
-	}
-	next := &f.spareStandIns[0]
-	f.spareStandIns = f.spareStandIns[1:]
-	return next
-}
-
 // whileStale is the copy's first matcher, so that most handshakes skip the copy's other matchers.
 type whileStale struct{ stale *atomic.Bool }
 
 func (w whileStale) Match(*tls.ClientHelloInfo) bool { return w.stale.Load() }
 
-func (c *Check) nameCAs(s *standIn) error {
+func (c *Check) nameCAs(slots *policySlots) error {
+	s := slots.take(len(c.server.TLSConnPolicies))
 	n := &caNames{check: c, stale: &s.stale}
-	s.policy = *c.policy
-	s.policy.TLSConfig, s.policy.ALPN = new(tls.Config), nil // Caddy edits these as it starts
+	s.copy = *c.policy
+	s.copy.TLSConfig, s.copy.ALPN = new(tls.Config), nil // Caddy edits these as it starts
 	n.original = turn{caNames: n, policy: c.policy, matched: make(map[context.Context]pickup)}
-	n.copy = turn{caNames: n, policy: &s.policy, matched: make(map[context.Context]pickup)}
+	n.copy = turn{caNames: n, policy: &s.copy, matched: make(map[context.Context]pickup)}
 	own, err := private.Matchers(c.policy)
 	if err != nil {
 		return err
 	}
-	copied, _ := private.Matchers(&s.policy) // it is of the same type
-	*copied = append(s.matchers[:0], whileStale{n.stale})
-	*copied = append(*copied, *own...)
+	copied, _ := private.Matchers(&s.copy) // this cannot fail if the first call did not
+	matchers := slots.moveServerName(s, *own)
+	*copied = append(s.copyMatchers[:0], whileStale{n.stale})
+	*copied = append(*copied, matchers...)
 	*copied = append(*copied, &n.copy)
-	*own = append(slices.Clip(*own), private.Observer{ConnectionMatcher: &n.original})
+	*own = append(s.originalMatchers[:0], matchers...)
+	*own = append(*own, private.Observer{ConnectionMatcher: &n.original})
 	// Caddy is ranging over the old slice, and so does not provision the copy.
-	c.server.TLSConnPolicies = slices.Insert(slices.Clip(c.server.TLSConnPolicies), slices.Index(c.server.TLSConnPolicies, c.policy), &s.policy)
+	c.server.TLSConnPolicies = slices.Insert(slices.Clip(c.server.TLSConnPolicies), slices.Index(c.server.TLSConnPolicies, c.policy), &s.copy)
 
 	c.subscribe(func(*mount.TrustState) {
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		n.stale.Store(len(n.original.matched) > 0) // if it is idle, its next handshake updates it
+		n.stale.Store(len(n.original.matched) > 0) // an idle original is updated by its next handshake
 	})
 	return nil
 }
@@ -142,9 +127,10 @@ func (t *turn) leave(ctx context.Context) {
 	}
 }
 
-// update reports whether the policy has these names by now.
+// update gives the policy the names, unless a handshake may be reading its config. It reports
+// whether the policy has the names.
 func (t *turn) update(issuers trust.Issuers) bool {
-	if t.base == nil { // at the first handshake, all modules are done with it
+	if t.base == nil { // by the first handshake, no module edits TLSConfig any more
 		t.base, t.original.names, t.copy.names = t.original.policy.TLSConfig, [sha256.Size]byte{1}, [sha256.Size]byte{1}
 	}
 	if t.names == issuers.ID {
@@ -166,7 +152,7 @@ func (t *turn) update(issuers trust.Issuers) bool {
 	if !fitsRequest(issuers.Names) {
 		config.ClientCAs = nil
 	}
-	// A client may take its time, so its handshake leaves as soon as it is known to have the config.
+	// A client may take its time, so remove its handshake from matched as soon as it has the config.
 	config.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 		t.leave(hello.Context())
 		return t.base.GetCertificate(hello)

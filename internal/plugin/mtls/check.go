@@ -1,5 +1,5 @@
-// Package mtls verifies clients and upstreams against trust mounts, and looks
-// after their open connections.
+// Package mtls verifies clients and upstreams against trust mounts, and closes the open connections
+// of peers that are no longer trusted. Start with [Check].
 package mtls
 
 import (
@@ -25,27 +25,28 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// A Check applies one module's rules to the trust of each moment.
+// A Check applies one module's rules to whatever its mount trusts at the moment.
 type Check struct {
 	kind   Kind
 	config *scope.Config
 	handle *registry.Handle[*mount.TrustSource]
 	row    status.Row
 	rules  trust.Rules
-	// options stands for all of the module's, so that explain lists equal modules once.
+	// options is a text form of all the module's options, so that explain lists equal modules once.
 	options string
-	// module is the handler that a route has: the check's own, or a transport's reverse_proxy.
+	// module is the handler in the route: tls_mount_verify, or the reverse_proxy of a transport.
 	module caddy.Module
-	// server is nil outside Caddy's HTTP server, and policy unless this is a verifier in it.
+	// server is nil outside Caddy's HTTP server. policy is nil unless the check is a verifier in that
+	// server.
 	server *caddyhttp.Server
 	policy *caddytls.ConnectionPolicy
 	// namesCAs is set for the verifier that puts its CAs in the certificate request.
 	namesCAs bool
-	// closeStreams is the handler's option.
+	// closeStreams is the handler's close_streams option.
 	closeStreams bool
 
 	judges sync.Map // from a *mount.Trust to its *judge
-	// retired is set once its config has been replaced.
+	// retired is set once the check's config has been replaced.
 	retired atomic.Bool
 	cancels []func()
 }
@@ -65,7 +66,8 @@ func (j *judge) check(chain []*x509.Certificate, host string, now time.Time) (un
 	return until, err
 }
 
-// Open follows a trust mount. With the system's CAs, that may have no bundle yet.
+// Open returns a check that follows a trust mount. If the system's CAs are trusted too, the mount
+// may have no bundle yet.
 func Open(ctx caddy.Context, kind Kind, o mount.TrustOptions, r Rules) (_ *Check, err error) {
 	c := &Check{kind: kind, module: routeModule(ctx)}
 	if c.rules, err = r.resolve(&o); err != nil {
@@ -108,8 +110,8 @@ func (c *Check) subscribe(f func(*mount.TrustState)) {
 
 var errNoTrust = errors.New("there is no usable CA bundle for this host")
 
-// mountFor returns the mount that judges a peer, also once the module's config has been
-// replaced. The server name matters only with per_host. It fails if there is no such mount.
+// mountFor returns the mount that a peer is verified against, even after the module's config has
+// been replaced. The server name matters only with per_host.
 func (c *Check) mountFor(serverName string) (*mount.Trust, error) {
 	source, err := c.handle.Current()
 	if err != nil {
@@ -121,7 +123,7 @@ func (c *Check) mountFor(serverName string) (*mount.Trust, error) {
 	return nil, errNoTrust
 }
 
-// current returns the judge of this moment for a server name.
+// current returns the judge for a server name and the mount's present state.
 func (c *Check) current(serverName string) (*judge, error) {
 	m, err := c.mountFor(serverName)
 	if err != nil {
@@ -167,7 +169,8 @@ func (c *Check) admit(state *tls.ConnectionState) (v verdict, err error) {
 	return v, nil
 }
 
-// admitConnection verifies the peer of a handshake, now and for as long as it stays.
+// admitConnection verifies the peer of a handshake, and has the sweep verify it again for as long
+// as the connection is open.
 func (c *Check) admitConnection(state *tls.ConnectionState) (verdict, error) {
 	v, err := c.admit(state)
 	if err == nil {

@@ -18,9 +18,9 @@ const idleGrace = 250 * time.Millisecond
 
 // conns has the open connections of the process whose peer has a certificate.
 //
-// Neither a verifier nor an HTTP server is given both a connection and its verdict.
-// But all are given the same slice of certificates, which so identifies it. When
-// that slice is collected the connection is gone, also one that was hijacked.
+// A verifier is not told its connection, and an HTTP server is not told the verdict. But both are
+// given the same slice of peer certificates, so that slice identifies the connection. When the
+// slice is garbage collected, the connection is gone, even if it was hijacked.
 var conns sync.Map // from a connID to a *conn
 
 type connID = weak.Pointer[*x509.Certificate]
@@ -28,23 +28,25 @@ type connID = weak.Pointer[*x509.Certificate]
 // A conn is a connection to a client or an upstream.
 type conn struct {
 	id         connID
-	chain      []*x509.Certificate // a copy, since the original identifies it
+	chain      []*x509.Certificate // a copy, so that the original can be garbage collected
 	serverName string
 
 	mu    sync.Mutex
 	holds []*hold
-	// socket is nil until the server or the transport has said which it is.
+	// socket is nil until the server or the transport has reported the connection's socket.
 	socket *socket
-	// requests counts those of a client that are in flight.
+	// requests counts a client's requests that are in flight.
 	requests int
-	// refusal is why it must end. lapsed is set if it may only finish its requests.
+	// refusal is why the connection must close at once. lapsed is set if the connection may finish
+	// its requests first.
 	refusal error
 	lapsed  bool
-	// expired is set if it has lapsed by a date.
+	// expired is set if the connection has lapsed because a certificate or a CRL has expired.
 	expired bool
 }
 
-// A socket is the means to end a connection. It must not refer to its TLS state.
+// A socket is the means to close a connection. It must not refer to the connection's TLS state, or
+// that state would never be garbage collected.
 type socket struct {
 	close         func()
 	isClosed      func() bool
@@ -70,14 +72,14 @@ func (c *conn) host() string {
 	return c.socket.upstream.host
 }
 
-// A hold ties a connection to a check that must go on accepting its peer. Once it is
-// added, only the sweep uses its other fields.
+// A hold ties a connection to a check that must go on accepting the connection's peer. Once a hold
+// is added, only the sweep uses its check, verdict and acceptedAt.
 type hold struct {
 	conn *conn
-	// strict is set if a date ends the connection too.
+	// strict is set if the expiry of a certificate or a CRL also closes the connection at once.
 	strict bool
-	// streams counts the requests that it is for, or is zero for the whole
-	// connection. It and addedBy are guarded by the connection's lock.
+	// streams counts the requests that the hold is for. It is zero if the hold is for the whole
+	// connection. The connection's lock guards streams and addedBy.
 	streams int
 	addedBy *Check
 
@@ -112,7 +114,8 @@ func (c *conn) hold(check *Check, v verdict, streams int) *hold {
 	}
 	h := &hold{conn: c, strict: streams > 0, streams: streams, addedBy: check, check: check, verdict: v, acceptedAt: time.Now()}
 	c.holds = append(c.holds, h)
-	// A sweep may have passed since the verdict.
+	// The trust or the config may have changed since the verdict, and that sweep has missed this
+	// hold.
 	if now, _ := check.current(c.serverName); now != v.judge || check.retired.Load() {
 		sweeper.wake()
 	} else {
@@ -143,7 +146,7 @@ func (c *conn) attach(newSocket func() *socket) {
 	}
 }
 
-// forget is for a connection that is known to be closed.
+// forget drops a connection that is known to be closed.
 func (c *conn) forget() {
 	if c != nil {
 		conns.Delete(c.id)
@@ -154,7 +157,7 @@ func (c *conn) end(refusal error) { c.change(func() { c.refusal = refusal }) }
 func (c *conn) lapse()            { c.change(func() { c.lapsed = true }) }
 func (c *conn) expire()           { c.change(func() { c.lapsed, c.expired = true, true }) }
 
-// change applies f, and closes the connection if it is then due.
+// change applies f. It then closes the connection if it is refused, or has lapsed and is idle.
 func (c *conn) change(f func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -10,9 +10,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// A counter counts the requests of clients, and passes on those whose connection has
-// not been ended. It is one small frame, since each HTTP/2 request starts on a new
-// stack, and growing that costs more than all else here.
+// A counter counts the requests in flight on each client's connection, and refuses requests on a
+// connection that has been ended. ServeHTTP keeps its stack frame small: each HTTP/2 request starts
+// on a new stack, and growing that stack costs more than everything else here.
 type counter struct {
 	next      caddyhttp.Handler
 	strictSNI bool
@@ -39,8 +39,8 @@ var errServerName = errors.New("the TLS server name is not a plain ASCII host na
 
 var errExpired = errors.New("the client's certificate, or a CRL that it needs, has expired since the handshake")
 
-// isPlainName reports whether a server name is ASCII. With strict it must also be a host name
-// or an address, since Caddy's host matcher passes over brackets and empty labels.
+// isPlainName reports whether a server name is ASCII. With strict, the name must also be a host
+// name or an IP address, since Caddy's host matcher ignores brackets and empty labels.
 func isPlainName(name string, strict bool) bool {
 	isOdd := strings.HasPrefix(name, ".") || strings.Contains(name, "..")
 	for _, b := range []byte(name) {

@@ -15,8 +15,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Explain returns the verdict of each running module on a chain. It counts, logs and
-// notes nothing.
+// Explain returns the verdict of each running module on a chain. It changes no metric, log or
+// status.
 func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 	type alike struct {
 		kind    Kind
@@ -24,15 +24,19 @@ func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 	}
 	at := make(map[alike]int)
 	for _, c := range activeServers().checks {
-		i, known := at[alike{c.kind, c.options}]
+		key := alike{c.kind, c.options}
+		i, known := at[key]
 		switch {
 		case c.handle.Source.Options().PerHost:
 			if !known {
-				at[alike{c.kind, c.options}], verdicts = -1, append(verdicts, c.explainByHost(chain)...)
+				at[key] = -1 // each host has a verdict of its own
+				verdicts = append(verdicts, c.explainByHost(chain)...)
 			}
 			continue
 		case !known:
-			i, at[alike{c.kind, c.options}], verdicts = len(verdicts), len(verdicts), append(verdicts, c.explain(chain, ""))
+			i = len(verdicts)
+			at[key] = i
+			verdicts = append(verdicts, c.explain(chain, ""))
 		}
 		verdicts[i].Where = append(verdicts[i].Where, status.Printable(c.where())...)
 	}
@@ -46,8 +50,8 @@ func Explain(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 	return verdicts
 }
 
-// explainByHost returns the verdicts of the hosts whose CAs vouch for a chain. If there are
-// none, it returns one for the glob.
+// explainByHost returns the verdicts of the hosts whose CAs vouch for a chain. If no host does, it
+// returns one verdict for the whole glob.
 func (c *Check) explainByHost(chain []*x509.Certificate) (verdicts []status.PeerVerdict) {
 	for _, m := range c.handle.Source.Mounts() {
 		if v := c.explain(chain, m.Host()); v.Reason != string(trust.Untrusted) {

@@ -43,13 +43,14 @@ func (c *Check) JoinPolicy() error {
 		return err
 	}
 	s.byPolicy[c.policy] = append(s.byPolicy[c.policy], c)
-	// A policy has one list of CA names. It is its first verifier's, and cannot differ by host.
+	// A policy has only one list of CA names. The list comes from the policy's first verifier, and
+	// cannot differ by host.
 	if perHost || len(s.byPolicy[c.policy]) > 1 {
 		return nil
 	}
 	c.namesCAs = true
 	c.logWarnings()
-	return c.nameCAs(s.follow(c.server).newStandIn(c.server))
+	return c.nameCAs(&s.follow(c.server).slots)
 }
 
 // policyInProvisioning returns the policy whose verifiers are being loaded, or
@@ -58,7 +59,7 @@ func policyInProvisioning(server *caddyhttp.Server) (found *caddytls.ConnectionP
 	if server == nil {
 		return nil
 	}
-	for _, policy := range server.TLSConnPolicies { // its copy comes before it
+	for _, policy := range server.TLSConnPolicies { // take the last match, since a policy's copy comes before it
 		if auth := policy.ClientAuthentication; policy.TLSConfig != nil && auth != nil && len(auth.VerifiersRaw) > 0 {
 			found = policy
 		}

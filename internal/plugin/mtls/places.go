@@ -16,8 +16,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
-// This file finds the checks of the active config that take the place of a retired one. A
-// verifier's place is a server name, a handler's a route, and a transport's an upstream address.
+// This file finds the checks of the active config that take the place of a retired check. Verifiers
+// are matched by server name, handlers by route, and transports by upstream address.
 
 // successors remembers its answers during one sweep.
 type successors struct {
@@ -34,8 +34,8 @@ type clientKey struct {
 
 func newSuccessors() *successors { return &successors{byClient: make(map[clientKey][]*Check)} }
 
-// of returns the checks that must all accept a connection's peer in place of a hold's retired one.
-// It returns none if no module takes that place.
+// of returns the checks that take the place of a hold's retired check. All of them must accept the
+// peer. It returns nothing if no module takes that place.
 func (s *successors) of(h *hold, socket *socket) []*Check {
 	old, c := h.check, h.conn
 	if s.active == nil {
@@ -63,7 +63,7 @@ func (s *successors) of(h *hold, socket *socket) []*Check {
 
 func activeServers() *servers { return scope.Value[servers](scope.CommitActiveConfig()) }
 
-// verifiersFor returns those of the policy that a client would get now.
+// verifiersFor returns the verifiers of the connection policy that a client would get now.
 func (s *servers) verifiersFor(old *Check, hello *tls.ClientHelloInfo) []*Check {
 	server := s.serverAt(old.server)
 	if server == nil {
@@ -76,7 +76,7 @@ func (s *servers) verifiersFor(old *Check, hello *tls.ClientHelloInfo) []*Check 
 	return s.byPolicy[server.TLSConnPolicies[i]]
 }
 
-// handlersFor returns those on the same route.
+// handlersFor returns the handlers that are on the same route as old.
 func (s *servers) handlersFor(old *Check) []*Check {
 	route, ok := old.route()
 	if !ok {
@@ -86,7 +86,8 @@ func (s *servers) handlersFor(old *Check) []*Check {
 	if here := onServer(all, s.serverAt(old.server)); len(here) > 0 {
 		return here
 	}
-	// The route may have moved to another address. An equal one that was there before is not this route.
+	// The route may have moved to another address. But if the old config had an equal route at that
+	// address already, that is a different route.
 	before := scope.Value[servers](old.config)
 	return slices.DeleteFunc(slices.Clone(all), func(c *Check) bool {
 		return len(onServer(before.routes().handlers[route], before.serverAt(c.server))) > 0
@@ -97,8 +98,9 @@ func onServer(checks []*Check, server *caddyhttp.Server) []*Check {
 	return slices.DeleteFunc(slices.Clone(checks), func(c *Check) bool { return c.server != server })
 }
 
-// transportFor returns the one for an upstream's address. Of several it takes those on the
-// same route if there are any, and then one that accepts the peer.
+// transportFor returns the check of the transport that dials an upstream's address. If there are
+// several, it prefers transports on the same route as old, and then a transport that accepts the
+// peer.
 func (s *servers) transportFor(old *Check, to upstream, chain []*x509.Certificate) []*Check {
 	route, _ := old.route()
 	var all, onRoute []*Check
@@ -134,8 +136,8 @@ func (s *servers) transportFor(old *Check, to upstream, chain []*x509.Certificat
 	return all[:1]
 }
 
-// serverAt returns the server that listens where an old one did, or nil. The address may
-// be spelled another way.
+// serverAt returns the server that listens where old did, or nil. The address may be spelled
+// another way.
 func (s *servers) serverAt(old *caddyhttp.Server) (found *caddyhttp.Server) {
 	if old == nil {
 		return nil
@@ -153,11 +155,15 @@ func (s *servers) serverAt(old *caddyhttp.Server) (found *caddyhttp.Server) {
 	return found
 }
 
-// overlap reports whether two listen addresses have the same port, and one is for every host.
+// overlap reports whether two listen addresses have the same port, and either the same host or a
+// wildcard host.
 func overlap(a, b string) bool {
 	one, errOne := caddy.ParseNetworkAddress(a)
 	other, errOther := caddy.ParseNetworkAddress(b)
-	if errOne != nil || errOther != nil || one.IsUnixNetwork() || one.StartPort != other.StartPort {
+	if errOne != nil || errOther != nil {
+		return false
+	}
+	if one.IsUnixNetwork() || one.StartPort != other.StartPort {
 		return false
 	}
 	isAny := func(host string) bool { return host == "" || net.ParseIP(host).IsUnspecified() }

@@ -43,10 +43,11 @@ func forgetRefusals(row status.Row) {
 	}
 }
 
-// maxLines is how many refusals are logged in a second. Anyone can cause them.
+// maxLines is how many refusals are logged in a second. Anyone can cause a refusal, so the log
+// needs a limit.
 const maxLines = 10
 
-// logged counts the refusals of the second that began with the first of them.
+// logged counts the refusals in the current second, which begins at the first refusal.
 var logged atomic.Int64
 
 // refused counts and logs a verifier's error, and returns it.

@@ -37,7 +37,7 @@ func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 			defer connOf(state).hold(check, v, 1).release()
 		}
 	}
-	if err == nil && r.ProtoMajor == 3 { // counted, so that a later refusal lets it finish
+	if err == nil && r.ProtoMajor == 3 { // count the request, so that it can finish if the connection lapses
 		return (&counter{next: next}).ServeHTTP(w, r)
 	}
 	if err == nil {
@@ -53,8 +53,8 @@ func (c *Check) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	return caddyhttp.Error(http.StatusForbidden, err)
 }
 
-// inCharge returns the handler itself, unless its config has been replaced by one with
-// handlers on the same route. An HTTP/2 connection can outlive its config.
+// inCharge returns the checks that verify a request. That is c itself, unless a new config has
+// handlers on the same route, since an HTTP/2 connection can outlive its config.
 func (c *Check) inCharge() []*Check {
 	if c.retired.Load() {
 		if next := activeServers().handlersFor(c); len(next) > 0 {

@@ -11,8 +11,9 @@ import (
 // retireGrace covers the moment after a reload in which the old listeners still accept.
 const retireGrace = time.Second
 
-// A retiree is a module of a config that has been replaced. Its connections keep its rule
-// where no module takes its place, so its mounts are followed until they have closed.
+// A retiree is a module of a config that has been replaced. If no new module takes its place, its
+// open connections are still verified by its rules. So its mounts are followed until those
+// connections have closed.
 type retiree struct {
 	since time.Time
 	// server and check may be nil.
@@ -21,7 +22,7 @@ type retiree struct {
 	release func()
 }
 
-// retire calls release once no connection of the server is open, and none is held by the check.
+// retire calls release once the server has no open connection, and the check holds no connection.
 func (s *sweeps) retire(config *scope.Config, server *caddyhttp.Server, check *Check, release func()) {
 	if !config.IsCommitted() && config.First { // such as caddy validate
 		release()
@@ -42,7 +43,8 @@ func (s *sweeps) releaseRetirees(inUse map[*Check]bool) {
 	var kept []retiree
 	for _, r := range retirees {
 		age := time.Since(r.since)
-		if age >= retireGrace && !inUse[r.check] && (r.server == nil || r.server.open.Load() == 0) {
+		hasNoClients := r.server == nil || r.server.open.Load() == 0
+		if age >= retireGrace && !inUse[r.check] && hasNoClients {
 			r.release()
 			continue
 		}

@@ -14,7 +14,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 )
 
-// A route identifies one by its matchers and those of the routes above it.
+// A route identifies a route across configs. It is a digest of the route's matchers, and of the
+// matchers of the routes above it.
 type route [sha256.Size]byte
 
 func (r route) below(matchers string) route { return sha256.Sum256(append(r[:], matchers...)) }
@@ -25,7 +26,8 @@ type routeIndex struct {
 	handlers map[route][]*Check
 }
 
-// routeModule returns the handler that is being provisioned, or the one above a transport.
+// routeModule returns the handler that is being provisioned. For a transport, that is its
+// reverse_proxy.
 func routeModule(ctx caddy.Context) caddy.Module {
 	for _, module := range slices.Backward(ctx.Modules()) {
 		if _, ok := module.(caddyhttp.MiddlewareHandler); ok {
@@ -42,7 +44,8 @@ func (c *Check) route() (r route, ok bool) {
 	return r, ok
 }
 
-// routes indexes them when a reload first needs that. The config must be provisioned.
+// routes returns the index of routes, which it builds when a reload first needs it. The config must
+// be provisioned.
 func (s *servers) routes() *routeIndex {
 	s.indexRoutes.Do(func() {
 		s.routeIndex = routeIndex{make(map[caddyhttp.MiddlewareHandler]route), make(map[route][]*Check)}
@@ -67,7 +70,7 @@ func (x *routeIndex) add(routes caddyhttp.RouteList, above route) {
 	for _, r := range routes {
 		here := above.below(matchersJSON(r.MatcherSets))
 		for _, handler := range r.Handlers {
-			if reflect.TypeOf(handler).Kind() == reflect.Pointer { // Caddy makes them so, and others may not be hashable
+			if reflect.TypeOf(handler).Kind() == reflect.Pointer { // Caddy's handlers are pointers, and other types may not be hashable
 				x.byModule[handler] = here
 			}
 			switch handler := handler.(type) {

@@ -23,7 +23,7 @@ type Rules struct {
 	KeepRemovedCAs caddy.Duration
 }
 
-// resolve returns the rules that need no file. It puts the others in the mount's options.
+// resolve returns the rules that need no file. It puts the rules that the mount must know in o.
 func (r Rules) resolve(o *mount.TrustOptions) (rules trust.Rules, err error) {
 	o.RequireCRL, o.PeersFile, o.DenyFile, o.KeepRemovedCAs = r.RequireCRL, r.PeersFile, r.DenyFile, time.Duration(r.KeepRemovedCAs)
 	rules.RequireCRL = r.RequireCRL
@@ -55,7 +55,8 @@ func parsePatterns(option string, given []string, parse func([]string) (trust.Pe
 	return parse(patterns)
 }
 
-// under returns the rules with what a mount's state adds to them.
+// under returns the rules, plus the system's CAs and the patterns from files that a mount's state
+// has.
 func under(rules trust.Rules, state *mount.TrustState) trust.Rules {
 	if state.System != nil {
 		rules.ExtraRoots = state.System.Pool

@@ -23,7 +23,8 @@ var clients sync.Map
 
 type client struct {
 	tls *tls.Conn
-	// asked is set once a sweep has asked for the TLS state, and attached once that is known.
+	// asked is set while a sweep is waiting for the TLS state. attached is set once that state is
+	// known.
 	asked, attached atomic.Bool
 	conn            atomic.Pointer[conn]
 }
@@ -42,12 +43,12 @@ type servers struct {
 
 // A followedServer tells us of its connections.
 type followedServer struct {
-	// open counts them. While there are any, the server's modules may still be called.
+	// open counts the server's connections. While there are any, the server's modules may still be
+	// called.
 	open atomic.Int64
-	// hasSockets is set once it tells its clients' sockets, and countsRequests once it tells their requests.
+	// hasSockets is set once followConnections has run, and countsRequests once followRequests has.
 	hasSockets, countsRequests bool
-	// spareStandIns are allocated, and not yet given to a policy.
-	spareStandIns []standIn
+	slots                      policySlots
 }
 
 func (s *servers) add(c *Check) {
@@ -105,7 +106,8 @@ func (s *servers) followConnections(server *caddyhttp.Server) error {
 	})
 }
 
-// followRequests also counts its requests. Its routes must be compiled.
+// followRequests is followConnections, and also counts the server's requests. The server's routes
+// must be compiled.
 func (s *servers) followRequests(server *caddyhttp.Server) error {
 	f := s.follow(server)
 	if err := s.followConnections(server); err != nil || f.countsRequests {
@@ -139,7 +141,7 @@ func noteState(netConn net.Conn, state http.ConnState) {
 	}
 }
 
-// attach waits for a handshake that is under way.
+// attach gives the client's conn its socket. It blocks while a handshake is under way.
 func (c *client) attach() {
 	state := c.tls.ConnectionState()
 	if state.HandshakeComplete || len(state.PeerCertificates) > 0 {
@@ -149,7 +151,7 @@ func (c *client) attach() {
 	}
 }
 
-// attachNewClients is for those that have shaken hands, and sent nothing yet.
+// attachNewClients attaches the clients that have finished the handshake and sent no request yet.
 func attachNewClients() {
 	for _, value := range clients.Range {
 		if c := value.(*client); !c.attached.Load() && !c.asked.Swap(true) {
@@ -170,7 +172,7 @@ func socketOf(tlsConn *tls.Conn, to upstream, retire func()) *socket {
 	}
 }
 
-// attachQUIC returns when the handshake is over.
+// attachQUIC gives a QUIC connection's conn its socket. It returns when the handshake is over.
 func attachQUIC(q *quic.Conn, to upstream, retire func()) {
 	select {
 	case <-q.HandshakeComplete():

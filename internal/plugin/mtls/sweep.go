@@ -9,17 +9,17 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// maxSleep bounds the wait for a date, since timers stand still while a machine sleeps.
+// maxSleep bounds the wait for the next sweep, since timers stand still while a machine sleeps.
 const maxSleep = time.Minute
 
-// sweeper verifies the open connections again when trust changes, when a config is
-// replaced, and at the next date of any of them.
+// sweeper verifies the open connections again when trust changes, when a config is replaced, and
+// when a verdict on any connection runs out.
 var sweeper sweeps
 
 type sweeps struct {
 	mu    sync.Mutex
 	timer *time.Timer
-	due   time.Time // zero while no sweep is
+	due   time.Time // zero while no sweep is scheduled
 
 	// retirees are the modules of replaced configs whose mounts are still followed.
 	retirees []retiree
@@ -27,7 +27,7 @@ type sweeps struct {
 	running sync.Mutex
 }
 
-// wakeAt has a sweep run no later than at a time, unless that is zero.
+// wakeAt schedules a sweep for no later than at. It does nothing if at is zero.
 func (s *sweeps) wakeAt(at time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -56,7 +56,8 @@ func (s *sweeps) run() {
 	s.due = time.Time{}
 	s.mu.Unlock()
 
-	// Verifying thousands of peers takes seconds, so the doubtful ones go first.
+	// Verifying thousands of peers takes seconds, so the peers that are likely to be refused go
+	// first.
 	var others []*hold
 	inUse := make(map[*Check]bool)
 	attachNewClients()
@@ -80,7 +81,7 @@ func (s *sweeps) run() {
 	s.releaseRetirees(inUse)
 	for _, h := range others {
 		h.conn.endOnPanic(func() { s.wakeAt(h.verify()) })
-		if s.isDue() { // the rest stay behind any that have turned doubtful
+		if s.isDue() { // start again, so that peers that the new change may refuse go first
 			return
 		}
 	}
@@ -93,8 +94,8 @@ func (c *conn) endOnPanic(check func()) {
 	}
 }
 
-// openHolds returns those of a connection that has not been ended. It first moves each hold of
-// a retired check to the checks that take its place, if any do.
+// openHolds returns a connection's holds, or nil if the connection has been ended. It first moves
+// each hold of a retired check to the checks that take that check's place, if there are any.
 func (c *conn) openHolds(successors *successors) []*hold {
 	c.mu.Lock()
 	holds, socket, ended := slices.Clone(c.holds), c.socket, c.refusal != nil
@@ -107,7 +108,7 @@ func (c *conn) openHolds(successors *successors) []*hold {
 		if !h.check.retired.Load() {
 			continue
 		}
-		if socket != nil && socket.isClosed() { // nothing tells us when an upstream's or a hijacked one closes
+		if socket != nil && socket.isClosed() { // nothing reports when an upstream or hijacked connection closes
 			c.forget()
 			return nil
 		}
@@ -138,10 +139,11 @@ func (h *hold) verify() time.Time {
 	if err == nil {
 		h.until, err = j.check(c.chain, c.host(), now)
 	}
+	mayFinishIfExpired := j != nil && !h.strict
 	switch {
 	case err == nil:
 		h.acceptedAt = now
-	case j != nil && !h.strict && trust.ReasonOf(err) != trust.WrongName && j.IsOnlyLate(c.chain, h.acceptedAt, now):
+	case mayFinishIfExpired && trust.ReasonOf(err) != trust.WrongName && j.IsOnlyLate(c.chain, h.acceptedAt, now):
 		c.expire()
 	default:
 		c.end(h.check.refused(err, c.chain, c.serverName))

@@ -62,11 +62,11 @@ func (s *Switch) SetIdentity(pair *certfile.Pair) {
 	}
 }
 
-// Close lets requests in flight finish. Later ones keep no connection open.
+// Close lets requests in flight finish. Later requests still work, but keep no connection open.
 func (s *Switch) Close() { s.change(func() { s.closed = true }) }
 
-// change leaves the new pool to the next request. If that cannot be made, the
-// request fails and the next tries again; none uses the old credentials.
+// change retires the current pool, and leaves it to the next request to make a new pool. If that
+// fails, the request fails and the next request tries again. No request uses the old credentials.
 func (s *Switch) change(apply func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -79,7 +79,7 @@ func (s *Switch) change(apply func()) {
 	}
 }
 
-// Prepare makes the pool ahead of the first request, to see that it can be.
+// Prepare makes the pool before the first request, so that an error shows early.
 func (s *Switch) Prepare() error {
 	g, err := s.acquire()
 	if err == nil {

@@ -22,7 +22,7 @@ import (
 
 // An Upstream is a transport whose credentials follow mounts.
 type Upstream struct {
-	// template alone loads modules and files.
+	// template is the only transport that loads modules and files. Each pool is a copy of it.
 	template    *reverseproxy.HTTPTransport
 	pools       *Switch
 	check       *Check
@@ -74,8 +74,8 @@ func (u *Upstream) FollowIdentity(ctx caddy.Context, o mount.PairOptions) error 
 // Prepare makes the first pool of connections, to see that it can be made.
 func (u *Upstream) Prepare() error { return u.pools.Prepare() }
 
-// newPool provisions a copy of the template. Modules cannot be loaded once the
-// config runs, so the copy is handed what the template made of them.
+// newPool provisions a copy of the template. Modules cannot be loaded once the config runs, so the
+// copy gets the proxy, CAs and certificates that the template has loaded.
 func (u *Upstream) newPool(ctx caddy.Context, credentials Credentials) (Pool, error) {
 	var j *judge
 	if u.check != nil {
@@ -149,7 +149,7 @@ func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 	select {
 	case <-u.replaced:
 		if err := u.refreshCredentials(); err != nil {
-			hangUp(req) // or it would get this error for as long as it stays
+			hangUp(req) // otherwise the client would get this error for as long as its connection is open
 			return nil, err
 		}
 	default:
@@ -160,8 +160,8 @@ func (u *Upstream) RoundTrip(req *http.Request) (*http.Response, error) {
 	return u.pools.RoundTrip(req)
 }
 
-// refreshCredentials serves a connection that has outlived its config, and with
-// it the transport's subscriptions.
+// refreshCredentials reads the mounts' current state. A client's connection can outlive its config,
+// and by then the transport's subscriptions have ended.
 func (u *Upstream) refreshCredentials() error {
 	if u.check != nil {
 		j, err := u.check.current("")

@@ -30,8 +30,8 @@ func (u *Upstream) hasPeers() bool {
 	return len(u.check.rules.Peers) > 0 || u.check.handle.Source.Options().PeersFile != ""
 }
 
-// verify admits an upstream. Its host is "" if that is an IP address, which a TLS state leaves
-// out. Then roundTripChecked checks the address before any request is sent.
+// verify admits an upstream. host is "" for an IP address, which a TLS state leaves out. In that
+// case roundTripChecked checks the address before any request is sent.
 func (u *Upstream) verify(state *tls.ConnectionState, host string) error {
 	v, err := u.check.admitConnection(state)
 	if err != nil || host == "" {
@@ -47,7 +47,7 @@ func (u *Upstream) checkHost(j *judge, chain []*x509.Certificate, host string) e
 	return nil
 }
 
-// roundTripChecked also tells the sweep which socket a request gets.
+// roundTripChecked sends a request, and tells the sweep which socket the request uses.
 func (u *Upstream) roundTripChecked(req *http.Request) (*http.Response, error) {
 	var refusal error
 	gotConn := func(info httptrace.GotConnInfo) {
@@ -65,7 +65,8 @@ func (u *Upstream) roundTripChecked(req *http.Request) (*http.Response, error) {
 	return resp, err
 }
 
-// gotConn is called before a request is written to a connection. If it refuses that, it has closed it.
+// gotConn is called before a request is written to a connection. If it refuses the upstream, it
+// closes the connection.
 func (u *Upstream) gotConn(req *http.Request, tlsConn *tls.Conn) error {
 	state := tlsConn.ConnectionState()
 	c := connOf(&state)
@@ -96,7 +97,8 @@ func (u *Upstream) hostOf(req *http.Request) string {
 	return cmp.Or(name, req.URL.Hostname())
 }
 
-// addressOf returns the address of a request's upstream as the config has it, or else the one that is dialed.
+// addressOf returns the address of a request's upstream as the config has it, or else the dialed
+// address.
 func addressOf(ctx context.Context, dialed string) string {
 	if info, ok := reverseproxy.GetDialInfo(ctx); ok && info.Upstream != nil {
 		return info.Upstream.Dial

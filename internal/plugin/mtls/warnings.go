@@ -16,7 +16,7 @@ const noNames = "the certificate request names no CAs, so a client with several 
 func (c *Check) warning(state *mount.TrustState) string {
 	switch {
 	case c.kind == Verifier && c.policy == nil:
-		return noNames + "that works only in Caddy's HTTP server"
+		return noNames + "naming CAs works only in Caddy's HTTP server"
 	case c.namesCAs && state.ForPeers != nil && !fitsRequest(state.ForPeers.Issuers.Names):
 		return noNames + "their names are too long; trust fewer CAs"
 	}
@@ -35,7 +35,7 @@ func (c *Check) logWarnings() {
 	})
 }
 
-// AddWarnings adds those of a config's verifiers to the statuses of their mounts.
+// AddWarnings adds the warnings of a config's verifiers to the statuses of their mounts.
 func AddWarnings(config *scope.Config, statuses []status.Status) []status.Status {
 	warnings := make(map[status.Row]string)
 	for _, c := range scope.Value[servers](config).checks {
