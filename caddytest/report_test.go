@@ -131,7 +131,7 @@ func TestEachReasonAppearsAlikeEverywhere(t *testing.T) {
 				t.Fatalf("status passes: %t, and the probe: %t", ok, ready)
 			}
 			// check holds nothing back, so it names no way to override that.
-			finding, _, _ := strings.Cut(first.Error, "; if the change is meant")
+			finding, _, _ := strings.Cut(first.Error, "; if the change is intended")
 			// Only a server that has the intermediate can miss it.
 			if out, ok := c.Run("certmount", "check", "--json", "--names", pki.Name, v.dir); reason != "lost_intermediate" && (ok || ParseStatuses(out)[0].Error != finding) {
 				t.Fatal(out)
@@ -209,8 +209,8 @@ func TestRoutes(t *testing.T) {
 		code          int
 		answer        string
 	}{
-		{"GET", "/certmount/status", 200, `{"mounts":[],"ready":true,"version":"v0.3.0"}`},
-		{"POST", "/certmount/reload", 200, `{"mounts":[],"ready":true,"version":"v0.3.0"}`},
+		{"GET", "/certmount/status", 200, `{"mounts":[],"ready":true,"version":"v0.4.0"}`},
+		{"POST", "/certmount/reload", 200, `{"mounts":[],"ready":true,"version":"v0.4.0"}`},
 		{"POST", "/certmount/status", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/reload", 405, `{"error":"method not allowed"}`},
 		{"GET", "/certmount/status?path=/none", 404, `{"error":"no mount has the path`},
