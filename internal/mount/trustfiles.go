@@ -1,6 +1,7 @@
 package mount
 
 import (
+	"runtime"
 	"slices"
 	"time"
 
@@ -26,6 +27,11 @@ func (p part) other() part {
 	}
 	return bundles
 }
+
+// hugeRead is the size of new files above which garbage is collected before they are parsed. One
+// delivery is read a few times. Go lets the heap grow to twice what was live at its last
+// collection, so a collection that found those reads and both editions live would set a high peak.
+const hugeRead = 16 << 20
 
 // trustFiles follows one part. The mount's lock guards partState.
 type trustFiles struct {
@@ -102,6 +108,9 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 	c, outdated := f.candidate, f.outdated
 	f.parsing = true
 	m.mu.Unlock()
+	if result.changed && snap.Size() > hugeRead {
+		runtime.GC()
+	}
 	if result.changed || outdated || sel.lacksFiles() {
 		c = sel.parse(snap, c.Patterns)
 	}

@@ -20,7 +20,11 @@ type certID struct{ high, low uint64 }
 func idOf(issuer certfile.Name, serial *big.Int) certID {
 	data := append(make([]byte, 0, 64), issuer[:]...)
 	data = append(data, byte(serial.Sign()))
-	sum := sha256.Sum256(append(data, serial.Bytes()...))
+	// FillBytes, unlike Bytes, allocates nothing for each entry of a large CRL.
+	start := len(data)
+	data = append(data, make([]byte, (serial.BitLen()+7)/8)...)
+	serial.FillBytes(data[start:])
+	sum := sha256.Sum256(data)
 	return certID{binary.BigEndian.Uint64(sum[:]), binary.BigEndian.Uint64(sum[8:])}
 }
 
