@@ -16,6 +16,7 @@ import (
 	_ "github.com/certmount/caddy-certmount"
 	"github.com/certmount/caddy-certmount/internal/mount/registry"
 	"github.com/certmount/caddy-certmount/internal/pki/trust"
+	"github.com/certmount/caddy-certmount/internal/plugin/mtls"
 	"github.com/certmount/caddy-certmount/internal/plugin/scope"
 	pki "github.com/certmount/caddy-certmount/internal/testpki"
 )
@@ -92,15 +93,9 @@ func TestVerifierOutsideTheHTTPServer(t *testing.T) {
 	t.Run("status warns that no CAs are named", func(t *testing.T) {
 		isWarning := func(warning string) bool { return strings.Contains(warning, "works only in Caddy's HTTP server") }
 		config := pki.Must(scope.Of(caddy.ActiveContext()))
-		// The warning is added in the background, once the config runs.
-		for deadline := time.Now().Add(10 * time.Second); ; time.Sleep(10 * time.Millisecond) {
-			warnings := registry.Statuses(config.Sources()...)[0].Warnings
-			if slices.ContainsFunc(warnings, isWarning) {
-				return
-			}
-			if time.Now().After(deadline) {
-				t.Fatalf("the warnings are %q", warnings)
-			}
+		warnings := mtls.AddWarnings(config, registry.Statuses(config.Sources()...))[0].Warnings
+		if !slices.ContainsFunc(warnings, isWarning) {
+			t.Errorf("the warnings are %q", warnings)
 		}
 	})
 }
