@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/certmount/caddy-certmount/internal/disk/layout"
+	"github.com/certmount/caddy-certmount/internal/disk/snapshot"
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
@@ -49,8 +50,28 @@ func (m *Trust) Host() string {
 	return starOf(m.source.options.Path, m.path)
 }
 
-// ForHost returns the mount that verifies the clients of a server name, or nil. It takes no lock.
-// The client chooses the name, so the name is never used to build a path.
+// checkEntry has the glob make a new mount for a host whose directory was removed and made
+// again. The host may have a new owner, who must not inherit the last owner's CAs.
+func (m *Trust) checkEntry() {
+	if !m.source.options.PerHost {
+		return
+	}
+	l := m.seat.listing
+	entry, exists := snapshot.IdentifyEntry(m.files[bundles].reader.task, filepath.Clean(strings.TrimSuffix(m.path, l.rest)))
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	switch {
+	case !exists:
+	case m.seat.entry != nil && entry.Replaces(*m.seat.entry):
+		m.seat.replaced = true
+		l.task.Poll()
+	default:
+		m.seat.entry = &entry
+	}
+}
+
+// ForHost returns the mount that judges a client which asks for a server name, or nil. It
+// takes no lock, and builds no path from the name.
 func (s *TrustSource) ForHost(serverName string) *Trust {
 	if !s.options.PerHost {
 		return s.Single()
