@@ -70,8 +70,8 @@ func (m *Trust) checkEntry() {
 	}
 }
 
-// ForHost returns the mount that judges a client which asks for a server name, or nil. It
-// takes no lock, and builds no path from the name.
+// ForHost returns the mount that verifies the clients of a server name, or nil. It takes no lock.
+// The client chooses the name, so the name is never used to build a path.
 func (s *TrustSource) ForHost(serverName string) *Trust {
 	if !s.options.PerHost {
 		return s.Single()

@@ -229,7 +229,7 @@ func TestOnlyTheLargeCRLOnDiskKeepsItsDER(t *testing.T) {
 }
 
 func TestInterruptedWriteLosesNoLargeCRL(t *testing.T) {
-	for refused, isSecondStored := range map[string]bool{"store " + largeKeys: false, "store " + crlsKeys: false, "delete ": true} {
+	for refused, isSecondStored := range map[string]bool{"store " + largeKeys: false, "store " + crlsKeys: false, "delete " + largeKeys: true} {
 		for _, then := range []string{"the process dies", "storage recovers"} {
 			t.Run(refused+" fails and "+then, func(t *testing.T) {
 				testrig.Run(t, func(r *testrig.Rig) {

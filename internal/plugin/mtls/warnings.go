@@ -45,7 +45,7 @@ func AddWarnings(config *scope.Config, statuses []status.Status) []status.Status
 	}
 	for i, s := range statuses {
 		if warning := warnings[s.Row()]; warning != "" {
-			statuses[i].Warnings = append(s.Warnings, warning)
+			statuses[i].Warnings = append(statuses[i].Warnings, warning)
 		}
 	}
 	return statuses
