@@ -17,15 +17,15 @@ func (k *Keeper) PrepareTrust(ctx context.Context, source *mount.TrustSource) {
 			t := k.trust(m)
 			err := t.recallKept(ctx)
 			if !m.HasRecalled() {
-				_, _, listsErr := t.recall(ctx)
+				_, listsErr := t.recall(ctx)
 				m.SetStorageError(errors.Join(err, listsErr))
 			}
 		})
 	}
 }
 
-// FollowTrust has the keeper store the changes of a source's mounts, and read their lists again
-// now and then. Another replica may have stored a later list, and some modules report an
+// FollowTrust has the keeper store the changes of a source's mounts, and read their CRLs again
+// now and then. Another replica may have stored a later CRL, and some modules report an
 // outage as a value that does not exist.
 func (k *Keeper) FollowTrust(source *mount.TrustSource) {
 	k.follow(func(context.Context) (cancel func()) {
@@ -37,7 +37,7 @@ func (k *Keeper) FollowTrust(source *mount.TrustSource) {
 	})
 }
 
-// trustJob returns that of a mount. Hosts come and go, so it is made when first needed.
+// trustJob returns a mount's job. Hosts come and go, so the job is made when it is first needed.
 func (k *Keeper) trustJob(m *mount.Trust) *job {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -52,7 +52,9 @@ func (k *Keeper) trustJob(m *mount.Trust) *job {
 func (k *Keeper) AcceptTrust(ctx context.Context, m *mount.Trust) error {
 	j := k.trustJob(m)
 	t := j.record.(*TrustRecord)
-	_, _, _ = t.recall(ctx) // so that a list which only storage has is forgotten too
+	t.syncing.Lock()
+	_, _ = t.recall(ctx) // so that a CRL which only storage has is forgotten too
+	t.syncing.Unlock()
 	if err := m.Accept(); err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"regexp"
 	"strconv"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -20,8 +21,8 @@ var (
 	// the dashes of PEM, and "LS0tLS", which is how they begin in base64.
 	misreadUTF16 = regexp.MustCompile(`[\x{2d00}\x{2d2d}]{2}|\x{534c}\x{7430}\x{534c}|\x{4c53}\x{3074}\x{4c53}|\x{3053}\x{4c74}|\x{5330}\x{744c}`)
 
-	// escape matches what JSON, YAML and shells make of white space and of
-	// base64's punctuation, however many times over. PEM has no backslash.
+	// escape matches the escapes that JSON, YAML and shells write for white space and for base64's
+	// punctuation, even if they were escaped several times. Real PEM has no backslash.
 	escape = regexp.MustCompile(`\\+(u00[0-7][0-9a-fA-F]|[nrt/\s])`)
 )
 
@@ -38,7 +39,7 @@ func (d *document) plainText(data []byte) ([]byte, error) {
 	if bytes.IndexByte(text, 0) >= 0 && unmarkedUTF16.Match(text) {
 		return nil, errUnmarkedUTF16
 	}
-	// cat leaves marks in the middle of a file too.
+	// Joining files with cat leaves byte-order marks in the middle too.
 	if !bytes.Equal(text, data) || bytes.Contains(text, byteOrderMark) {
 		text = bytes.ReplaceAll(text, byteOrderMark, nil)
 		d.repaired("dropped a byte-order mark")
@@ -74,6 +75,9 @@ func unescape(match []byte) []byte {
 
 // toText decodes as a byte-order mark says, and leaves other bytes as they are.
 func toText(data []byte) []byte {
+	if len(data) == 0 || data[0] < utf8.RuneSelf { // there is no mark, so a large file needs no copy
+		return data
+	}
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data) // what is invalid becomes U+FFFD
 	return text
 }
@@ -81,7 +85,7 @@ func toText(data []byte) []byte {
 // unwrapBase64 decodes text that is base64 from end to end, perhaps in
 // quotes, perhaps several encoded files one after another.
 func unwrapBase64(text []byte) ([]byte, bool) {
-	text = bytes.Trim(withoutSpace(text), "\"'\ufffd") // the last is a line end that echo added to UTF-16
+	text = bytes.Trim(withoutSpace(text), "\"'\ufffd") // U+FFFD is what becomes of a line end that echo added to UTF-16
 	encoding := base64.RawStdEncoding
 	if bytes.ContainsAny(text, "-_") {
 		encoding = base64.RawURLEncoding
