@@ -88,7 +88,7 @@ func TestExplainName(t *testing.T) {
 		"WWW.shop.test":  {true, []string{"served " + dir + "/exact", "has the name", dir + "/wild", "exact name comes before a wildcard"}},
 		"a.shop.test":    {true, []string{"served " + dir + "/wild", "has a wildcard", "expires"}},
 		"two.test":       {true, []string{"served " + dir + "/first", "does not work (expired)", "later in the config"}},
-		"own.test":       {true, []string{"served " + dir + "/own", dir + "/neighbour", "no mount of the site"}},
+		"own.test":       {true, []string{"served " + dir + "/own", dir + "/neighbour", "not one of the site's mounts"}},
 		"a.tenants.test": {true, []string{"served " + dir + "/tenants/a", dir + "/tenants/0", "no trusted CA"}},
 		"127.0.0.1":      {true, []string{"served " + dir + "/ip"}},
 		"managed.test":   {true, []string{"served Caddy's own"}},

@@ -3,15 +3,17 @@
 // A [Source] is one configured path. It has one [Mount], or for a glob one for each match.
 // A [Trust] is a mount of CAs and CRLs.
 //
-// To follow a rotation, start at [reader.Run], which reads the files. [Mount.decide] then
-// asks package policy what to serve, and [Mount.publish] stores the new [State], files it
-// in the [Table], and tells the subscribers and the log.
+// Start at [reader.Run], which reads the files, and follow a rotation from there. [Mount.decide] asks
+// package policy what to serve. [Mount.publish] stores the new [State], adds it to the [Table], and
+// calls the subscribers. [Mount.announce] then reports the change. For a trust mount, continue at
+// [Trust.decide]. For a glob, start at [listing.Run].
 //
-// A mount looks only at its own files, options and history. The layers above can hand it
-// a staple, a stored value, or an operator's accept, and can drop a departed tenant.
+// A mount looks only at its own files, options and history. Higher layers can give it an OCSP response,
+// a stored value, or an operator's accept command. They can also drop a tenant whose directory was
+// deleted.
 //
-// A mount never changes its options. After a reload, a new mount inherits from the old
-// one that has the same [Key].
+// A mount never changes its options. After a reload, a new mount inherits from the old mount that has
+// the same [Key].
 //
 // # Lock order
 //

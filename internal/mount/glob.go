@@ -31,15 +31,14 @@ type globConfig struct {
 	key         Key
 	timing      *Timing
 	removeAfter time.Duration
-	// onlyHosts ignores a match unless its one star stands for a host name.
+	// onlyHosts makes the glob ignore a match unless the * in the pattern stands for a host name.
 	onlyHosts bool
 	// newMember returns a mount that inherits from old, which may be nil.
-	newMember func(path string, pool *watch.Pool, seat seat, old member) member
+	newMember func(path string, pool *watch.Pool, place globPlace, old member) member
 }
 
-// A glob has one listing for each directory in which a wildcard is matched, and
-// one mount for each match. A listing reads only names, so an entry that hangs
-// holds up no other.
+// A glob has one listing for each directory in which a wildcard is matched, and one mount for each
+// match. A listing reads only names, so an entry that hangs does not delay other entries.
 type glob struct {
 	globConfig
 	pool  *watch.Pool
@@ -47,14 +46,14 @@ type glob struct {
 	root  *listing
 	// found counts the mounts whose path has held something to serve.
 	found atomic.Int64
-	// troubled has the members with a fault, which are all that a probe describes.
+	// troubled holds the members with a fault, so that a probe need not visit the healthy members.
 	troubled sync.Map
 
 	mu      sync.Mutex // also guards the listings' entries
 	mounts  map[string]member
 	crowded bool
-	failing map[*listing]error // the listings that cannot be listed
-	since   time.Time          // when that last began or ended
+	failing map[*listing]error // the listings whose directory cannot be read
+	since   time.Time          // when a listing last began or ceased to fail
 	// The glob's tasks run once it is reading, and its mounts serve once it has started.
 	reading, started, closed bool
 }
@@ -97,7 +96,7 @@ func (g *glob) start() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.started = true
-	// In path order, so that every start gives a contested name to the same mount.
+	// Start in path order, so that a name which several mounts want always goes to the same mount.
 	for _, path := range slices.Sorted(maps.Keys(g.mounts)) {
 		g.mounts[path].start()
 	}
@@ -172,8 +171,8 @@ func (g *glob) close() {
 	}
 }
 
-// row describes the glob as a whole. Like the methods below, it is called with
-// the lock held.
+// row returns the status of the glob as a whole. The caller holds the glob's lock, as for the methods
+// below.
 func (g *glob) row() status.Status {
 	s := g.key.Status()
 	s.Glob, s.State, s.Serving, s.Since, s.Warnings = s.Path, status.Current, true, g.since.UTC(), []string{}
@@ -205,7 +204,7 @@ func (g *glob) row() status.Status {
 	return s
 }
 
-// setError records how a listing went.
+// setError records a listing's error. A nil error means that the listing succeeded.
 func (g *glob) setError(l *listing, err error) {
 	_, failed := g.failing[l]
 	g.failing[l] = err

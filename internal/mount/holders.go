@@ -7,8 +7,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// Holders returns, for each name that several mounts of a glob want, the path of the mount
-// that has it. A restart needs no more to give the names to the same mounts.
+// Holders maps each name that several mounts of a glob want to the path of the mount that holds the
+// name. Passing the map to [Source.Start] after a restart gives the names to the same mounts.
 func (s *Source) Holders() map[string]string {
 	type contest struct {
 		holder Claim
@@ -29,11 +29,13 @@ func (s *Source) Holders() map[string]string {
 		if c.rivals > 0 {
 			holders[name] = c.holder.Mount.Path()
 		}
-		// With exclusive_names, a name also contests a wildcard for it, and the earlier one wins.
+		// With exclusive_names, an exact name also competes with a wildcard that covers it. The earlier
+		// claim wins.
 		wildcard := policy.Wildcard(name)
 		exact, above := c.holder, contests[wildcard].holder
+		areRivals := exact.State != nil && above.State != nil && exact.Mount != above.Mount
 		switch {
-		case !s.options.ExclusiveNames, exact.State == nil, above.State == nil, exact.Mount == above.Mount:
+		case !s.options.ExclusiveNames, !areRivals:
 		case exact.Since <= above.Since:
 			holders[name] = exact.Mount.Path()
 		default:
@@ -43,7 +45,8 @@ func (s *Source) Holders() map[string]string {
 	return holders
 }
 
-// holder returns the source's mount that has a name, and how many of its mounts want it.
+// holder returns the claim that wins a name among the source's mounts, and how many of them want the
+// name.
 func (s *Source) holder(name string) (holder Claim, count int) {
 	for _, c := range s.env.Table.Lookup(name) {
 		if c.Mount.source != s || !c.Holds(name) {
@@ -64,7 +67,7 @@ func (s *Source) holder(name string) (holder Claim, count int) {
 	return holder, count
 }
 
-// SameClaims reports whether a change of a mount leaves Holders as they were.
+// SameClaims reports whether a mount's change from old to next leaves the result of Holders unchanged.
 func SameClaims(old, next *State) bool {
 	if old.Newest == nil || next.Newest == nil {
 		return old.Newest == next.Newest

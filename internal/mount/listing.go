@@ -11,7 +11,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 )
 
-// recheckPause is the time that a mount gets to read its directory.
+// recheckPause is how long a listing waits for a mount to read its directory again, before removing it.
 const recheckPause = 50 * time.Millisecond
 
 // A listing follows the entries of one directory that match a wildcard.
@@ -22,11 +22,11 @@ type listing struct {
 	task *watch.Task
 
 	entries map[string]*entry
-	ignored map[string]bool // the matches that are no hosts
+	ignored map[string]bool // the matches that are not host names, with per_host
 	round   uint32          // counts the times that the directory was listed
 	volume  snapshot.Volume
 
-	// Events arrive under the watcher's lock, so they have a lock of their own.
+	// dirty has a separate lock, because events arrive under the watcher's lock.
 	dirtyMu sync.Mutex
 	dirty   map[string]bool // whether each name's last event was a rename; "" asks for a full listing
 }
@@ -35,14 +35,15 @@ type listing struct {
 type entry struct {
 	mount     member
 	below     *listing
-	round     uint32 // the last in which it was listed
+	round     uint32 // the last round in which the entry was listed
 	goneSince time.Time
 }
 
-// newListing is called with the glob's lock held, as are the methods below Run.
+// newListing inherits from old, which may be nil. The caller holds the glob's lock. So does the caller
+// of reconcile and of the methods below it, except dropGone.
 func (g *glob) newListing(parent *listing, p pattern, old *listing) *listing {
 	l := &listing{glob: g, parent: parent, pattern: p, entries: make(map[string]*entry), ignored: make(map[string]bool)}
-	// The base has its own worker, so that no burst of reads delays a new entry.
+	// The base directory has a separate pool, so that a burst of reads cannot delay finding a new entry.
 	pool := g.pool
 	if parent == nil {
 		pool = watch.NewPool(1)
@@ -78,12 +79,13 @@ func (l *listing) Panicked(err error) { l.fail(err) }
 func (l *listing) fail(err error) {
 	l.glob.mu.Lock()
 	defer l.glob.mu.Unlock()
-	if l.entries != nil { // a closed listing must not stay among the failing ones
+	if l.entries != nil { // a closed listing must not be added to glob.failing
 		l.glob.setError(l, err)
 	}
 }
 
-// Run implements watch.Job. An event for one name costs work for that name alone.
+// Run implements watch.Job. After an event for one name, it handles only that name and does not list the
+// whole directory.
 func (l *listing) Run(cause watch.Cause) bool {
 	l.dirtyMu.Lock()
 	dirty := l.dirty
@@ -122,14 +124,16 @@ func (l *listing) list() snapshot.Listing {
 	if !l.glob.timing.PollOnly {
 		_ = l.task.Follow(found.Targets) // the hub reports errors
 	}
-	// A directory below the base is really gone only while the base is there.
+	// A missing subdirectory counts as deleted only if the base still exists. Otherwise the volume may
+	// be lost.
 	if l.parent != nil && found.Absent() {
 		found.Err = snapshot.Probe(l.task, l.glob.root.base)
 	}
 	return found
 }
 
-// reconcile adds and drops entries. A listing that failed drops none.
+// reconcile adds and drops entries to match what was found. If the listing failed, the entries stay as
+// they are.
 func (l *listing) reconcile(found snapshot.Listing) {
 	if l.parent == nil {
 		found.Err = l.volume.Check(found, l.base, l.matches)
@@ -172,7 +176,7 @@ func (l *listing) expired(e *entry, now time.Time) bool {
 	}
 	seen := e.mount.presence()
 	switch {
-	case seen.replaced: // a mount that is added before the start would get the stored CAs
+	case seen.replaced: // wait for the start, or the new mount would get the previous owner's stored CAs
 		return l.glob.started
 	case listed && !seen.isAbsent():
 		e.goneSince = time.Time{}
@@ -186,7 +190,7 @@ func (l *listing) expired(e *entry, now time.Time) bool {
 	switch {
 	case now.Before(due):
 		l.task.WakeAt(due)
-	case listed && seen.absentAt.Before(due): // it may have come back since its last read
+	case listed && seen.absentAt.Before(due): // the path may have come back since the mount's last read
 		wake(e.mount)
 		l.task.WakeAt(now.Add(recheckPause))
 	default:
@@ -201,7 +205,8 @@ func wake(m member) {
 	}
 }
 
-// add inherits from old, which is the zero entry for a new one.
+// add makes the mount or the listing for a name. It inherits from old, which is zero if there is nothing
+// to inherit.
 func (l *listing) add(name string, old entry) {
 	g := l.glob
 	if g.onlyHosts && !hostSyntax.MatchString(starOf(l.wildcard, name)) {
@@ -225,7 +230,7 @@ func (l *listing) add(name string, old entry) {
 		e.below = g.newListing(l, p, old.below)
 		e.below.task.Wake()
 	} else {
-		e.mount = g.newMember(filepath.Join(l.base, name, l.rest), g.pool, seat{listing: l}, old.mount)
+		e.mount = g.newMember(filepath.Join(l.base, name, l.rest), g.pool, globPlace{listing: l}, old.mount)
 		g.mounts[e.mount.Path()] = e.mount
 		if g.started {
 			e.mount.start()
@@ -266,8 +271,8 @@ func (l *listing) drop(name string, e *entry) {
 	l.glob.crowded = false
 }
 
-// dropGone removes one of the listing's mounts at once, if its path leads nowhere. It
-// takes the glob's lock.
+// dropGone removes one of the listing's mounts at once, if the mount's path no longer exists. It takes
+// the glob's lock.
 func (l *listing) dropGone(m member) (dropped bool) {
 	l.glob.mu.Lock()
 	defer l.glob.mu.Unlock()
@@ -277,7 +282,7 @@ func (l *listing) dropGone(m member) (dropped bool) {
 	if e == nil || e.mount != m {
 		return false
 	}
-	// The listing may miss a directory before its mount has read again.
+	// The listing may notice that a directory is gone before the mount does, so either is enough.
 	if listed := e.round == l.round; listed && !m.presence().isAbsent() {
 		return false
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// A member is a mount of either kind, as its source sees it.
+// A member is a [Mount] or a [Trust], as its source sees it.
 type member interface {
 	Path() string
 	// Status returns false while the mount has nothing to show.
@@ -20,7 +20,7 @@ type member interface {
 	// depart tells the mount that its path has been gone for long enough. It returns
 	// true if the glob may remove the mount now.
 	depart() bool
-	// remove takes the mount out of service for good, where close leaves its last state.
+	// remove takes the mount out of service and clears its state. close leaves the last state readable.
 	remove()
 	close()
 }
@@ -41,7 +41,7 @@ func newMembers(config globConfig, isGlob bool, old members) members {
 	if config.key.Role != status.RoleServer {
 		pool = watch.NewPool(2) // a trust mount has two tasks
 	}
-	return members{single: config.newMember(config.key.Path, pool, seat{}, old.single)}
+	return members{single: config.newMember(config.key.Path, pool, globPlace{}, old.single)}
 }
 
 func (s members) read() error {
@@ -109,7 +109,8 @@ func (s members) Check(ctx context.Context, path string, cause watch.Cause) {
 	}
 }
 
-// Statuses implements registry.Source. A glob has a row of its own if it has something to say.
+// Statuses implements registry.Source. It adds a row for the glob itself if the glob has a fault or a
+// warning.
 func (s members) Statuses() []status.Status {
 	statuses := statusesOf(s.all())
 	if row, ok := s.GlobStatus(); ok && (row.Reason != "" || len(row.Warnings) > 0) {

@@ -21,7 +21,7 @@ type memory struct {
 	recalled bool
 	// accepts counts the calls of Accept that changed something.
 	accepts int
-	// savedChain and savedPair are the revisions that storage was last brought up to.
+	// savedChain and savedPair are the revisions at which the chain and the pair were last saved.
 	savedChain, savedPair Revision
 }
 
@@ -31,7 +31,7 @@ type Revision struct {
 	accepts int
 }
 
-// A Memory is what a restart needs to decide as before.
+// A Memory is what must be stored so that a mount makes the same decisions after a restart.
 type Memory struct {
 	LastGood policy.Chain
 	// Sound is the most recent pair with no fault and no doubt, or nil.
@@ -40,7 +40,8 @@ type Memory struct {
 	Recalled bool
 	// ChainChanged and PairChanged are set if the mount has changed since Saved.
 	ChainChanged, PairChanged bool
-	// Accepted is set if Accept is among those changes, so that stored values must go.
+	// Accepted is set if Accept was called since Saved. The stored values must then be replaced or
+	// deleted.
 	Accepted bool
 	Revision Revision
 }
@@ -91,7 +92,7 @@ func (m *Mount) Recall(chain policy.Chain, persisted *certfile.Pair, complete bo
 	}
 }
 
-// SetBootstrap sets the bootstrap certificate, unless the mount has had a real one.
+// SetBootstrap sets the bootstrap certificate, unless the mount already has a real certificate.
 func (m *Mount) SetBootstrap(pair *certfile.Pair) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -102,7 +103,7 @@ func (m *Mount) SetBootstrap(pair *certfile.Pair) {
 	}
 }
 
-// SetOCSP stores what a responder said of a pair, if the mount still has that pair.
+// SetOCSP records the OCSP response for a pair, if the mount still has that pair.
 func (m *Mount) SetOCSP(pair *certfile.Pair, response policy.OCSP) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -114,8 +115,9 @@ func (m *Mount) SetOCSP(pair *certfile.Pair, response policy.OCSP) {
 var ErrNothingToAccept = errors.New("there is nothing to accept: the files on disk are already in use, and nothing earlier is kept; " +
 	"if you expected new files, they have not arrived here yet")
 
-// Accept forgets the earlier pairs and the last good chain, and serves the files as a new
-// mount would. It returns that pair. storedDiffers says that storage has a pair to forget.
+// Accept forgets the earlier pairs and the last good chain, and serves the files as a new mount would.
+// It returns the pair that is now served. storedDiffers means that storage has a different pair, so
+// there is something to forget even if the mount has nothing.
 func (m *Mount) Accept(storedDiffers bool) (*policy.Entry, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -26,7 +26,7 @@ type Mount struct {
 
 	mu       sync.Mutex
 	progress progress
-	seat     seat
+	place    globPlace
 	plan     layout.PairPlan // only the reader changes it
 	files    certfile.Parsed
 	// pairs equals the pairs in state once the mount has started. Until then it is unpublished.
@@ -38,8 +38,8 @@ type Mount struct {
 	unannounced *policy.Outcome
 }
 
-func (s *Source) newMount(path string, pool *watch.Pool, seat seat, old *Mount) *Mount {
-	m := &Mount{source: s, seat: seat, plan: layout.PairPlan{PairConfig: s.layout}, files: certfile.Parsed{Fault: errUnread}}
+func (s *Source) newMount(path string, pool *watch.Pool, place globPlace, old *Mount) *Mount {
+	m := &Mount{source: s, place: place, plan: layout.PairPlan{PairConfig: s.layout}, files: certfile.Parsed{Fault: errUnread}}
 	m.reader = reader[layout.PairSelection]{owner: m, path: path, timing: &s.options.Timing, quickPolls: true}
 	m.reader.task = s.env.Hub.NewTask(pool, &m.reader, s.options.Period(), nil)
 	m.state.Store(&State{Mount: m})
@@ -56,21 +56,22 @@ func (m *Mount) inherit(old *Mount) {
 	if main != nil && main.Bootstrap && !o.Bootstrap {
 		return
 	}
-	if main != nil && old.plan.Picked() != "" && len(m.plan.Names) > 0 && main.Names.Count(m.plan.Names) == 0 {
-		return // it is another site's pair in the same directory
+	wasPickedByName := main != nil && old.plan.Picked() != ""
+	if wasPickedByName && len(m.plan.Names) > 0 && main.Names.Count(m.plan.Names) == 0 {
+		return // the old mount served another site's pair from the same directory
 	}
 	m.progress.inherit(&old.progress)
-	m.seat.setFound(m, old.seat.found)
+	m.place.setFound(m, old.place.found)
 	m.pairs, m.files, m.memory, m.departed = old.pairs.Inherit(o.Rules), old.files, old.memory, old.departed
 	if isNew := m.pairs.Newest == nil && (main != nil || m.pairs.LastGood != old.pairs.LastGood); isNew {
-		m.progress.history, m.memory = history{}, memory{} // nothing covers its new names
+		m.progress.history, m.memory = history{}, memory{} // no inherited pair covers the new names, so start afresh
 	}
 	m.plan = old.plan
 	m.plan.PairConfig = m.source.layout
 	if slices.Equal(old.plan.Names, m.plan.Names) { // otherwise the same files may give another pair
 		m.reader.digest = m.progress.lastRead.digest
 	}
-	// The new mount takes over the old one's claims, so that a reload moves no name.
+	// The new mount takes over the old mount's claims, so that a reload moves no name to another mount.
 	m.state.Store(&State{Mount: m, Pairs: m.pairs, Departed: m.departed})
 	m.source.env.Table.file(old.State(), m.State())
 }
@@ -94,12 +95,12 @@ func (m *Mount) Unusable() error {
 	return &StartError{Path: m.Path(), Fault: policy.Unusable(m.currentFiles(time.Now()), m.source.options.Rules)}
 }
 
-// Status describes the mount by its own files and history. Package site adds what
-// depends on sites and on other mounts.
+// Status describes the mount, based only on its files and history. Package site adds what depends on
+// sites and on other mounts.
 func (m *Mount) Status() (status.Status, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !m.progress.started || !m.seat.isShown() {
+	if !m.progress.started || !m.place.isShown() {
 		return status.Status{}, false
 	}
 	m.refresh(time.Now())
@@ -109,7 +110,7 @@ func (m *Mount) Status() (status.Status, bool) {
 func (m *Mount) describe() status.Status {
 	o := m.source.options
 	s := m.progress.status(Key{Role: o.Role, Path: m.Path(), File: cmp.Or(o.Certificate, m.plan.Picked())})
-	s.Glob = m.seat.glob()
+	s.Glob = m.place.glob()
 	files := m.chooseLeaf(time.Now())
 	if files.Certificate != "" {
 		s.Files = status.Printable(append(slices.Compact([]string{files.Certificate, files.Key}), files.Chain...))
@@ -131,10 +132,11 @@ func (m *Mount) describe() status.Status {
 
 // Drop removes a tenant at once, if its directory is gone.
 func (m *Mount) Drop() (dropped bool) {
-	return m.seat.listing != nil && m.seat.listing.dropGone(m) // a seat's listing never changes
+	return m.place.listing != nil && m.place.listing.dropGone(m) // no lock is needed, since place.listing never changes
 }
 
-// replay calls a subscriber with the present state, in order with its other calls.
+// replay calls a subscriber with the current state. The lock keeps that call in order with later
+// changes.
 func (m *Mount) replay(f func(old, next *State)) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -143,7 +145,7 @@ func (m *Mount) replay(f func(old, next *State)) {
 	}
 }
 
-// claimFirst starts the mount as the first to serve these names.
+// claimFirst starts the mount, and makes its claims on these names the earliest.
 func (m *Mount) claimFirst(names []string) {
 	m.start()
 	m.mu.Lock()
@@ -161,14 +163,14 @@ func (m *Mount) start() {
 	if m.progress.started {
 		return
 	}
-	m.progress.started, m.seat.arrived = true, !m.seat.isShown()
+	m.progress.started, m.place.arrived = true, !m.place.isShown()
 	if now := time.Now(); m.canAnnounce(now) {
 		m.announce(*m.unannounced, now)
 	} else {
 		m.decide()
 	}
 	m.unannounced = nil
-	if m.progress.faulty() || !m.seat.isShown() {
+	if m.progress.faulty() || !m.place.isShown() {
 		// The first read may not have finished, and a faulty mount watches more files.
 		m.reader.task.Poll()
 	}
@@ -176,7 +178,7 @@ func (m *Mount) start() {
 
 // canAnnounce reports whether the last decision before the start still holds.
 func (m *Mount) canAnnounce(now time.Time) bool {
-	if m.unannounced == nil || m.progress.closed || !m.seat.isShown() {
+	if m.unannounced == nil || m.progress.closed || !m.place.isShown() {
 		return false
 	}
 	next := m.unannounced.Next
@@ -186,7 +188,7 @@ func (m *Mount) canAnnounce(now time.Time) bool {
 func (m *Mount) presence() presence {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.seat.presence
+	return m.place.presence
 }
 
 func (m *Mount) depart() bool {
@@ -207,11 +209,11 @@ func (m *Mount) remove() {
 	defer m.mu.Unlock()
 	m.progress.closed = true
 	m.reader.task.Close()
-	if !m.seat.found {
+	if !m.place.found {
 		return
 	}
 	last := m.describe()
-	m.seat.setFound(m, false)
+	m.place.setFound(m, false)
 	m.pairs = policy.Pairs{}
 	m.publish(&State{Mount: m})
 	m.source.env.Report(status.Change{Kind: status.Removed, Status: last})

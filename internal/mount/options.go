@@ -16,14 +16,14 @@ type Env struct {
 	Hub *watch.Hub
 	// Table gets the names of server mounts. It may be nil.
 	Table *Table
-	// Report is given each change, in order. It must not call the mount.
+	// Report is called with each change, in order. It must not call the mount.
 	Report func(status.Change)
 	// Trust is the running mount for PairOptions.Trust.
 	Trust *Trust
 }
 
-// A Key is the options that make a mount the same mount. The last good content
-// outlives a change of any other option.
+// A Key holds the options that identify a mount across reloads. The mount keeps its last good content
+// when any other option changes.
 type Key struct {
 	Role status.Role
 	// File is the certificate or bundle option.
@@ -32,7 +32,8 @@ type Key struct {
 	rest string
 }
 
-// rereadInterval is how long metadata is believed. Some file systems cache it.
+// rereadInterval is how often files are read even if their metadata is unchanged, since some file
+// systems cache metadata.
 const rereadInterval = 10 * time.Minute
 
 // Timing says when a mount reads its files.
@@ -50,7 +51,7 @@ type PairOptions struct {
 	policy.Rules
 	Path                                  string
 	Certificate, Key, Chain, PasswordFile string
-	// GivenNames are as in the config, for the keys of stored values.
+	// GivenNames are the names as written in the config. Storage keys are derived from them.
 	GivenNames []string
 
 	Timing
@@ -59,9 +60,9 @@ type PairOptions struct {
 	SystemRoots        bool
 	Bootstrap, Persist bool
 
-	// Literal is set if the path is no glob, whatever its characters.
+	// Literal is set if the path is not a glob, even if it contains wildcard characters.
 	Literal bool
-	// Glob is set if the path is one. The options below are for that case.
+	// Glob is set if the path is a glob. The options below apply only to globs.
 	Glob           bool
 	RemoveAfter    time.Duration
 	ExclusiveNames bool
@@ -72,7 +73,7 @@ func (o PairOptions) MountKey() Key {
 	return Key{o.Role, o.Path, o.Certificate, strings.Join([]string{o.Key, o.Chain, o.PasswordFile}, "\x00")}
 }
 
-// layout returns what the options say of the files.
+// layout returns the options that say which files to read.
 func (o *PairOptions) layout() *layout.PairConfig {
 	names := o.Names
 	if len(names) == 0 && !o.Glob {
@@ -84,7 +85,7 @@ func (o *PairOptions) layout() *layout.PairConfig {
 	}
 }
 
-// Status returns a status that only names the mount, or the glob.
+// Status returns a status with only the fields that identify the mount or the glob.
 func (k Key) Status() status.Status {
 	return status.Status{Path: fault.Printable(k.Path), Role: k.Role, File: fault.Printable(k.File)}
 }

@@ -16,15 +16,17 @@ func IsGlob(path string) bool { return hasWildcard(path) && !isAcmeShPath(path) 
 
 func hasWildcard(path string) bool { return strings.ContainsAny(path, "*?[") }
 
-// IsSurelyGlob is IsGlob without a look at the disk. It is false for a path that may be acme.sh's.
+// IsSurelyGlob is IsGlob without reading the disk. It is false for a path that may be an acme.sh
+// directory.
 func IsSurelyGlob(path string) bool { return hasWildcard(path) && acmeShProof(path) == "" }
 
-// acmeShPaths keeps a mount from turning into a glob while its volume is away.
+// acmeShPaths remembers the acme.sh paths that were found, so that a mount does not turn into a glob
+// while its volume is unavailable.
 var acmeShPaths sync.Map
 
-// isAcmeShPath reports whether a path is in the directory that acme.sh names
-// after a wildcard certificate, such as *.example.com_ecc. No other name is
-// taken literally, or a tenant called * would end its glob.
+// isAcmeShPath reports whether a path is in a directory that acme.sh has named after a wildcard
+// certificate, such as *.example.com_ecc. No other path with a wildcard is taken literally. Otherwise, a
+// tenant directory called * would turn its glob into a single mount.
 func isAcmeShPath(path string) bool {
 	proof := acmeShProof(path)
 	if proof == "" {
@@ -46,11 +48,14 @@ func isAcmeShPath(path string) bool {
 	}
 }
 
-// acmeShProof returns the file that exists if a path is acme.sh's, or "" if its name rules that out.
+// acmeShProof returns the file or directory whose existence shows that acme.sh made a path. It returns
+// "" if the path does not have acme.sh's form.
 func acmeShProof(path string) string {
 	p := split(filepath.Clean(path))
 	domain, ok := strings.CutPrefix(p.wildcard, "*.")
-	if !ok || !strings.Contains(domain, ".") || hasWildcard(domain) || hasWildcard(strings.TrimPrefix(p.rest, "*."+strings.TrimSuffix(domain, "_ecc"))) {
+	isWildcardName := ok && strings.Contains(domain, ".") && !hasWildcard(domain)
+	restIsGlob := hasWildcard(strings.TrimPrefix(p.rest, "*."+strings.TrimSuffix(domain, "_ecc")))
+	if !isWildcardName || restIsGlob {
 		return ""
 	}
 	if strings.HasSuffix(domain, "_ecc") {
@@ -72,7 +77,7 @@ func ValidateGlob(path string) error {
 // A pattern is a glob, split at its first element that has a wildcard.
 type pattern struct{ base, wildcard, rest string }
 
-// split takes a clean glob.
+// split splits a glob, which must be a clean path.
 func split(glob string) (p pattern) {
 	for p.base = glob; hasWildcard(p.base); p.base = filepath.Dir(p.base) {
 		p.wildcard, p.rest = filepath.Base(p.base), filepath.Join(p.wildcard, p.rest)
@@ -80,7 +85,8 @@ func split(glob string) (p pattern) {
 	return p
 }
 
-// matches hides names that start with a dot as a shell does, and kubelet's always.
+// matches reports whether a name matches the wildcard. As in a shell, a leading dot must be matched
+// explicitly. Kubelet's names, which start with "..", never match.
 func (p pattern) matches(name string) bool {
 	if strings.HasPrefix(name, "..") || strings.HasPrefix(name, ".") && !strings.HasPrefix(p.wildcard, ".") {
 		return false

@@ -16,7 +16,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// patternNames are the files of patterns that one reader follows. Either may be "".
+// patternNames are the names of the peers_file and deny_file that one reader follows. Either may be "".
 type patternNames struct{ peers, deny string }
 
 // patternNames splits peers_file and deny_file into the files that each mount reads for itself, and
@@ -58,8 +58,8 @@ func (n patternNames) update(files trust.PatternFiles, s *snapshot.Snapshot) tru
 	return files
 }
 
-// commonPatterns follows the files that all hosts of a glob share, so that they are read
-// once and not for each host. Its methods do nothing if it is nil.
+// commonPatterns follows the peers_file and deny_file that all hosts of a glob share, so that they are
+// read once and not for each host. A nil commonPatterns stands for no shared files.
 type commonPatterns struct {
 	source *TrustSource
 	names  patternNames
@@ -76,14 +76,14 @@ func (s *TrustSource) newCommonPatterns(old *TrustSource) *commonPatterns {
 	c := &commonPatterns{source: s, names: names}
 	c.files.Store(new(trust.PatternFiles))
 	if old != nil {
-		c.files.Store(old.common.files.Load()) // the same key has the same files
+		c.files.Store(old.common.files.Load()) // old has the same key, and so the same files
 	}
 	c.reader = reader[patternNames]{owner: c, path: filepath.Dir(cmp.Or(names.deny, names.peers)), timing: &s.options.Timing}
 	c.reader.task = s.env.Hub.NewTask(watch.NewPool(1), &c.reader, s.options.Period(), nil)
 	return c
 }
 
-// start reads the files, and fails if one has never been usable.
+// start reads the files. It fails if either file has never been usable.
 func (c *commonPatterns) start() error {
 	if c == nil {
 		return nil
@@ -119,7 +119,7 @@ func (c *commonPatterns) fault() *fault.Fault {
 	return cmp.Or(c.current().Deny.Fault, c.current().Peers.Fault)
 }
 
-// status returns the glob's row with the fault of the files, or false if they have none.
+// status returns the glob's row with the fault of the shared files, or false if they have no fault.
 func (c *commonPatterns) status() (status.Status, bool) {
 	f := c.fault()
 	if f == nil {
@@ -140,7 +140,7 @@ func (c *commonPatterns) set(next trust.PatternFiles) (faulty bool) {
 	}
 	row, faulty := c.status()
 	switch {
-	case next.Fatal() != nil: // the config fails with it
+	case next.Fatal() != nil: // start returns this fault, which fails the config
 	case faulty && (lastFault == nil || *lastFault != *c.fault()):
 		c.source.env.Report(status.Change{Kind: status.Rejected, Status: row})
 	case !faulty && lastFault != nil:
@@ -150,7 +150,7 @@ func (c *commonPatterns) set(next trust.PatternFiles) (faulty bool) {
 	return faulty
 }
 
-// fail gives each file a fault, and leaves its patterns in force.
+// fail gives each file a fault. The patterns that were last read stay in force.
 func (c *commonPatterns) fail(f *fault.Fault) {
 	files := c.current()
 	if c.names.peers != "" {

@@ -36,7 +36,7 @@ func (o *TrustOptions) sharesDirectory() bool {
 	return o.PerHost && o.Bundle == "" && hasWildcard(filepath.Base(o.Path))
 }
 
-// starOf returns the text that the one star of a pattern stands for in a match.
+// starOf returns the part of match that the pattern's single * stands for.
 func starOf(pattern, match string) string {
 	before, after, _ := strings.Cut(pattern, "*")
 	return strings.TrimSuffix(strings.TrimPrefix(match, before), after)
@@ -56,17 +56,17 @@ func (m *Trust) checkEntry() {
 	if !m.source.options.PerHost {
 		return
 	}
-	l := m.seat.listing
+	l := m.place.listing
 	entry, exists := snapshot.IdentifyEntry(m.files[bundles].reader.task, filepath.Clean(strings.TrimSuffix(m.path, l.rest)))
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	switch {
 	case !exists:
-	case m.seat.entry != nil && entry.Replaces(*m.seat.entry):
-		m.seat.replaced = true
+	case m.place.entry != nil && entry.Replaces(*m.place.entry):
+		m.place.replaced = true
 		l.task.Poll()
 	default:
-		m.seat.entry = &entry
+		m.place.entry = &entry
 	}
 }
 

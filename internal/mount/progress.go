@@ -16,9 +16,10 @@ import (
 type progress struct {
 	// A mount decides nothing before it has started, or after it has closed.
 	started, closed bool
-	hanging         bool
-	lastRead        readResult
-	watchErr        error
+	// hanging is set while a read has taken longer than watch.Timeout.
+	hanging  bool
+	lastRead readResult
+	watchErr error
 	history
 }
 
@@ -33,7 +34,7 @@ type history struct {
 	rejected *rejection
 }
 
-// A rejection is reported if its fault or its files differ from the last one's.
+// A rejection is reported only if its fault or its files differ from the previous rejection's.
 type rejection struct {
 	fault  fault.Fault
 	digest [sha256.Size]byte
@@ -48,7 +49,7 @@ func panicFault(err error) *fault.Fault {
 	return fault.New(fault.InternalError, "", "%v", err).Fix("report this bug with the stack from the log; the mount tries again at its next poll")
 }
 
-// A StartError is a mount that has nothing to serve at start-up.
+// A StartError says why a mount has nothing to serve at start-up.
 type StartError struct {
 	Path  string
 	Fault *fault.Fault
@@ -62,16 +63,16 @@ func (s *progress) inherit(old *progress) {
 	s.rejections = maps.Clone(old.rejections)
 }
 
-// due reports whether a date has passed that bears on the decision. Polls ask,
-// since timers stand still while a machine sleeps.
+// due reports whether a date that affects the decision has passed, such as a certificate's expiry. Each
+// poll checks this, since timers stop while a machine sleeps.
 func (s *progress) due(now time.Time) bool {
 	return !s.outcome.Next.IsZero() && !now.Before(s.outcome.Next)
 }
 
 func (s *progress) faulty() bool { return s.outcome.Fault != nil || s.hanging }
 
-// recordPanic gives the mount a fault until its next decision. It makes no decision
-// itself, since that may be what panics.
+// recordPanic gives the mount a fault until its next decision. It does not decide, since deciding may be
+// what panicked.
 func (s *progress) recordPanic(err error, serving bool) []status.Change {
 	if !s.started || s.closed {
 		return nil
@@ -84,16 +85,15 @@ func (s *progress) recordPanic(err error, serving bool) []status.Change {
 
 // A transition says how a decision has changed what is served.
 type transition struct {
-	// replaced is set if something new is served, and renewed if that took the
-	// place of something.
+	// replaced is set if something new is served. renewed is set if something was served before.
 	replaced, renewed bool
 	// arrived is set for a mount that a glob found after its config had loaded.
 	inGlob, arrived bool
-	// gone is set for a mount of a glob whose path leads nowhere.
+	// gone is set for a mount of a glob whose path no longer exists.
 	gone bool
 }
 
-// record stores an outcome, and returns the changes to report, with no status yet.
+// record stores an outcome, and returns the changes to report. reportAll fills in their Status.
 func (s *progress) record(next policy.Outcome, t transition, now time.Time) (changes []status.Change) {
 	old := s.outcome.State
 	s.outcome = next
@@ -107,10 +107,11 @@ func (s *progress) record(next policy.Outcome, t transition, now time.Time) (cha
 		changes = append(changes, status.Change{Kind: kind, Warning: fault.Printable(warning), Digest: s.lastRead.digest, Gone: t.gone})
 	}
 
+	isFirstLoad := old == "" && !t.arrived
 	switch {
 	case next.State == status.Failed:
-	case old == "" && !t.arrived && t.inGlob: // a glob logs one line at start-up, not one for each directory
-	case old == "" && !t.arrived, t.replaced && next.State == status.Bootstrap:
+	case isFirstLoad && t.inGlob: // a glob logs one line at start-up, not one for each directory
+	case isFirstLoad, t.replaced && next.State == status.Bootstrap:
 		add(status.Loaded, "")
 	case t.replaced:
 		if t.renewed {
@@ -142,7 +143,8 @@ func (s *progress) record(next policy.Outcome, t transition, now time.Time) (cha
 			add(status.Warned, warning)
 		}
 	}
-	// A fault hides some warnings. They are not reported again when it clears.
+	// A fault hides some warnings. Remember them, so that they are not reported again when the fault
+	// clears.
 	if next.State != status.Current {
 		warnings = slices.Concat(s.warned, warnings)
 		slices.Sort(warnings)
@@ -170,7 +172,7 @@ func (s *progress) warnings() []string {
 	return warnings
 }
 
-// status describes all but the mount's content.
+// status fills in the fields that do not depend on the mount's certificates or CRLs.
 func (s *progress) status(key Key) status.Status {
 	out := key.Status()
 	out.State, out.Since = s.outcome.State, s.since.UTC()

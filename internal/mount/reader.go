@@ -19,20 +19,21 @@ type owner[S any] interface {
 	// isWhole reports whether a file that has just been renamed into place is all
 	// that the mount needs, so that there is nothing to wait for.
 	isWhole(selection S, snap *snapshot.Snapshot, renamed string) bool
-	// update takes a snapshot that has settled, and returns whether the mount has a fault.
+	// update is given a snapshot whose files have stopped changing. It returns whether the mount has a
+	// fault.
 	update(selection S, snap *snapshot.Snapshot, result readResult) (faulty bool)
 	// stalled says that a read is hanging.
 	stalled()
 	// Panicked says that a read has panicked.
 	Panicked(error)
-	// watched gives the error that leaves some files to polling, or nil.
+	// watched is called after the watches are set. An error means that some files can only be polled.
 	watched(error)
 }
 
 // A readResult is what a read found out, apart from the content.
 type readResult struct {
 	digest [sha256.Size]byte
-	// changed is set if the content differs from that of the last read.
+	// changed is set if the content has changed since the last read.
 	changed  bool
 	warnings []string
 }
@@ -60,8 +61,8 @@ type lastRead struct {
 	oneGeneration bool
 }
 
-// thoroughEvery is how often a poll looks at every file of a ..data generation. Kubelet
-// never edits those files, but other tools might.
+// Every thoroughEvery polls, a poll checks all files of a ..data generation instead of only the first.
+// Kubelet never edits those files, but other tools might.
 const thoroughEvery = 6
 
 // IsIdle implements watch.Idler.
@@ -96,11 +97,12 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	now, digest := time.Now(), snap.Digest()
 	if until := snap.OpenUntil(); digest != r.digest && !until.IsZero() {
 		r.settler = snapshot.Settler{}
-		r.task.WakeAt(until) // closing the file is an event, and comes first
+		r.task.WakeAt(until) // a fallback: the event for closing the file normally wakes the task sooner
 		r.follow(snap, false)
 		return false
 	}
-	if digest == r.digest || renamed != "" && !snap.Atomic() && r.owner.isWhole(selection, snap, renamed) {
+	renamedIntoPlace := renamed != "" && !snap.Atomic()
+	if digest == r.digest || renamedIntoPlace && r.owner.isWhole(selection, snap, renamed) {
 		r.settler = snapshot.Settler{}
 	} else if wait, gaveUp := r.settler.Wait(snap, r.timing.Settle, now, r.last.Load() == nil); wait > 0 {
 		r.task.WakeAt(now.Add(wait))

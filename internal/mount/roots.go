@@ -26,13 +26,13 @@ type joinedRoots struct {
 	trust  *trust.Trust
 }
 
-// followTrust has the mounts decide again whenever the trust option's files change.
+// followTrust makes the mounts decide again whenever the trust option's files change.
 func (s *Source) followTrust() {
 	if s.env.Trust == nil {
 		return
 	}
 	s.roots.unsubscribe = s.env.Trust.source.subscribers.add(func(_, _ *TrustState) {
-		panics.Go(func() { // the trust mount's lock comes after a glob's
+		panics.Go(func() { // this runs under the trust mount's lock, so it must not take the glob's lock
 			for _, m := range s.Mounts() {
 				m.reader.task.Poll()
 			}
@@ -63,8 +63,9 @@ func (s *Source) currentRoots() *policy.Roots {
 	return joined.Roots
 }
 
-// awaitTrust lets the bundle catch up before a pair from another CA is decided
-// on. One Secret often brings both, and the pair must not be reported as untrusted.
+// awaitTrust rereads the trust bundle if next has a different issuer from the served pair. One Secret
+// often delivers both the pair and the bundle, and the pair must not be reported as untrusted merely
+// because it was read first.
 func (m *Mount) awaitTrust(next *certfile.Pair) {
 	served := m.State().Newest
 	if m.source.env.Trust == nil || served == nil {

@@ -11,7 +11,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// largeFiles is many times the size of a usual chain and its key.
+// largeFiles is the size above which a mount's files are parsed under Source.large. It is many times the
+// size of a usual chain and its key.
 const largeFiles = 64 << 10
 
 var errDeriving = fault.New(fault.TooLarge, "", "its key derivation, with the wait for other costly ones, takes more than %v", watch.Timeout).
@@ -30,7 +31,9 @@ func (m *Mount) update(selection layout.PairSelection, snap *snapshot.Snapshot, 
 	m.mu.Unlock()
 	// Parse unchanged files again if their fault was not caused by their content, since it may have
 	// cleared.
-	if f := read.files.Fault; result.changed || f != nil && (!f.InContent() || snap.Size() == 0) {
+	f := read.files.Fault
+	faultMayHaveCleared := f != nil && (!f.InContent() || snap.Size() == 0)
+	if result.changed || faultMayHaveCleared {
 		read = m.parse(selection, snap)
 	}
 
@@ -40,22 +43,22 @@ func (m *Mount) update(selection layout.PairSelection, snap *snapshot.Snapshot, 
 		return false
 	}
 	m.files, m.plan, m.progress.lastRead, m.progress.hanging = read.files, read.plan, result, false
-	// A glob hides a match that has nothing to serve, such as a key or a CA's file.
-	// If the match has served a pair, it may only be half written.
+	// A glob hides a match that has nothing to serve, such as a key file or a CA file. A match that has
+	// served a pair is not hidden, since its file may just be half written.
 	hidden := m.files.NoLeaf && m.pairs.Newest == nil
 	if hidden {
-		m.seat.setFound(m, false)
+		m.place.setFound(m, false)
 	}
-	m.seat.setPresent(m, selection.Present && !hidden)
-	m.departed = m.departed && m.seat.isAbsent()
+	m.place.setPresent(m, selection.Present && !hidden)
+	m.departed = m.departed && m.place.isAbsent()
 	m.decide()
 	return m.progress.faulty()
 }
 
-// decide applies the rules to the files, and publishes and reports the result. Like the
-// unexported methods that it calls, it needs the lock.
+// decide applies the rules to the files, and publishes and reports the result. The caller holds the
+// mount's lock.
 func (m *Mount) decide() {
-	if m.progress.closed || !m.seat.isShown() {
+	if m.progress.closed || !m.place.isShown() {
 		return
 	}
 	now, rules := time.Now(), m.source.options.Rules
@@ -84,13 +87,13 @@ func (m *Mount) announce(outcome policy.Outcome, now time.Time) {
 		m.publish(&State{Mount: m, Pairs: m.pairs, Departed: m.departed})
 	}
 	m.reader.task.WakeAt(outcome.Next)
-	m.seat.setTroubled(m, outcome.Fault != nil)
+	m.place.setTroubled(m, outcome.Fault != nil)
 	after := m.pairs.Main()
 	replaced := after != nil && (before == nil || before.Pair != after.Pair)
-	m.source.env.reportAll(m.progress.record(outcome, m.seat.transition(replaced, before != nil), now), m.describe)
+	m.source.env.reportAll(m.progress.record(outcome, m.place.transition(replaced, before != nil), now), m.describe)
 }
 
-// publish gives a state to the next handshake, and then to the subscribers.
+// publish makes a state visible to new handshakes, and then passes it to the subscribers.
 func (m *Mount) publish(next *State) {
 	old := m.state.Swap(next)
 	m.source.env.Table.replace(old, next)
@@ -106,7 +109,7 @@ func (m *Mount) refresh(now time.Time) {
 	}
 }
 
-// currentFiles returns what the files offer, which is a fault while reading them hangs.
+// currentFiles returns the parsed files, or a fault while reading or parsing them hangs.
 func (m *Mount) currentFiles(now time.Time) certfile.Parsed {
 	switch {
 	case !m.progress.hanging:
@@ -117,8 +120,9 @@ func (m *Mount) currentFiles(now time.Time) certfile.Parsed {
 	return certfile.Parsed{Fault: errHanging}
 }
 
-// chooseLeaf picks among several leaves for the same key. It prefers a sound leaf, then a leaf with
-// only a doubt, then a leaf within its validity period. Among equals, the last to expire wins.
+// chooseLeaf picks among several leaves for the same key. It prefers a leaf with no fault and no doubt,
+// then a leaf with only a doubt, then a leaf within its validity period. Among equals, the last to
+// expire wins.
 func (m *Mount) chooseLeaf(now time.Time) certfile.Parsed {
 	if len(m.files.Others) == 0 || m.files.Pair == nil {
 		return m.files
@@ -217,18 +221,18 @@ func (m *Mount) stalled() {
 	defer m.mu.Unlock()
 	if !m.progress.closed {
 		m.progress.hanging = true
-		m.seat.setPresent(m, true)
+		m.place.setPresent(m, true)
 		m.decide()
 	}
 }
 
-// Panicked makes a fault of a panic in any work for the mount.
+// Panicked reports a panic in any work for the mount as a fault of the mount.
 func (m *Mount) Panicked(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !m.progress.closed {
-		m.seat.setPresent(m, !m.seat.isAbsent())
-		m.seat.setTroubled(m, m.seat.found)
+		m.place.setPresent(m, !m.place.isAbsent())
+		m.place.setTroubled(m, m.place.found)
 		m.source.env.reportAll(m.progress.recordPanic(err, m.pairs.Newest != nil), m.describe)
 	}
 }

@@ -16,8 +16,8 @@ type Source struct {
 	layout      *layout.PairConfig
 	subscribers subscribers[func(old, next *State)]
 	roots       roots
-	// large lets one mount at a time parse large files, so that however many there
-	// are, they leave the other cores free. No mount with small files takes it.
+	// large lets only one mount at a time parse large files, so that such mounts use at most one core
+	// between them. Mounts with small files never take this lock.
 	large sync.Mutex
 }
 
@@ -32,9 +32,9 @@ func NewSource(env Env, options *PairOptions, old *Source) *Source {
 	if old != nil {
 		inherited = old.members
 	}
-	newMount := func(path string, pool *watch.Pool, seat seat, old member) member {
+	newMount := func(path string, pool *watch.Pool, place globPlace, old member) member {
 		predecessor, _ := old.(*Mount)
-		return s.newMount(path, pool, seat, predecessor)
+		return s.newMount(path, pool, place, predecessor)
 	}
 	config := globConfig{env: &s.env, key: options.MountKey(), timing: &s.options.Timing, removeAfter: options.RemoveAfter, newMember: newMount}
 	s.members = newMembers(config, options.Glob, inherited)

@@ -7,7 +7,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A State is what a mount serves at one moment. It never changes.
+// A State is what a mount serves at one moment. It is immutable.
 type State struct {
 	Mount *Mount
 	policy.Pairs
@@ -19,10 +19,11 @@ type State struct {
 // Options returns the options of the mount's source.
 func (s *State) Options() *PairOptions { return s.Mount.source.options }
 
-// IsUnverifiedTenant reports whether a pair of the mount is a glob's, and no CA vouches for it.
+// IsUnverifiedTenant reports whether the mount belongs to a glob and the pair's chain is not verified.
 func (s *State) IsUnverifiedTenant(e *policy.Entry) bool { return s.Options().Glob && !e.Verified }
 
-// FiledNames returns the names that the table has the state under, sorted. Nobody may change them.
+// FiledNames returns the sorted names under which the [Table] lists the state. The caller must not
+// change them.
 func (s *State) FiledNames() []string {
 	if s.Newest != nil && len(s.Earlier) == 0 && s.Newest.CommonName == "" {
 		return s.Newest.Names
@@ -38,8 +39,8 @@ func (s *State) FiledNames() []string {
 	return slices.Compact(names)
 }
 
-// Holds reports whether the mount can keep exactly this name from another tenant. That
-// takes its newest pair, with no fault.
+// Holds reports whether the mount can keep other tenants from serving exactly this name. The mount's
+// newest pair must have the name and no fault, and the mount must not have departed.
 func (s *State) Holds(name string) bool {
 	return s.Newest != nil && s.Newest.Fault() == nil && !s.Departed && s.Newest.Names.Has(name)
 }

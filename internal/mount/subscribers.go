@@ -11,7 +11,8 @@ type subscribers[F any] struct {
 	list []*F
 }
 
-// add returns a function that removes f. A call of f may still be under way then.
+// add adds f, and returns a function that removes it. A call of f may still be running after cancel
+// returns.
 func (s *subscribers[F]) add(f F) (cancel func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

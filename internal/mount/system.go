@@ -21,11 +21,11 @@ import (
 type System struct {
 	Pool  *x509.CertPool
 	Roots *policy.Roots
-	// files is their metadata, taken before they were read.
+	// files is a digest of the CA files' metadata, taken before they were read.
 	files string
 }
 
-// system follows the files, which crypto/x509 reads only once in a process.
+// system follows the system's CA files, which crypto/x509 reads only once in a process.
 var system struct {
 	current atomic.Pointer[System]
 	load    sync.Once
@@ -49,7 +49,7 @@ func SystemRoots() *System {
 
 // pollSystemRoots looks at the files at most once a second, however many mounts ask.
 func pollSystemRoots(now time.Time) {
-	if !system.mu.TryLock() { // if those files hang, they hold up one mount only
+	if !system.mu.TryLock() { // if the files hang, they block only the mount that holds the lock
 		return
 	}
 	defer system.mu.Unlock()
@@ -59,8 +59,8 @@ func pollSystemRoots(now time.Time) {
 	}
 }
 
-// RereadSystemRoots reads the system's CAs if their files have changed. The mounts
-// follow at their next poll. Files that hold no CA are taken to be half written.
+// RereadSystemRoots reads the system's CAs if their files have changed. Mounts use the new CAs from
+// their next poll. If the files hold no CA at all, they are assumed to be half written and are ignored.
 func RereadSystemRoots() {
 	system.mu.Lock()
 	defer system.mu.Unlock()

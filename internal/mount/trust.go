@@ -15,7 +15,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A TrustState is what a trust mount serves at one moment. It never changes.
+// A TrustState is what a trust mount serves at one moment. It is immutable.
 type TrustState struct {
 	Mount *Trust
 	// ForPeers is the trust that peers are verified against. It is nil while the mount has nothing to
@@ -29,11 +29,11 @@ type TrustState struct {
 	Peers, Deny *trust.Patterns
 	// Bundle is the absolute path, or glob, of the bundle.
 	Bundle string
-	// Removed is set for the last state of a host that has gone.
+	// Removed is set in the final state of a per_host mount whose host was deleted.
 	Removed bool
 }
 
-// SameVerdicts reports whether two states judge every peer alike.
+// SameVerdicts reports whether two states accept and refuse the same peers.
 func (s *TrustState) SameVerdicts(other *TrustState) bool {
 	return s.ForPeers == other.ForPeers && s.System == other.System && s.Peers == other.Peers && s.Deny == other.Deny
 }
@@ -48,7 +48,7 @@ type Trust struct {
 
 	mu       sync.Mutex
 	progress progress
-	seat     seat
+	place    globPlace
 	plan     layout.TrustPlan
 	// last is the latest decision that was published.
 	last   trust.Decision
@@ -60,9 +60,9 @@ type Trust struct {
 	pendingUntil time.Time
 }
 
-func (s *TrustSource) newTrust(path string, pool *watch.Pool, seat seat, old *Trust) *Trust {
+func (s *TrustSource) newTrust(path string, pool *watch.Pool, place globPlace, old *Trust) *Trust {
 	o := &s.options
-	m := &Trust{source: s, path: path, seat: seat, plan: layout.TrustPlan{Bundle: o.Bundle, CRL: o.CRL, MorePaths: o.MorePaths}}
+	m := &Trust{source: s, path: path, place: place, plan: layout.TrustPlan{Bundle: o.Bundle, CRL: o.CRL, MorePaths: o.MorePaths}}
 	m.plan.IsFile = o.PerHost && o.Bundle == ""
 	if o.sharesDirectory() {
 		m.plan.OwnList = m.Host() + ".crl"
@@ -92,8 +92,8 @@ func (m *Trust) inherit(old *Trust) {
 		return
 	}
 	m.progress.inherit(&old.progress)
-	m.seat.setFound(m, old.seat.found)
-	m.plan, m.memory, m.seat.entry = old.plan, old.memory, old.seat.entry
+	m.place.setFound(m, old.place.found)
+	m.plan, m.memory, m.place.entry = old.plan, old.memory, old.place.entry
 	m.notes.lastRefusal.Store(old.notes.lastRefusal.Load())
 	for p := range parts {
 		m.files[p].candidate, m.files[p].lastRead = old.files[p].candidate, old.files[p].lastRead
@@ -132,7 +132,7 @@ func (m *Trust) describe() status.Status {
 	o := &m.source.options
 	m.progress.watchErr = cmp.Or(m.files[bundles].watchErr, m.files[lists].watchErr)
 	s := m.progress.status(Key{Role: status.RoleTrust, Path: m.path, File: o.Bundle})
-	s.Glob, s.LastRefusal = m.seat.glob(), m.notes.lastRefusal.Load()
+	s.Glob, s.LastRefusal = m.place.glob(), m.notes.lastRefusal.Load()
 	if err := m.memory.trouble; err != nil { // the keeper has logged it
 		s.Warnings = append(s.Warnings, "the CRLs may not survive a restart, since storage fails: "+fault.BriefError(err))
 	}
@@ -177,8 +177,8 @@ func (m *Trust) replay(f func(old, next *TrustState)) {
 	f(&TrustState{Mount: m}, m.State())
 }
 
-// Check reads the files. It then decides at once, even if a change is still waiting for the other
-// part.
+// Check reads the files. It then decides at once, even if changed bundles are still waiting for the CRLs
+// to be read again, or the other way round.
 func (m *Trust) Check(ctx context.Context, cause watch.Cause) {
 	watch.Check(ctx, cause, m.tasks()...)
 	m.mu.Lock()
@@ -194,7 +194,7 @@ func (m *Trust) Check(ctx context.Context, cause watch.Cause) {
 func (m *Trust) Status() (status.Status, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !m.progress.started || !m.seat.isShown() {
+	if !m.progress.started || !m.place.isShown() {
 		return status.Status{}, false
 	}
 	m.refresh(time.Now())
@@ -208,12 +208,12 @@ func (m *Trust) tasks() []*watch.Task {
 func (m *Trust) start() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.progress.started, m.seat.arrived = true, !m.seat.isShown()
-	if m.seat.replaced {
-		m.seat.listing.task.Poll()
+	m.progress.started, m.place.arrived = true, !m.place.isShown()
+	if m.place.replaced {
+		m.place.listing.task.Poll()
 	}
 	m.decide()
-	if m.progress.faulty() || !m.seat.isShown() { // a mount with a fault watches more files
+	if m.progress.faulty() || !m.place.isShown() { // a mount with a fault watches more files
 		for _, task := range m.tasks() {
 			task.Poll()
 		}
@@ -223,7 +223,7 @@ func (m *Trust) start() {
 func (m *Trust) presence() presence {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.seat.presence
+	return m.place.presence
 }
 
 func (*Trust) depart() bool { return true }
@@ -233,11 +233,11 @@ func (m *Trust) remove() {
 	m.close()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !m.seat.found {
+	if !m.place.found {
 		return
 	}
 	last := m.describe()
-	m.seat.setFound(m, false)
+	m.place.setFound(m, false)
 	m.tell(&TrustState{Mount: m, Removed: true})
 	m.source.env.Report(status.Change{Kind: status.Removed, Status: last})
 }

@@ -11,8 +11,8 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// patience is how long a change of the bundles waits for the CRLs to be read
-// again, or the other way round, beyond the time to settle.
+// patience is how long a change of the bundles waits for the CRLs to be read again, or the other way
+// round. The settle time is added to it.
 const patience = 300 * time.Millisecond
 
 // awaitOther has the CRLs read again after a change of the bundles, or the other way round. An
@@ -75,7 +75,7 @@ func (m *Trust) decision(c trust.Candidate, served *trust.Trust, news trust.News
 
 // decide applies the rules to the files, and publishes and reports the result.
 func (m *Trust) decide() {
-	if !m.progress.started || m.progress.closed || !m.seat.isShown() {
+	if !m.progress.started || m.progress.closed || !m.place.isShown() {
 		return
 	}
 	now := time.Now()
@@ -103,17 +103,19 @@ func (m *Trust) publish(d trust.Decision, now time.Time) {
 		m.tell(next)
 	}
 	m.files[bundles].reader.task.WakeAt(d.Next)
-	m.seat.setTroubled(m, d.Fault != nil)
+	m.place.setTroubled(m, d.Fault != nil)
 	m.report(d, old, now)
 }
 
-// republish is for a change of the patterns that all hosts share. It takes the lock itself.
+// republish decides again after the patterns that all hosts share have changed. It takes the lock
+// itself.
 func (m *Trust) republish() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.decideTogether()
 }
 
+// tell makes a state visible to new handshakes, and then passes it to the subscribers.
 func (m *Trust) tell(next *TrustState) {
 	old := m.state.Swap(next)
 	for _, subscriber := range m.source.subscribers.all() {
@@ -137,14 +139,15 @@ func (m *Trust) report(d trust.Decision, before *TrustState, now time.Time) {
 	hasNewTrust := d.Serve != nil && d.Serve != old && d.Serve.Adds(old)
 	hasNewPatterns := d.Serve != nil && (hasNewPeers || hasNewDenials)
 	replaced := hasNewTrust || hasNewPatterns
-	changes := m.progress.record(outcome, m.seat.transition(replaced, old != nil), now)
+	changes := m.progress.record(outcome, m.place.transition(replaced, old != nil), now)
 	if len(changes) > 0 && changes[0].Kind == status.Rotated {
 		changes[0].Added, changes[0].Removed = d.Serve.Beyond(old), old.Beyond(d.Serve)
 	}
 	m.source.env.reportAll(changes, m.describe)
 }
 
-// systemRoots returns nil unless the mount is used beside the system's CAs.
+// systemRoots returns the system's CAs if they are trusted along with the mount's CAs, and otherwise
+// nil.
 func (m *Trust) systemRoots() *System {
 	if !m.source.options.SystemRoots {
 		return nil
@@ -152,7 +155,8 @@ func (m *Trust) systemRoots() *System {
 	return SystemRoots()
 }
 
-// refresh decides again if anything but the files has changed.
+// refresh decides again if a date has passed, a decision is pending, the system's CAs have changed, or
+// peers have presented new CAs.
 func (m *Trust) refresh(now time.Time) {
 	state := m.State()
 	isDue := m.progress.due(now) || !m.pendingUntil.IsZero()

@@ -17,7 +17,9 @@ type part int
 
 const (
 	bundles part = iota
+	// lists stands for the CRLs.
 	lists
+	// parts is the number of parts.
 	parts
 )
 
@@ -28,9 +30,10 @@ func (p part) other() part {
 	return bundles
 }
 
-// hugeRead is the size of new files above which garbage is collected before they are parsed. One
-// delivery is read a few times. Go lets the heap grow to twice what was live at its last
-// collection, so a collection that found those reads and both editions live would set a high peak.
+// hugeRead is the size of changed files above which a garbage collection is forced before parsing. One
+// update is read several times. Go lets the heap grow to twice what was live at the last collection. If
+// a collection ran while those reads and both the old and the new CRLs were live, peak memory would be
+// high.
 const hugeRead = 16 << 20
 
 // trustFiles follows one part. The mount's lock guards partState.
@@ -48,7 +51,7 @@ type partState struct {
 	// seen is the value that Trust.changes had when the last read began.
 	seen             uint64
 	parsing, hanging bool
-	// outdated has the next read parse the files even if they are the same.
+	// outdated makes the next read parse the files even if they are unchanged.
 	outdated bool
 	watchErr error
 }
@@ -120,7 +123,7 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	f.parsing, f.hanging = false, false
-	if m.progress.closed || m.seat.replaced {
+	if m.progress.closed || m.place.replaced {
 		return false
 	}
 	f.outdated = sel.accepts != m.memory.accepts
@@ -131,8 +134,8 @@ func (f *trustFiles) update(sel trustSelection, snap *snapshot.Snapshot, result 
 	f.candidate, f.lastRead = c, result
 	if f.part == bundles {
 		m.plan = sel.plan
-		// In a pattern of directories, a file such as a README is no host.
-		m.seat.setPresent(m, !snap.IsAbsent() && (m.plan.IsFile || !snap.IsFile()))
+		// If the glob matches directories, a plain file such as a README is not a host.
+		m.place.setPresent(m, !snap.IsAbsent() && (m.plan.IsFile || !snap.IsFile()))
 	}
 	upToDate := sel.changes == m.changes
 	if result.changed && m.progress.started {
@@ -208,14 +211,14 @@ func (f *trustFiles) stalled() {
 	defer m.mu.Unlock()
 	f.hanging = true
 	if !m.progress.closed {
-		m.seat.setPresent(m, true)
+		m.place.setPresent(m, true)
 	}
 	m.decideTogether()
 }
 
 func (f *trustFiles) Panicked(err error) {
 	f.mount.mu.Lock()
-	f.parsing = false // or the other part would wait for this one
+	f.parsing = false // otherwise the other part would wait for this parse forever
 	f.mount.mu.Unlock()
 	f.mount.Panicked(err)
 }

@@ -17,7 +17,7 @@ type trustMemory struct {
 	stored trust.Stored
 	// recalled is set once storage has answered.
 	recalled bool
-	// trouble is why the CRLs could not be loaded or stored the last time, or nil.
+	// trouble is the error of the last attempt to load or store the CRLs, or nil.
 	trouble error
 	// accepts counts the calls of Accept that changed something.
 	accepts int
@@ -49,8 +49,8 @@ func (m *Trust) KnownCRLs() []*trust.CRL {
 	return crls
 }
 
-// Adopt takes over the CRLs of the running mounts that have the same bundle and other options, so
-// that a change of options lifts no revocation. Call it before the mount starts.
+// Adopt takes over the CRLs of running mounts that have the same bundle but different options, so that
+// changing an option never unblocks a revoked certificate. Call it before the mount starts.
 func (m *Trust) Adopt(byBundle map[string][]*TrustState) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -77,7 +77,7 @@ func (m *Trust) SetSavedKept(text []byte, kept trust.Stored) {
 	defer m.mu.Unlock()
 	isFirst := m.memory.savedKept == nil && m.memory.accepts == 0
 	m.memory.savedKept = append([]byte{}, text...)
-	if isFirst && !m.seat.arrived {
+	if isFirst && !m.place.arrived {
 		m.adopt(kept)
 	}
 }

@@ -15,18 +15,18 @@ import (
 type TrustOptions struct {
 	Path, Bundle, CRL string
 	MorePaths         []string
-	// Literal is set if the paths are no globs, whatever their characters.
+	// Literal is set if the paths are not globs, even if they contain wildcard characters.
 	Literal bool
 	Timing
 	// Optional lets the mount serve no CAs until its first good bundle.
 	Optional bool
-	// SystemRoots is set if the system's CAs are trusted beside the mount's.
+	// SystemRoots is set if the system's CAs are trusted along with the mount's CAs.
 	SystemRoots bool
-	// Degraded lets the mount start with no CAs whatever its fault.
+	// Degraded lets the mount start with no CAs, whatever fault it has.
 	Degraded bool
 	// RequireCRL reports a missing or expired CRL as a fault.
 	RequireCRL bool
-	// PeersFile and DenyFile are files of patterns.
+	// PeersFile and DenyFile name the files that list allowed and denied peers as patterns.
 	PeersFile, DenyFile string
 	KeepRemovedCAs      time.Duration
 	// PerHost is set if the path is a glob, whose star stands for a host.
@@ -60,9 +60,9 @@ func NewTrustSource(env Env, options TrustOptions, old *TrustSource) *TrustSourc
 		inherited = old.members
 	}
 	s.common = s.newCommonPatterns(old)
-	newTrust := func(path string, pool *watch.Pool, seat seat, old member) member {
+	newTrust := func(path string, pool *watch.Pool, place globPlace, old member) member {
 		predecessor, _ := old.(*Trust)
-		return s.newTrust(path, pool, seat, predecessor)
+		return s.newTrust(path, pool, place, predecessor)
 	}
 	config := globConfig{env: &s.env, key: options.MountKey(), timing: &s.options.Timing, newMember: newTrust, onlyHosts: true}
 	s.members = newMembers(config, options.PerHost, inherited)
@@ -73,7 +73,7 @@ func NewTrustSource(env Env, options TrustOptions, old *TrustSource) *TrustSourc
 // served or reported until Start.
 func (s *TrustSource) Read() error { return errors.Join(s.common.start(), s.read()) }
 
-// Start begins to serve, also if there is nothing to serve yet.
+// Start begins to serve, even if there is nothing to serve yet.
 func (s *TrustSource) Start() { s.start() }
 
 // Options returns the source's options. The caller must not change them.

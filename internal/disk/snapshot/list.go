@@ -18,25 +18,27 @@ import (
 // A Listing is the entries of a directory.
 type Listing struct {
 	Names []string
-	// Targets are where a change of the listing would show.
+	// Targets are what to watch in order to notice a change of the listing.
 	Targets []watch.Target
 	// Err is set if Names may be incomplete.
 	Err error
 
-	id directoryID // zero within a kubelet's generation, which is replaced at each update
+	id directoryID // zero inside a kubelet generation, since each update replaces the directories there
 }
 
-// A directoryID has the time of birth, since a new directory may get an old one's inode.
+// A directoryID identifies a directory. It includes the creation time, since a new directory may reuse
+// the inode of a deleted directory.
 type directoryID struct {
 	watch.FileID
 	born int64
 }
 
-// A Volume is a directory that has had entries. If an empty one takes its place,
-// as after an unmount, the entries have not been removed: the volume is lost.
+// A Volume remembers which directory last had entries. If a different, empty directory appears at the
+// same path, as after an unmount, the volume is lost and its entries must not count as deleted.
 type Volume struct{ id directoryID }
 
-// Check returns the error of a listing, which includes a lost volume.
+// Check returns the listing's error, or an error if the volume is lost. Only the names that wanted
+// selects count as entries.
 func (v *Volume) Check(l Listing, path string, wanted func(name string) bool) error {
 	switch {
 	case l.Err != nil:
@@ -49,8 +51,8 @@ func (v *Volume) Check(l Listing, path string, wanted func(name string) bool) er
 	return nil
 }
 
-// List lists a directory. One that has vanished is an error, since a lost
-// volume looks the same, unless kubelet has published a generation without it.
+// List lists a directory. A missing directory is an error, since it may mean that a volume is lost. The
+// exception is a directory that kubelet has left out of a new generation, which is listed as empty.
 func List(task *watch.Task, path string) Listing {
 	r := newResolver(task)
 	dir, err := r.resolve(resolved{}, path)
@@ -70,7 +72,7 @@ func List(task *watch.Task, path string) Listing {
 
 func (r *resolver) identify(dir resolved) (id directoryID) {
 	if dir.generation == "" && dir.metadata.kind.IsDir() {
-		_ = r.task.Call(dir.gate, func() error { // a file system that hangs has failed the listing
+		_ = r.task.Call(dir.gate, func() error { // if the file system hangs, the listing has failed already
 			id = directoryID{dir.metadata.id, birth(dir.path)}
 			return nil
 		})
@@ -78,8 +80,9 @@ func (r *resolver) identify(dir resolved) (id directoryID) {
 	return id
 }
 
-// An EntryID tells a directory from whatever takes its name later. Links and files all have
-// the same one, as do the directories in a kubelet's generation, since an update replaces those.
+// An EntryID distinguishes a directory from a later directory of the same name. Links and files in the
+// same parent all have the same EntryID. So do the directories in a kubelet generation, since each
+// update replaces them.
 type EntryID struct{ parent, directory directoryID }
 
 // Replaces reports whether the entry has taken the place of an earlier entry in the same parent.
@@ -88,7 +91,8 @@ func (e EntryID) Replaces(earlier EntryID) bool {
 	return e.parent == earlier.parent && e.directory != earlier.directory
 }
 
-// IdentifyEntry does not follow a link at the end of the path. It returns false if it finds nothing there.
+// IdentifyEntry returns the EntryID of a path, or false if the path does not exist. It does not follow a
+// link at the end of the path.
 func IdentifyEntry(task *watch.Task, path string) (EntryID, bool) {
 	r := newResolver(task)
 	at, err := r.resolve(resolved{}, filepath.Dir(path))
@@ -118,8 +122,8 @@ func absent(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
-// List returns the names in the mount that are not hidden, sorted, and false
-// if there are more than limit.
+// List returns the sorted names in the mount's directory, without hidden names. If the directory has
+// more than limit entries, List returns no names and complete is false.
 func (s *Snapshot) List(limit int) (names []string, complete bool, f *fault.Fault) {
 	if s.dirErr != nil {
 		s.records = append(s.records, record{path: s.path, gate: s.dir.gate})
@@ -129,10 +133,10 @@ func (s *Snapshot) List(limit int) (names []string, complete bool, f *fault.Faul
 	return s.list(s.dir, s.dirErr, limit)
 }
 
-// HasMoreThan reports whether the mount has more entries than a limit. Unlike List,
-// it does not make the snapshot depend on them.
+// HasMoreThan reports whether the mount's directory has more than limit entries. Unlike List, it does
+// not make the snapshot depend on the entries.
 func (s *Snapshot) HasMoreThan(limit int) bool {
-	names, _ := s.readNames(s.dir, limit+1) // List gives the error
+	names, _ := s.readNames(s.dir, limit+1) // List reports any error
 	return len(names) > limit
 }
 
@@ -170,7 +174,7 @@ func visible(names []string) []string {
 	return slices.DeleteFunc(names, func(name string) bool { return strings.HasPrefix(name, ".") })
 }
 
-// readNames returns up to limit names, or with 0 all.
+// readNames returns up to limit names, or all names if limit is 0.
 func (r *resolver) readNames(dir resolved, limit int) (names []string, err error) {
 	if !dir.metadata.kind.IsDir() {
 		return nil, syscall.ENOTDIR

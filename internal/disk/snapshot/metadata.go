@@ -23,10 +23,10 @@ type record struct {
 	gate     *watch.Gate
 }
 
-// Records cover all the files that a snapshot depended on.
+// Records hold the metadata of every file that a snapshot depended on.
 type Records []record
 
-// Changed reports whether any metadata differs by now. The task may be nil.
+// Changed reports whether the metadata of any file has changed since the snapshot. The task may be nil.
 func (records Records) Changed(task *watch.Task) bool {
 	return slices.ContainsFunc(records, func(r record) bool { return r.changed(task) })
 }

@@ -21,7 +21,7 @@ func readFile(path string, limit int64) ([]byte, error) {
 
 func stat(path string) (metadata, error) { return metadataOf(os.Stat(path)) }
 
-// lstat takes a junction of Windows, which Go calls irregular, for the link that it is.
+// lstat reports a Windows junction as a symbolic link. Go reports it as an irregular file.
 func lstat(path string) (metadata, error) {
 	m, err := metadataOf(os.Lstat(path))
 	if m.kind&fs.ModeIrregular != 0 {

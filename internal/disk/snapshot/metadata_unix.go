@@ -13,12 +13,12 @@ import (
 	"github.com/certmount/caddy-certmount/internal/disk/watch"
 )
 
-// openFlags keep a named pipe that replaces a file at the last moment from
-// blocking the open.
+// openFlags include O_NONBLOCK, so that the open cannot block if a named pipe has just replaced the
+// file.
 const openFlags = os.O_RDONLY | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC
 
-// readFile makes four system calls for a small file, where package os makes
-// more, and does not offer the file to the network poller, which hangs on FUSE.
+// readFile avoids package os for two reasons. Package os makes more than the four system calls that a
+// small file needs. It also registers the file with the network poller, which can hang on FUSE.
 func readFile(path string, limit int64) ([]byte, error) {
 	fd, err := uninterrupted(func() (int, error) { return unix.Open(path, openFlags, 0) })
 	if err != nil {

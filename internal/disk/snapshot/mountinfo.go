@@ -14,16 +14,16 @@ import (
 )
 
 var (
-	// inGeneration matches the root of a subPath mount, which kubelet binds
-	// from within the generation of that moment.
+	// inGeneration matches the root of a subPath mount. Kubelet binds a subPath from inside the
+	// generation that is current when the container starts.
 	inGeneration = regexp.MustCompile(`/\.\.\d{4}_\d\d_\d\d_[^/]*(/|$)`)
 	octalEscape  = regexp.MustCompile(`\\[0-3][0-7]{2}`)
 )
 
-// A mountTable is the mount points of the process. It never changes.
+// A mountTable holds the operating system's mount points, as this process sees them. It is immutable.
 type mountTable struct {
 	points map[string]mountPoint
-	gates  map[string]*watch.Gate // by device, and the same from table to table
+	gates  map[string]*watch.Gate // by device; each new table reuses the gates of the previous table
 	readAt time.Time
 }
 
@@ -32,7 +32,7 @@ type mountPoint struct {
 	gate    *watch.Gate // nil for a file system in memory, which cannot hang
 }
 
-// otherGate is for paths that no table covers.
+// otherGate is the gate for paths that the mount table does not cover.
 var otherGate watch.Gate
 
 func newMountTable(mounts []*procfs.MountInfo, gates map[string]*watch.Gate) *mountTable {
@@ -56,12 +56,12 @@ func unescape(path string) string {
 	})
 }
 
-// gateAt returns the gate of a path, given that of its directory.
+// gateAt returns the gate of a path. above is the gate of the path's parent directory.
 func (t *mountTable) gateAt(path string, above *watch.Gate) *watch.Gate {
 	return cmp.Or(t.points[path].gate, above)
 }
 
-// warning says why the file at path will not update, if that is so.
+// warning says why the file at path will never update. It returns "" if the file can update.
 func (t *mountTable) warning(path string) string {
 	for at := path; ; at = filepath.Dir(at) {
 		point, mounted := t.points[at]
@@ -81,25 +81,28 @@ var (
 	readingMounts atomic.Bool
 )
 
-// currentMounts reads the table at most once a second, since it has a line for
-// each volume. While one caller reads it, the others make do with the last.
+// currentMounts rereads the mount table at most once a second, since the table has a line for each
+// volume and can be long. While one caller reads it, other callers get the previous table.
 func currentMounts() *mountTable {
 	last := latestMounts.Load()
-	if last != nil && time.Since(last.readAt).Abs() < time.Second || !readingMounts.CompareAndSwap(false, true) && last != nil {
+	if last != nil && time.Since(last.readAt).Abs() < time.Second {
+		return last
+	}
+	if isBeingRead := !readingMounts.CompareAndSwap(false, true); isBeingRead && last != nil {
 		return last
 	}
 	defer readingMounts.Store(false)
-	mounts, _ := procfs.GetMounts() // only Linux has them
+	mounts, _ := procfs.GetMounts() // this fails on systems other than Linux, which leaves the table empty
 	latestMounts.CompareAndSwap(last, newMountTable(mounts, cmp.Or(last, new(mountTable)).gates))
 	return latestMounts.Load()
 }
 
-// BindWarnings names the files that are mounted so that they never update.
+// BindWarnings returns warnings about files that are bind-mounted in a way that never updates.
 func (s *Snapshot) BindWarnings() []string {
 	if s.Atomic() {
 		return nil
 	}
-	// A directory subPath loses its files, so the directory is asked too.
+	// Check the directory too, because a directory that is mounted by subPath loses its files.
 	paths := []string{filepath.Join(s.dir.path, dataLink)}
 	for _, f := range s.files {
 		paths = append(paths, f.resolved.path)

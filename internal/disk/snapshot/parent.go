@@ -11,7 +11,8 @@ import (
 type plainParent struct {
 	resolved
 	entered watch.Target
-	// mounts is replaced every second, which limits how long the path is believed.
+	// mounts is the mount table at the time of the lookup. The table is replaced every second, and this
+	// cached parent expires with it.
 	mounts *mountTable
 }
 
@@ -19,8 +20,8 @@ type plainParent struct {
 // share a parent, and are read one after another.
 var lastParent atomic.Pointer[plainParent]
 
-// resolveMount is resolve for the first path of a snapshot. It does not walk the parent's
-// path again if that still leads to the same directory.
+// resolveMount is resolve for the first path of a snapshot. It skips the walk to the parent directory if
+// the parent's path still leads to lastParent.
 func (r *resolver) resolveMount(path string) (resolved, error) {
 	parent, name := filepath.Dir(path), filepath.Base(path)
 	if !filepath.IsAbs(path) || path != join(parent, name) {

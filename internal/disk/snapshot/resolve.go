@@ -23,17 +23,17 @@ var errLinkLoop = errors.New("too many levels of symbolic links")
 type resolved struct {
 	path     string // with no symbolic link in it
 	metadata metadata
-	// generation is the target of the ..data link that was passed on the way.
+	// generation is the target of the ..data link that the path went through, or "" if there was none.
 	generation string
-	// linked is when that link was made, in Unix nanoseconds.
+	// linked is when the ..data link was made, in Unix nanoseconds.
 	linked int64
-	// gate is that of the last file system on the way that can hang.
+	// gate belongs to the last file system along the path that can hang.
 	gate *watch.Gate
 }
 
-// A resolver follows paths a step at a time, and notes each entry whose change
-// would lead elsewhere. It follows a ..data link only once, so all that it
-// finds there is of one generation.
+// A resolver follows paths one element at a time, and notes each directory entry whose change would make
+// a path lead elsewhere. It reads each ..data link only once, so all files that it finds through the
+// link come from the same generation.
 type resolver struct {
 	task   *watch.Task // may be nil
 	mounts *mountTable
@@ -44,13 +44,14 @@ type resolver struct {
 	lastEntered     watch.Target
 }
 
-// A generation is where a ..data link led.
+// A generation is the directory that a ..data link led to. Kubelet writes each version of a volume into
+// a new directory, and then points ..data at it.
 type generation struct {
 	link string
 	resolved
 }
 
-// generationAt returns the zero value for a link that was not passed.
+// generationAt returns where a ..data link led, or the zero value if the resolver has not followed it.
 func (r *resolver) generationAt(link string) resolved {
 	for _, g := range r.generations {
 		if g.link == link {
@@ -78,8 +79,8 @@ func (r *resolver) note(dir resolved, name string) {
 	}
 }
 
-// entered returns the entry of the last directory on the way. Its own watch says
-// nothing of its removal while any process holds it open.
+// entered returns a target for the last directory that was entered, as an entry of its parent. A watch
+// on the directory itself does not report its removal while any process holds it open.
 func (r *resolver) entered() []watch.Target {
 	if r.lastEntered.Dir == "" {
 		return nil
@@ -130,7 +131,7 @@ func (r *resolver) walk(at resolved, path string, links *int) (resolved, error) 
 			return at, err
 		}
 	}
-	if at.metadata == (metadata{kind: fs.ModeDir}) { // the root, which is not looked at on the way
+	if at.metadata == (metadata{kind: fs.ModeDir}) { // the root directory, which no step has called lstat on
 		err = r.lstat(&at)
 	}
 	return at, err
@@ -157,7 +158,7 @@ func (r *resolver) step(dir resolved, name string, links *int) (resolved, error)
 		next.generation, next.linked = dir.generation, dir.linked
 	}
 	err := r.lstat(&next)
-	if !next.metadata.kind.IsDir() { // a directory's own watch tells when it goes
+	if !next.metadata.kind.IsDir() { // the watch on a directory reports that directory's removal
 		r.note(dir, name)
 	} else if dir.generation == "" && !strings.HasPrefix(name, "..") {
 		r.lastEntered = watch.Target{Dir: dir.path, ID: dir.metadata.id, Gate: dir.gate, Name: name}

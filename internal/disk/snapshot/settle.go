@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// A Settler waits for files that are written in place to be quiet. It goes by
-// when it saw each change, since a file server's clock may differ from ours.
+// A Settler waits until files that are written in place have stopped changing. It measures from when it
+// saw each change, not from the files' timestamps, since a file server's clock may differ from ours.
 type Settler struct {
 	seen  map[string]sighting
 	since time.Time // when the files were last quiet
@@ -17,13 +17,13 @@ type sighting struct {
 	at       time.Time
 }
 
-// Wait returns how much longer the files must stay as they are; the snapshot
-// may be used if that is zero or gaveUp is set. After ten times quiet, and at
-// least a second, it gives up on the restless files and marks them unstable,
-// so that they are reported and hold up no others.
+// Wait returns how much longer the files must stay unchanged. The snapshot may be used if wait is zero
+// or gaveUp is set.
 //
-// With trustClock, as at start-up, a file's own times say how long it has
-// been quiet.
+// Wait gives up after ten times the quiet period, or after a second if that is longer. It then marks the
+// files that are still changing as unstable, so that they are reported and do not delay the other files.
+//
+// With trustClock, as at start-up, a file's timestamp says how long the file has been unchanged.
 func (t *Settler) Wait(s *Snapshot, quiet time.Duration, now time.Time, trustClock bool) (wait time.Duration, gaveUp bool) {
 	if s.Atomic() {
 		*t = Settler{}
@@ -58,8 +58,8 @@ func (t *Settler) Wait(s *Snapshot, quiet time.Duration, now time.Time, trustClo
 	return wait, gaveUp
 }
 
-// OpenUntil returns until when to wait for a writer that has changed one of the files and
-// not closed it. It returns the zero time if file events show none.
+// OpenUntil returns the deadline for a writer that has changed one of the files and not yet closed it.
+// It returns the zero time if file events show no such writer.
 func (s *Snapshot) OpenUntil() (until time.Time) {
 	if s.task == nil || s.Atomic() {
 		return until

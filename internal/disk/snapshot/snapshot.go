@@ -1,4 +1,8 @@
-// Package snapshot makes stable, size-limited reads of a mount. It never writes. Start with [Take].
+// Package snapshot reads the files of a mount as they were at one moment, within size limits. It never
+// writes.
+//
+// Start with [Take]. resolve.go follows symbolic links, including kubelet's ..data link. A [Settler]
+// waits for files that are written in place, and [List] lists a directory for a glob.
 package snapshot
 
 import (
@@ -15,7 +19,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// attempts is how often Take starts over when files change under it.
+// attempts is how many times Take reads the files if they keep changing during the read.
 const attempts = 3
 
 // A Snapshot is a set of files as they were at one moment.
@@ -28,10 +32,10 @@ type Snapshot struct {
 	lookups []lookup
 	files   []file
 	records Records
-	// loose is set when something was not of the files' generation.
+	// loose is set if the snapshot may not match a single ..data generation, and so is not atomic.
 	loose bool
-	// doubtful is set when a conclusion was drawn from a listing or from a
-	// file's absence, which a generation's deletion can fake.
+	// doubtful is set if the result depends on a listing or on a failed lookup or read. Kubelet's
+	// deletion of an old generation can falsify these, so Take must check the metadata again.
 	doubtful bool
 }
 
@@ -48,13 +52,13 @@ type file struct {
 	resolved resolved
 }
 
-// Take calls pick, which reads what it wants of the directory at path, until
-// the result is stable. Files that will not hold still come back as unstable.
-// The task, which may be nil, is the one that is running.
+// Take calls pick, which reads the files that it needs from the directory at path. If files change
+// meanwhile, Take calls pick again with a new snapshot. Files that keep changing get the fault unstable.
+// task is the task that is running, or nil.
 func Take(task *watch.Task, path string, pick func(*Snapshot)) *Snapshot {
 	for attempt := 1; ; attempt++ {
 		s := &Snapshot{resolver: newResolver(task), path: path}
-		// There is room for a pair, so that the slices do not grow step by step.
+		// Reserve room for a certificate and a key, so that the slices do not grow step by step.
 		s.lookups, s.files, s.records, s.targets = make([]lookup, 0, 2), make([]file, 0, 2), make(Records, 0, 2), make([]watch.Target, 0, 3)
 		s.dir, s.dirErr = s.resolveMount(path)
 		pick(s)
@@ -90,8 +94,7 @@ func (s *Snapshot) Atomic() bool {
 	return generation != "" && !s.loose
 }
 
-// OneGeneration reports whether the snapshot is atomic, and depends on no other file than
-// those that it has read.
+// OneGeneration reports whether the snapshot is atomic and depends only on the files that it has read.
 func (s *Snapshot) OneGeneration() bool {
 	return s.Atomic() && !s.doubtful && len(s.records) == len(s.files)
 }
@@ -99,7 +102,7 @@ func (s *Snapshot) OneGeneration() bool {
 // Records returns the metadata for a poll to compare.
 func (s *Snapshot) Records() Records { return slices.Clone(s.records) }
 
-// Size returns the bytes that were read.
+// Size returns the number of bytes that were read.
 func (s *Snapshot) Size() (size int) {
 	for _, f := range s.files {
 		size += len(f.Data)
@@ -107,8 +110,9 @@ func (s *Snapshot) Size() (size int) {
 	return size
 }
 
-// Targets returns what to watch for the next change. A mount with a fault wants
-// all of them: kubelet sets a generation's owner after publishing it.
+// Targets returns what to watch for the next change. all adds the entries inside a generation and the
+// last directory entered. A mount with a fault needs these, because kubelet sets the owner of a
+// generation's files after publishing it.
 func (s *Snapshot) Targets(all bool) []watch.Target {
 	if all {
 		return slices.Concat(s.targets, s.frozen, s.entered())
@@ -140,7 +144,7 @@ func (s *Snapshot) File(name string) certfile.File {
 // IsFile reports whether the mount's path is itself a file.
 func (s *Snapshot) IsFile() bool { return s.dirErr == nil && !s.dir.metadata.kind.IsDir() }
 
-// IsAbsent reports whether the mount's path leads nowhere.
+// IsAbsent reports whether the mount's path does not exist.
 func (s *Snapshot) IsAbsent() bool { return absent(s.dirErr) }
 
 // Path returns the mount's path.
@@ -159,21 +163,21 @@ func (s *Snapshot) Stat(name string) (kind fs.FileMode, size int64, err error) {
 	return at.metadata.kind, at.metadata.size, err
 }
 
-// Exists reports whether a name leads anywhere, readable or not.
+// Exists reports whether a file exists, even if it cannot be read.
 func (s *Snapshot) Exists(name string) bool {
 	_, _, err := s.find(name)
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// GenerationLacks reports whether a file is of a generation that has no such
-// neighbour. Unlike Exists, it leaves nothing more to watch or to poll.
+// GenerationLacks reports whether the file name is in a ..data generation, and has no file called
+// neighbour beside it. Unlike Exists, it does not add neighbour to what is watched and polled.
 func (s *Snapshot) GenerationLacks(name, neighbour string) bool {
 	at, _, _ := s.find(name)
 	at.path = filepath.Join(filepath.Dir(at.path), neighbour)
 	return at.generation != "" && absent(s.lstat(&at))
 }
 
-// find resolves each name only once, since most are looked up and then read.
+// find resolves a name and caches the result, since most names are looked up first and then read.
 func (s *Snapshot) find(name string) (at resolved, m record, err error) {
 	if i := slices.IndexFunc(s.lookups, func(l lookup) bool { return l.name == name }); i >= 0 {
 		return s.lookups[i].resolved, s.lookups[i].record, s.lookups[i].err
@@ -209,7 +213,8 @@ func (s *Snapshot) Read(name string, limit int64) {
 	if err == nil {
 		f.Data, err = s.readRegular(f.resolved, limit)
 	}
-	// Kubelet writes a generation before it links to it. Other tools edit copies of one.
+	// Kubelet finishes a generation before it links to it. A file that is newer than the link was edited
+	// by another tool, perhaps in a copy of the volume, so the read is not atomic.
 	s.loose = s.loose || f.resolved.generation != "" && f.resolved.metadata.modified > f.resolved.linked
 	switch {
 	case errors.Is(err, errTooLarge):
@@ -244,8 +249,8 @@ func (s *Snapshot) readRegular(at resolved, limit int64) (data []byte, err error
 	return data, err
 }
 
-// withoutPath drops a path that names a generation, which would make the same
-// fault look new at each swap.
+// withoutPath removes the path from an error. The path may name a generation, which would make the same
+// fault look new after each swap of ..data.
 func withoutPath(err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		return pathErr.Err

@@ -29,7 +29,7 @@ func newBackend(e *events) (*backend, error) {
 	return b, nil
 }
 
-// add gives the same id for the same directory, under whatever path. It may hang.
+// add watches a directory. The same directory gets the same id, whatever path leads to it. add may hang.
 func (b *backend) add(dir string) (id int, err error) {
 	const mask = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB |
 		unix.IN_DELETE_SELF | unix.IN_MOVE_SELF
@@ -41,7 +41,7 @@ func (b *backend) add(dir string) (id int, err error) {
 }
 
 func (b *backend) remove(id int) {
-	_, _ = unix.InotifyRmWatch(b.fd, uint32(id)) // the kernel has dropped it if the directory went
+	_, _ = unix.InotifyRmWatch(b.fd, uint32(id)) // fails if the directory was deleted, which removes the watch too
 }
 
 func (b *backend) close() { _ = b.file.Close() } // nothing was written

@@ -12,7 +12,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// A backend numbers the directories of an fsnotify watcher.
+// A backend wraps an fsnotify watcher, and gives each watched directory a numeric id as inotify does.
 type backend struct {
 	watcher *fsnotify.Watcher
 
@@ -32,7 +32,7 @@ func newBackend(e *events) (*backend, error) {
 	go func() {
 		for err := range watcher.Errors {
 			if errors.Is(err, fsnotify.ErrEventOverflow) {
-				go e.overflowed() // fsnotify may be holding a lock that it needs
+				go e.overflowed() // fsnotify may be holding a lock that overflowed has to wait for
 			}
 		}
 	}()
@@ -58,7 +58,7 @@ func (b *backend) remove(id int) {
 	delete(b.paths, id)
 	delete(b.ids, dir)
 	b.mu.Unlock()
-	_ = b.watcher.Remove(dir) // it has been dropped if the directory went
+	_ = b.watcher.Remove(dir) // fails if the directory was deleted, which removes the watch too
 }
 
 func (b *backend) close() { _ = b.watcher.Close() } // nothing was written

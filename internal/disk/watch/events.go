@@ -14,19 +14,19 @@ import (
 // A Target is a directory entry whose change matters.
 type Target struct {
 	Dir string // with no symbolic link in it
-	// ID tells a directory from its successor at the same path, and finds it
-	// again under another. It is zero where the system has none.
+	// ID distinguishes the directory from a later directory at the same path, and recognizes it under
+	// another path. It is zero on systems without inodes.
 	ID FileID
-	// Gate is that of the directory's file system.
+	// Gate limits the calls to the directory's file system.
 	Gate *Gate
-	// Name is the entry, or "" for all entries but kubelet's own.
+	// Name is the entry. "" stands for all entries except kubelet's, whose names start with "..".
 	Name string
 }
 
 // A FileID is a device and an inode.
 type FileID struct{ Device, Inode uint64 }
 
-// events shares one backend, with one watch for each directory.
+// events delivers file events to tasks. All tasks share one backend, with one watch for each directory.
 type events struct {
 	warn func(error)
 
@@ -45,7 +45,7 @@ type directory struct {
 	watch int
 	id    FileID
 	followers
-	// writes are by the name of their file.
+	// writes holds the unfinished writes, by file name.
 	writes map[string]write
 }
 
@@ -63,7 +63,7 @@ func (e *events) follow(t *Task, targets []Target) (added bool, err error) {
 	for _, target := range targets {
 		dir, dirErr := e.directory(t, target)
 		if errors.Is(dirErr, fs.ErrNotExist) {
-			added = true // it went while the job was reading
+			added = true // the directory was deleted while the job was reading, so the job must run again
 			continue
 		}
 		if dirErr != nil {
@@ -93,7 +93,8 @@ func (e *events) follow(t *Task, targets []Target) (added bool, err error) {
 	return added, err
 }
 
-// directory releases the lock while it adds a watch.
+// directory returns the watched directory of a target, and adds a watch if needed. The caller holds the
+// lock. directory releases it while adding the watch, since that may hang.
 func (e *events) directory(t *Task, target Target) (*directory, error) {
 	if dir := e.byID[target.ID]; dir != nil && target.ID != (FileID{}) {
 		return dir, nil
@@ -146,7 +147,7 @@ func (e *events) removeUnused(mayClose bool) {
 	}
 	e.unused = nil
 	if mayClose && len(e.byWatch) == 0 && e.backend != nil {
-		go e.backend.close() // it waits for the kernel, and nothing depends on it
+		go e.backend.close() // closing waits for the kernel, and nothing needs to wait for that
 		e.backend, e.warned = nil, false
 	}
 }
@@ -163,7 +164,7 @@ func (e *events) forget(dir *directory) {
 type Event struct {
 	// Name is the entry, or "" for the directory itself.
 	Name string
-	// Renamed is set if a file was renamed to it.
+	// Renamed is set if a file was renamed to Name.
 	Renamed bool
 	// Listed is set if the task follows the directory as a whole.
 	Listed bool
@@ -171,8 +172,8 @@ type Event struct {
 	action action
 }
 
-// dispatch tells the followers of an event. If the
-// watch is lost, its followers run and so watch whatever is there now.
+// dispatch passes an event to the tasks that follow it. lost means that the watch has ended. All of the
+// directory's tasks then run, and so watch whatever is at the path now.
 func (e *events) dispatch(from *backend, watch int, event Event, lost bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -193,8 +194,8 @@ func (e *events) dispatch(from *backend, watch int, event Event, lost bool) {
 	}
 }
 
-// overflowed has every follower run and add its watches again, since a lost event
-// may have been the end of one.
+// overflowed makes every task run and add its watches again, since a lost event may have reported the
+// end of a watch.
 func (e *events) overflowed() {
 	e.mu.Lock()
 	clear(e.byID)

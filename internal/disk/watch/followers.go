@@ -34,7 +34,7 @@ func (f *followers) join(name string, t *Task) {
 	f.many[name][t] = struct{}{}
 }
 
-// leave reports whether that was the last follower.
+// leave removes a follower, and reports whether the directory has no followers left.
 func (f *followers) leave(name string, t *Task) bool {
 	f.few = slices.DeleteFunc(f.few, func(other follower) bool { return other == follower{name, t} })
 	delete(f.many[name], t)
@@ -46,14 +46,14 @@ func (f *followers) leave(name string, t *Task) bool {
 
 func (f *followers) isEmpty() bool { return len(f.few)+len(f.many) == 0 }
 
-// follows reports whether an event for a name may concern any task. Kubelet's own names
-// are left out, since they are no files.
+// follows reports whether an event for a name may concern any task. It ignores kubelet's names, such as
+// ..data, since they are not regular files.
 func (f *followers) follows(name string) bool {
 	isFor := func(other follower) bool { return other.name == name || other.name == "" }
 	return !strings.HasPrefix(name, "..") && (len(f.many[name])+len(f.many[""]) > 0 || slices.ContainsFunc(f.few, isFor))
 }
 
-// notify runs those that follow a name.
+// notify runs the tasks that follow a name.
 func (f *followers) notify(name string, event Event) {
 	for _, follower := range f.few {
 		if follower.name == name {

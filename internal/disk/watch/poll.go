@@ -8,7 +8,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/panics"
 )
 
-// maxLoop is how long one loop may take to ask the jobs of a poll.
+// maxLoop is how long tick may spend on asking jobs whether they are idle.
 const maxLoop = 250 * time.Millisecond
 
 // An Idler is a job that can tell cheaply whether a poll would find nothing to do.
@@ -22,13 +22,14 @@ type Idler interface {
 type poll struct {
 	timer *time.Timer
 	round uint64
-	// tasks are roughly in the order of their directories, which the kernel then
-	// finds in adjacent memory.
+	// tasks are roughly in the order of their directories. Polling in that order is faster, because the
+	// kernel finds the directories in adjacent memory.
 	tasks []*Task
 }
 
-// tick asks the jobs in one loop, and runs only those that are not idle. That costs much less
-// than a run for each. If a file system is slow or hangs, the remaining jobs all run.
+// tick asks each job whether it is idle, and runs only the jobs that are not. One loop costs much less
+// than a run for each job. If the loop takes too long, as when a file system hangs, all remaining jobs
+// run without being asked.
 func (h *Hub) tick(p *poll, interval time.Duration) {
 	h.mu.Lock()
 	p.round++
@@ -60,7 +61,7 @@ func (h *Hub) tick(p *poll, interval time.Duration) {
 func (t *Task) isIdle(now time.Time, round uint64) (idle bool) {
 	job, ok := t.job.(Idler)
 	if ok && t.pool.isResting(t) {
-		_ = panics.Catch(func() { idle = job.IsIdle(now, round) }) // the run reports the panic
+		_ = panics.Catch(func() { idle = job.IsIdle(now, round) }) // after a panic the job runs, and that run reports any panic
 	}
 	return idle
 }

@@ -22,14 +22,15 @@ const (
 // A Pool is a semaphore for a group of tasks, such as those of one glob, so that a burst
 // in one group delays no other group. A task has no goroutine until it has a slot.
 //
-// A slow run releases its slot, and adds another until it ends. So the pool gets
-// past any number of hanging tasks in a logarithmic number of steps.
+// A slow run releases its slot, and the pool also gains an extra slot until that run ends. The slots
+// thus double while tasks hang, so the pool gets past any number of hanging tasks in a logarithmic
+// number of steps.
 type Pool struct {
 	size int
 
 	mu              sync.Mutex
 	urgent, routine []*Task // waiting for a slot
-	held, slow      int     // runs with a slot, and runs that have released theirs
+	held, slow      int     // the runs that hold a slot, and the slow runs that have released their slot
 }
 
 // NewPool returns a pool with size slots while no run is slow.
@@ -40,14 +41,14 @@ type schedule struct {
 	cause Cause // of the next run; zero if none is due
 
 	started, urgent, running, stalled, closed bool
-	// The next run answers waiting, and the present one answering.
+	// waiting are the calls of Check that wait for the next run. answering wait for the current run.
 	waiting, answering []*waiter
 	alarm              *time.Timer
 	alarmAt            time.Time
 }
 
-// submit merges into a run that is already due. A task that turns urgent is in
-// both queues, and is passed over the second time.
+// submit schedules a run, or adds cause to a run that is already due. A queued task that becomes urgent
+// is in both queues. acquire skips its second entry.
 func (p *Pool) submit(t *Task, cause Cause, urgent bool, w *waiter) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -60,7 +61,8 @@ func (p *Pool) submit(t *Task, cause Cause, urgent bool, w *waiter) {
 	if t.closed {
 		return
 	}
-	queued := t.running || t.urgent || t.cause != 0 && !urgent
+	staysRoutine := t.cause != 0 && !urgent
+	queued := t.running || t.urgent || staysRoutine
 	t.cause, t.urgent = t.cause|cause, t.urgent || urgent
 	if t.started && !queued {
 		p.enqueue(t)
@@ -113,7 +115,8 @@ func (p *Pool) close(t *Task) {
 		t.alarm.Stop()
 	}
 	t.releaseAll()
-	// One last run gives up the task's events, after any run that adds some.
+	// One last run removes the task's watches. It comes after any current run, which may still add
+	// watches.
 	t.closed, t.cause = true, Requested
 	if !t.running {
 		p.enqueue(t)
@@ -126,7 +129,8 @@ func (p *Pool) enqueue(t *Task) {
 	} else {
 		p.routine = append(p.routine, t)
 	}
-	// One goroutine gets through quick polls with the least CPU time.
+	// Start no extra goroutine for a plain poll. A single goroutine gets through quick polls with the
+	// least CPU time.
 	if t.cause != Polled || len(t.waiting) > 0 || p.held == 0 {
 		p.startNext()
 	}
@@ -162,8 +166,8 @@ func (p *Pool) acquire() *Task {
 	return nil
 }
 
-// run runs a task that has a slot, and then the next ones: a new goroutine for
-// each would cost more than an idle poll does.
+// run runs a task that has a slot, and then further queued tasks. A new goroutine for each task would
+// cost more than an idle poll does.
 func (p *Pool) run(t *Task) {
 	result := make(chan bool, 1)
 	p.mu.Lock()
@@ -217,7 +221,7 @@ func (p *Pool) finishSlow(t *Task, result <-chan bool) {
 	p.held--
 	p.slow++
 	p.startNext() // in the released slot
-	p.startNext() // in the added one
+	p.startNext() // in the extra slot
 	p.mu.Unlock()
 
 	done := p.awaitResult(t, result)
@@ -226,7 +230,7 @@ func (p *Pool) finishSlow(t *Task, result <-chan bool) {
 	defer p.mu.Unlock()
 	p.slow--
 	p.finish(t, done)
-	p.startNext() // maxSlow may have held it back
+	p.startNext() // maxSlow may have kept a task from starting
 }
 
 // awaitResult reports a stall if the result takes too long.
@@ -241,7 +245,7 @@ func (p *Pool) awaitResult(t *Task, result <-chan bool) (done bool) {
 	_ = panics.Catch(t.job.Stalled)
 	p.mu.Lock()
 	t.stalled = true
-	t.cause |= Polled // Stalled may have come after the run's own result
+	t.cause |= Polled // run again, since Stalled may have overwritten the result of this run
 	t.releaseAll()
 	p.mu.Unlock()
 	return <-result

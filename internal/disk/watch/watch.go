@@ -1,5 +1,8 @@
-// Package watch runs jobs when their files may have changed. File events give speed and polls give
-// correctness; neither says what changed. Start with [Hub.NewTask].
+// Package watch runs jobs when their files may have changed. File events make a job run quickly, and
+// polls catch whatever the events miss. Neither tells the job what changed.
+//
+// Start with [Hub.NewTask], which connects a [Job] to events and polls. A [Pool] limits how many jobs
+// run at once, and a [Gate] limits the calls to a file system that may hang.
 package watch
 
 import (
@@ -58,12 +61,13 @@ type Task struct {
 	job      Job
 	interval time.Duration
 	onEvent  func(Event)
-	// renamed is the entry of the last event, if that was a rename to it.
+	// renamed is the name that the last event renamed a file to. It is nil if that event was not a
+	// rename.
 	renamed atomic.Pointer[string]
 
 	gateWaitAt atomic.Pointer[time.Time]
 
-	position int        // in its poll, or -1 once closed; guarded by the hub's lock
+	position int        // the index in poll.tasks, or -1 once closed; guarded by the hub's lock
 	followed []interest // guarded by the events' lock
 	schedule            // guarded by the pool's lock
 }
@@ -85,13 +89,13 @@ func (h *Hub) NewTask(pool *Pool, job Job, interval time.Duration, onEvent func(
 	return t
 }
 
-// Start lets the job run, at once if that has been asked for, and then at each poll.
+// Start lets the job run: at once if a run has been requested, and then at each poll.
 func (t *Task) Start() { t.pool.start(t) }
 
 // Wake runs the job as soon as possible, ahead of any polls.
 func (t *Task) Wake() { t.pool.submit(t, Requested, true, nil) }
 
-// SetRenamed says that an entry was last changed by a rename to it.
+// SetRenamed records that the last event renamed a file to name.
 func (t *Task) SetRenamed(name string) { t.renamed.Store(&name) }
 
 // Renamed returns and clears the name that the last event renamed a file to. It returns "" if that
@@ -101,8 +105,8 @@ func (t *Task) Renamed() string { return *cmp.Or(t.renamed.Swap(nil), new(string
 // Poll runs the job as if its interval had passed.
 func (t *Task) Poll() { t.pool.submit(t, Polled, false, nil) }
 
-// WakeAt wakes the job no later than at a time. It ignores the zero time, and
-// one beyond the next two polls: a job asks again at each poll.
+// WakeAt wakes the job no later than at. It ignores the zero time. It also ignores a time more than two
+// poll intervals away, so a job must call WakeAt again at each poll.
 func (t *Task) WakeAt(at time.Time) {
 	if !at.IsZero() && time.Until(at) <= 2*t.interval {
 		t.pool.setAlarm(t, at)
@@ -138,9 +142,9 @@ func Check(ctx context.Context, cause Cause, tasks ...*Task) {
 	}
 }
 
-// Follow sets the targets whose events run the job, and must be called from its
-// Run. If any target is new it polls once more, since a change may have come
-// before the watch did. An error means that some targets are left to polling.
+// Follow sets the targets whose events run the job. It must be called from the job's Run. If any target
+// is new, the job is polled once more, since a file may have changed before the watch was added. An
+// error means that changes of some targets will be found only by polling.
 func (t *Task) Follow(targets []Target) error {
 	added, err := t.hub.events.follow(t, targets)
 	if added {

@@ -5,14 +5,15 @@ import "time"
 // maxWrite is how long a file counts as unfinished while its writer keeps it open.
 const maxWrite = 10 * time.Second
 
-// An action is what an event says that a writer has done. Only Linux tells.
+// An action is what a writer did to a file, according to an event. Only Linux reports actions.
 type action uint8
 
 const (
 	other action = iota
 	created
 	modified
-	// finished means that the writer has closed the file, or that the name has another file now.
+	// finished means that the writer has closed the file, or that the file was deleted, renamed or
+	// replaced.
 	finished
 )
 
@@ -42,14 +43,18 @@ func (d *directory) noteAction(name string, a action) {
 	}
 }
 
-// OpenUntil returns until when a file that the task follows counts as being written, if its
-// writer does not close it before then. It returns the zero time if there is no such writer.
+// OpenUntil returns the deadline for a writer that has not yet closed a file which the task follows.
+// After the deadline, the file counts as finished. It returns the zero time if there is no such writer.
 func (t *Task) OpenUntil(name string, isEmpty bool) (until time.Time) {
 	e := &t.hub.events
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, in := range t.followed {
-		if w, ok := in.dir.writes[name]; ok && in.name == name && (w.hasModified || isEmpty) && time.Since(w.began) < maxWrite {
+		w, ok := in.dir.writes[name]
+		if !ok || in.name != name {
+			continue
+		}
+		if hasWriter := w.hasModified || isEmpty; hasWriter && time.Since(w.began) < maxWrite {
 			until = w.began.Add(maxWrite)
 		}
 	}

@@ -27,10 +27,11 @@ type Handle[S Source] struct {
 	trust  *Handle[*mount.TrustSource] // for the trust option of a pair
 }
 
-// options are plain data. Sources are shared if theirs are deeply equal.
+// options are the options of a source, as plain data. Modules share a source if their options are deeply
+// equal.
 type options interface{ MountKey() mount.Key }
 
-// pairOptions returns empty options for a trust mount.
+// pairOptions returns o as pair options, or empty options if o is for a trust mount.
 func pairOptions(o options) *mount.PairOptions {
 	if pair, ok := o.(*mount.PairOptions); ok {
 		return pair
@@ -45,7 +46,7 @@ var noPairOptions mount.PairOptions
 func open[S Source](s *Scope, o options, report func(status.Change), start func(env mount.Env, old S) (S, error)) (*Handle[S], error) {
 	r, key, hosts := s.registry, o.MountKey(), pairOptions(o).Hosts
 	r.mu.Lock()
-	// The hosts tell the sites of one folder apart quickly.
+	// Compare the hosts first. That quickly rules out other sites that mount the same directory.
 	i := slices.IndexFunc(r.entries[key], func(e *entry) bool {
 		return slices.Equal(pairOptions(e.options).Hosts, hosts) && reflect.DeepEqual(e.options, o)
 	})
@@ -80,7 +81,7 @@ func open[S Source](s *Scope, o options, report func(status.Change), start func(
 	}
 	e.opening.Wait()
 	h := &Handle[S]{scope: s, entry: e}
-	h.Source, _ = e.source.(S) // there is none after a panic
+	h.Source, _ = e.source.(S) // there is no source if start panicked
 	if e.err != nil {
 		h.Close()
 		return nil, e.err
@@ -91,8 +92,8 @@ func open[S Source](s *Scope, o options, report func(status.Change), start func(
 	return h, nil
 }
 
-// recheck lets a reload pick up what is on disk, as people expect. Sources that
-// hang delay the load by one timeout between them.
+// recheck polls a source that is already running, since operators expect a reload to pick up what is on
+// disk. However many sources hang, they delay the load by only one timeout.
 func (s *Scope) recheck(source Source) {
 	timeout := recheckTimeout
 	if s.impatient.Load() {
@@ -109,10 +110,12 @@ func (s *Scope) recheck(source Source) {
 // ErrNotFollowed is the error of a handle whose source has stopped with no successor.
 var ErrNotFollowed = errors.New("the config of this connection was replaced, and no config follows its mount any more")
 
-// Current returns the source that a connection should use, since a connection can outlive its config
-// and must never use trust that no longer follows the files. That is the handle's source while any
-// config uses it. After that it is the active scope's source with the same key, or else the handle's
-// source while [Handle.Hold] keeps it running.
+// Current returns the source that a connection should use. A connection can outlive its config, and must
+// never use CAs or CRLs that no longer follow the files.
+//
+// While any config uses the handle's source, Current returns that source. Afterwards it returns the
+// active scope's source with the same key. If there is no such source, it returns the handle's source
+// for as long as [Handle.Hold] keeps it running.
 func (h *Handle[S]) Current() (S, error) {
 	if !h.entry.closed.Load() {
 		return h.Source, nil
@@ -153,8 +156,8 @@ func (h *Handle[S]) Hold() (release func()) {
 	})
 }
 
-// Close gives the handle up, and closes the source with its last handle. It
-// does nothing for a handle that is nil or closed.
+// Close releases the handle, and closes the source if this was its last handle. It does nothing for a
+// handle that is nil or closed.
 func (h *Handle[S]) Close() {
 	if h == nil || h.closed.Swap(true) {
 		return
@@ -170,7 +173,7 @@ func (h *Handle[S]) Close() {
 	}
 	last := len(e.references) == 1
 	if last {
-		// The reference stays, for a change that is being reported right now.
+		// Keep the reference, since route may need it for a change that is being reported right now.
 		e.closed.Store(true)
 		key := e.options.MountKey()
 		r.entries[key] = slices.DeleteFunc(r.entries[key], func(other *entry) bool { return other == e })

@@ -9,8 +9,9 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status"
 )
 
-// OpenSource fails if a single mount has nothing to serve and has never had, or if a glob has
-// too many matches. It passes the source's changes to report, which must not call a mount.
+// OpenSource opens a mount or a glob of pairs. It fails if a single mount has nothing to serve and has
+// never worked before, or if a glob has too many matches. It passes the source's changes to report,
+// which must not call a mount.
 func (s *Scope) OpenSource(ctx context.Context, o mount.PairOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.Source], error) {
 	var trust *Handle[*mount.TrustSource]
 	if o.Trust != nil {
@@ -64,13 +65,13 @@ func (s *Scope) openTrustOption(ctx context.Context, o *mount.PairOptions, keepe
 	if err == nil || o.Glob || !keeper.Pair(o).FailsAlone(ctx) {
 		return trust, err
 	}
-	// Other options, so that this mount is shared with no module that needs CAs.
+	// Setting Degraded changes the options, so this mount is not shared with a module that needs CAs.
 	degraded := *o.Trust
 	degraded.Degraded, o.Trust = true, &degraded
 	return s.OpenTrust(ctx, degraded, keeper, report)
 }
 
-// OpenTrust fails if the mount has no usable bundle.
+// OpenTrust opens a mount or a glob of CAs and CRLs. It fails if a single mount has no usable bundle.
 func (s *Scope) OpenTrust(ctx context.Context, o mount.TrustOptions, keeper *store.Keeper, report func(status.Change)) (*Handle[*mount.TrustSource], error) {
 	o.Degraded = o.Degraded || s.Lenient
 	h, err := open(s, o, report, func(env mount.Env, old *mount.TrustSource) (*mount.TrustSource, error) {
@@ -94,7 +95,7 @@ func (s *Scope) startTrust(ctx context.Context, source *mount.TrustSource, keepe
 	for _, m := range source.Mounts() {
 		m.Adopt(s.activeTrusts())
 	}
-	// A host of a glob fails alone.
+	// Only a single mount can fail the config. An unusable host of a glob affects only that host.
 	if m := source.Single(); m != nil && !source.Options().Degraded {
 		if err := m.Unusable(); err != nil {
 			return err

@@ -1,8 +1,10 @@
-// Package registry knows which Caddy configs use which mounts.
+// Package registry tracks which Caddy configs use which mounts.
 //
-// A config opens its mounts in a [Scope], and gets a [Handle] for each. Equal
-// options share one running mount, which is closed with its last handle. So the
-// last good content outlives a reload, and a load that fails stops nothing.
+// A config opens its mounts in a [Scope], and gets a [Handle] for each mount. Handles with equal options
+// share one running mount, which is closed with its last handle. So the last good content survives a
+// reload, and a failed load stops no running mount.
+//
+// Start with [Registry.NewScope], then [Scope.OpenSource] and [Registry.Commit].
 package registry
 
 import (
@@ -18,7 +20,7 @@ import (
 
 // A Source is a configured path: one mount, or a glob of them.
 type Source interface {
-	// Check runs the mounts that match a path, or with "" all, and waits for them.
+	// Check reads the mounts that match a path, or all mounts if path is "", and waits for them.
 	Check(ctx context.Context, path string, cause watch.Cause)
 	Statuses() []status.Status
 	// Probe is Statuses without the healthy mounts of a glob.
@@ -30,7 +32,7 @@ type Source interface {
 // scopes and entries, and is never held while a source is called.
 type Registry struct {
 	hub *watch.Hub
-	// Table has the names of all its server mounts.
+	// Table has the names of all server mounts in the registry.
 	Table mount.Table
 
 	mu      sync.Mutex
@@ -38,7 +40,7 @@ type Registry struct {
 	active  *Scope
 	lastID  uint64
 
-	// reporting keeps changes in order, and guards those that scopes hold.
+	// reporting keeps reported changes in order. It guards history and each Scope.held.
 	reporting sync.Mutex
 	history   history
 }
@@ -67,7 +69,7 @@ type entry struct {
 type reference struct {
 	scope   *Scope
 	handles int
-	report  func(status.Change) // that of the first handle
+	report  func(status.Change) // the report function of the scope's first handle
 }
 
 func (e *entry) referenceOf(s *Scope) *reference {
@@ -77,10 +79,10 @@ func (e *entry) referenceOf(s *Scope) *reference {
 	return nil
 }
 
-// A Scope is one config. It is loading until it is committed, and then active
-// until another is. One whose load fails is never committed.
+// A Scope is one config. It is loading until it is committed, and then active until another scope is
+// committed. If the config fails to load, its scope is never committed.
 type Scope struct {
-	// Lenient has a mount with nothing to serve open all the same, so that its status says why.
+	// Lenient lets a mount open even if it has nothing to serve, so that its status can say why.
 	Lenient bool
 
 	registry  *Registry
@@ -88,17 +90,18 @@ type Scope struct {
 	// eager is set for a scope that reports while it is loading.
 	eager bool
 	held  []delivery
-	// trusts are the trust sources that it has opened, and activeTrusts those of the config before it.
+	// trusts are the trust sources that this scope has opened. activeTrusts returns the states of the
+	// previous config's trust mounts.
 	trusts       map[*mount.TrustSource]bool
 	activeTrusts func() map[string][]*mount.TrustState
 	// impatient is set once a recheck has timed out. Later rechecks in this load do not wait.
 	impatient atomic.Bool
-	// rows are those of the config that replaced this one.
+	// rows returns the status rows of the config that replaced this config.
 	rows func() map[status.Row]bool
 }
 
-// NewScope returns a loading scope. What its new mounts report is held until it
-// is committed, unless it is eager.
+// NewScope returns a loading scope. Reports from its new mounts are held back until the scope is
+// committed, unless eager is set.
 func (r *Registry) NewScope(eager bool) *Scope {
 	return &Scope{
 		registry: r, committed: make(chan struct{}), eager: eager, rows: sync.OnceValue(r.rows),
@@ -119,7 +122,7 @@ func (s *Scope) IsCommitted() bool {
 	}
 }
 
-// Commit makes a scope the active one. It is nil for a config with no mounts.
+// Commit makes s the active scope. s is nil for a config with no mounts.
 func (r *Registry) Commit(s *Scope) {
 	r.mu.Lock()
 	r.active = s
@@ -137,9 +140,9 @@ func (r *Registry) Commit(s *Scope) {
 	s.held = nil
 }
 
-// activeSource returns a source of the active scope with the key of o, or nil. Of
-// several it prefers one for the same names or hosts, since those may pick the pair.
-// The caller holds the lock.
+// activeSource returns a source of the active scope with the key of o, or nil. If there are several, it
+// prefers the source that shares the most names or hosts with o, since names and hosts can determine
+// which pair in a directory is served. The caller holds the lock.
 func (r *Registry) activeSource(o options) (source Source) {
 	best := -1
 	for _, e := range r.entries[o.MountKey()] {

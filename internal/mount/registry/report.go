@@ -9,10 +9,11 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// history has two generations of what was reported.
+// history remembers what was reported for each row. To bound memory, recent replaces older when it is
+// full.
 type history struct{ recent, older map[status.Row]*reported }
 
-// maxRecent bounds the rows in a generation.
+// maxRecent limits the rows in history.recent.
 const maxRecent = 2048
 
 type delivery struct {
@@ -21,8 +22,8 @@ type delivery struct {
 	report func(status.Change)
 }
 
-// route hands a change to the active scope if that uses the entry, and otherwise
-// to the scope that does.
+// route reports a change through the active scope if that scope uses the entry, and otherwise through
+// the first scope that uses the entry.
 func (r *Registry) route(e *entry, change status.Change) {
 	r.reporting.Lock()
 	defer r.reporting.Unlock()
@@ -47,7 +48,7 @@ func (h *history) deliver(d delivery) {
 	}
 }
 
-// A situation is the files of a row, and what was made of them.
+// A situation is the digest of a row's files, and the decision that was made about them.
 type situation struct {
 	digest [sha256.Size]byte
 	state  status.State
@@ -63,7 +64,7 @@ func situationOf(c status.Change) situation {
 	return s
 }
 
-// reported is what has been said of a row's latest situation.
+// reported is what has been reported about a row's latest situation.
 type reported struct {
 	situation situation
 	lines     []line
@@ -100,8 +101,8 @@ func (h *history) isRepeat(d delivery) bool {
 	return false
 }
 
-// withoutSuperseded keeps the changes that belong to each row's last situation.
-// The others passed while the config was loading, and were never in force.
+// withoutSuperseded keeps the changes that belong to each row's last situation. Earlier situations ended
+// while the config was loading, and were never in force.
 func withoutSuperseded(held []delivery) []delivery {
 	last := make(map[status.Row]situation)
 	for _, d := range held {

@@ -20,7 +20,8 @@ const (
 	renewBefore = time.Hour
 	// backdate lets a replica whose clock is behind accept the pair.
 	backdate = 5 * time.Minute
-	// syncInterval is how soon replicas agree again after storage was changed.
+	// syncInterval is how often the stored bootstrap pair is reloaded, so that replicas serve the same
+	// pair.
 	syncInterval = time.Minute
 )
 
@@ -39,16 +40,16 @@ func (p *PairRecord) loadBootstrap(ctx context.Context) (*certfile.Pair, error) 
 	return p.value("bootstrap").loadPair(ctx, p.bootstrapNames())
 }
 
-// initialBootstrap returns the stored bootstrap pair, or else a new one. It stores nothing.
+// initialBootstrap returns the stored bootstrap pair, or else a new pair. It stores nothing.
 func (p *PairRecord) initialBootstrap(ctx context.Context) (*certfile.Pair, error) {
-	if stored, _ := p.loadBootstrap(ctx); stored != nil { // it has warned
+	if stored, _ := p.loadBootstrap(ctx); stored != nil { // any error has been logged
 		return stored, nil
 	}
 	return selfSigned(p.bootstrapNames())
 }
 
-// shareBootstrap keeps the mount's bootstrap pair fresh and the same as the stored one, until
-// a real pair is served or ctx ends.
+// shareBootstrap renews the mount's bootstrap pair before it expires, and keeps it equal to the stored
+// pair. It returns when a real pair is served or ctx ends.
 func (p *PairRecord) shareBootstrap(ctx context.Context) {
 	m := p.mount
 	for {
@@ -63,7 +64,7 @@ func (p *PairRecord) shareBootstrap(ctx context.Context) {
 			pause = retryInterval
 		}
 		if pair == nil {
-			pair = p.renew(own) // without storage, it lives in memory
+			pair = p.renew(own) // storage is failing, so the pair exists only in memory
 		}
 		if ctx.Err() != nil {
 			return
@@ -80,8 +81,8 @@ func (p *PairRecord) shareBootstrap(ctx context.Context) {
 	}
 }
 
-// agree returns the stored pair if it is fresh. Otherwise it stores one, under
-// the lock, so that only the first replica to get there does.
+// agree returns the stored pair unless it is missing or about to expire. In that case it stores own,
+// renewed if necessary. It does so under storage's lock, so that only the first replica stores a pair.
 func (p *PairRecord) agree(ctx context.Context, own *certfile.Pair) (*certfile.Pair, error) {
 	if stored, err := p.loadBootstrap(ctx); err != nil || fresh(stored) {
 		return stored, err
@@ -98,7 +99,7 @@ func (p *PairRecord) agree(ctx context.Context, own *certfile.Pair) (*certfile.P
 	return pair, err
 }
 
-// renew replaces a pair that is in its last hour.
+// renew returns own, or a new pair if own expires within renewBefore.
 func (p *PairRecord) renew(own *certfile.Pair) *certfile.Pair {
 	if fresh(own) {
 		return own

@@ -15,13 +15,13 @@ type budget struct {
 	mu     sync.Mutex
 	lifted bool
 	spent  time.Duration
-	// waiting counts the calls that are under way, of which there have been some since waitingSince.
+	// waiting counts the calls in progress. waitingSince is when waiting last rose from zero.
 	waiting      int
 	waitingSince time.Time
 }
 
-// spend returns the context for one call, and a function to call when that is over.
-// A call gets three quarters of what is left, so that one that hangs leaves time for others.
+// spend returns the context for one storage call, and a function to call afterwards. A call gets three
+// quarters of the remaining time, so that a call that hangs leaves time for other calls.
 func (b *budget) spend(ctx context.Context) (context.Context, func()) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -45,7 +45,7 @@ func (b *budget) spend(ctx context.Context) (context.Context, func()) {
 	}
 }
 
-// lift ends the limit, once the config runs.
+// lift removes the limit. It is called once the config is running.
 func (b *budget) lift() {
 	b.mu.Lock()
 	defer b.mu.Unlock()

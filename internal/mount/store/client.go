@@ -15,8 +15,8 @@ import (
 const (
 	// Timeout bounds each call to storage.
 	Timeout = 5 * time.Second
-	// maxHanging bounds the calls to one storage that have outlasted their time.
-	// Each may hold a thread for good.
+	// maxHanging limits the calls to one storage that have timed out and not returned. Each such call
+	// may hold a thread forever.
 	maxHanging = 512
 )
 
@@ -36,14 +36,14 @@ type Storage interface {
 
 // A Client calls a storage module, which may hang, ignore its context or panic.
 //
-// It makes one call at a time for each key, across configs too. So calls that hang do
-// not pile up, and a write that is late cannot undo the next one.
+// It makes one call at a time for each key, even across configs. So hanging calls do not pile up, and a
+// delayed write cannot overwrite a later write.
 type Client struct {
 	storage Storage
 	calls   *calls
 }
 
-// calls are those that are under way on one storage.
+// calls tracks the calls in progress on one storage.
 type calls struct {
 	mu    sync.Mutex
 	byKey map[string]*call
@@ -55,7 +55,7 @@ type call struct {
 	done    chan struct{} // closed once value and err are set
 	value   []byte
 	err     error
-	hanging bool // guarded by the lock of calls
+	hanging bool // guarded by calls.mu
 }
 
 // callsByStorage has the *calls of each storage, by its name. Every config load makes
@@ -77,7 +77,7 @@ func (c Client) Load(ctx context.Context, key string) ([]byte, error) {
 	value, err := c.call(ctx, key, func(ctx context.Context) ([]byte, error) { return c.storage.Load(ctx, key) })
 	switch {
 	case isAbsent(err):
-		return nil, nil // some modules return empty bytes beside this error
+		return nil, nil // some modules return empty bytes along with this error
 	case err != nil:
 		return nil, err
 	case value == nil:
@@ -105,9 +105,9 @@ func isAbsent(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
-// call waits for f also after ctx is cancelled, so that no call is under way when
-// Caddy cleans the module up. But it waits no longer than Timeout or ctx's deadline,
-// since file storage ignores its context.
+// call runs f and waits for it even after ctx is cancelled, so that no call is in progress when Caddy
+// cleans up the module. It stops waiting at Timeout or at ctx's deadline, since file storage ignores its
+// context.
 func (c Client) call(ctx context.Context, key string, f func(context.Context) ([]byte, error)) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, Timeout)
 	defer cancel()
@@ -132,7 +132,8 @@ func (c Client) call(ctx context.Context, key string, f func(context.Context) ([
 	}
 }
 
-// begin waits until no other call has the key. It fails at once if that call hangs.
+// begin waits until no other call is using the key. It fails at once if the call that is using the key
+// hangs.
 func (c *calls) begin(ctx context.Context, key string) (*call, error) {
 	own := &call{done: make(chan struct{})}
 	for ctx.Err() == nil {
@@ -148,7 +149,8 @@ func (c *calls) begin(ctx context.Context, key string) (*call, error) {
 	return nil, ctx.Err()
 }
 
-// claim gives the key to a call, or returns the earlier call that is worth waiting for.
+// claim gives the key to own. If another call is using the key and does not hang, claim returns that
+// call to wait for.
 func (c *calls) claim(key string, own *call) (earlier *call, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

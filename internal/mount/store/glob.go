@@ -8,11 +8,12 @@ import (
 	"github.com/certmount/caddy-certmount/internal/mount"
 )
 
-// A GlobRecord is what is stored of a glob: who holds its contested names, as a JSON object.
+// A GlobRecord is what is stored for a glob: a JSON object that maps each name that several mounts want
+// to the path of the mount that holds the name.
 type GlobRecord struct {
 	value value
 	glob  *mount.Source
-	// last is what this process last knew to be stored, or nil.
+	// last is the map that this process last loaded or stored, or nil.
 	last map[string]string
 }
 
@@ -23,7 +24,7 @@ func (k *Keeper) Glob(o *mount.PairOptions) *GlobRecord {
 
 // Holders returns the stored map from each contested name to the path of its mount.
 func (g *GlobRecord) Holders(ctx context.Context) map[string]string {
-	_ = g.load(ctx) // it has warned
+	_ = g.load(ctx) // any error has been logged
 	return g.last
 }
 
@@ -31,12 +32,12 @@ func (g *GlobRecord) load(ctx context.Context) error {
 	text, err := g.value.loadPublic(ctx)
 	if err == nil {
 		g.last = make(map[string]string)
-		_ = json.Unmarshal(text, &g.last) // no value is no holders
+		_ = json.Unmarshal(text, &g.last) // a missing value leaves the map empty
 	}
 	return err
 }
 
-// Follow has the keeper store the changes of a glob.
+// Follow makes the keeper store the changes of a glob.
 func (g *GlobRecord) Follow(glob *mount.Source) {
 	g.glob = glob
 	g.value.keeper.add(g, g.follow)
@@ -51,7 +52,8 @@ func (g *GlobRecord) follow(_ context.Context, changed func()) (cancel func()) {
 	})
 }
 
-// panicked leaves it to the log, since the holders are no one mount's.
+// panicked does nothing. The panic has been logged, and the record belongs to no single mount that could
+// report it.
 func (*GlobRecord) panicked(error) {}
 
 // sync stores the holders. It keeps stored names that are not contested in this process, as long as

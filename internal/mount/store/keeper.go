@@ -15,19 +15,19 @@ import (
 const (
 	// retryInterval is the pause after storage has failed for a record.
 	retryInterval = 10 * time.Second
-	// exitBudget is how long a process that exits goes on storing.
+	// exitBudget is how long an exiting process may spend on storing the last changes.
 	exitBudget = time.Second
 
-	// syncSlots records are synced at a time. A sync that takes over slowSync gives up
-	// its slot, so that a value that hangs delays no other.
+	// syncSlots is how many records are synced at a time. A sync that takes longer than slowSync gives
+	// up its slot, so that a hanging sync does not delay other syncs.
 	syncSlots = 4
 	slowSync  = 25 * time.Millisecond
-	// maxSyncs bounds them all, the slow ones included.
+	// maxSyncs limits all running syncs, including the slow syncs.
 	maxSyncs = maxHanging
 )
 
-// A Keeper loads and stores the values of one config. A swap only marks its record
-// as changed, so slow storage delays no swap.
+// A Keeper loads and stores the values of one config. A rotation only marks its record as changed, and
+// the keeper writes in the background, so slow storage never delays a rotation.
 type Keeper struct {
 	// AtProcessStart is set for the first config of the process.
 	AtProcessStart bool
@@ -41,7 +41,7 @@ type Keeper struct {
 	recalled chan struct{}
 
 	mu sync.Mutex
-	// followers are called as the keeper starts to run. Each returns what ends its work.
+	// followers are called when Run starts. Each returns a function that ends its work.
 	followers []func(context.Context) (cancel func())
 	jobs      []*job // of pairs and globs
 	trustJobs map[*mount.Trust]*job
@@ -52,15 +52,15 @@ type Keeper struct {
 type record interface {
 	// sync brings storage up to date.
 	sync(ctx context.Context) error
-	// panicked says that sync has panicked, or storage under it.
+	// panicked is called if sync, or the storage module that it called, has panicked.
 	panicked(error)
 }
 
-// A job is a record's place in the keeper, whose lock guards it.
+// A job is a record and its state in the keeper's queue. The keeper's lock guards it.
 type job struct {
 	record
-	// due is set if the record needs a sync that has not begun. busy is set while the
-	// job is in the queue or runs, and failed if its last sync did.
+	// due is set if the record needs a sync that has not begun. busy is set while the job is queued or
+	// running. failed is set if its last sync failed.
 	due, busy, failed bool
 }
 
@@ -72,7 +72,7 @@ func NewKeeper(storage Storage, warn func(path string, err error)) *Keeper {
 	}
 }
 
-// load keeps within the start's budget until the keeper runs.
+// load reads a key. Until Run is called, the wait counts against startBudget.
 func (k *Keeper) load(ctx context.Context, key string) ([]byte, error) {
 	ctx, done := k.budget.spend(ctx)
 	defer done()
@@ -94,7 +94,7 @@ func (k *Keeper) follow(follower func(context.Context) (cancel func())) {
 	k.followers = append(k.followers, follower)
 }
 
-// jobFor returns the first job whose record is the wanted one, or nil.
+// jobFor returns the first job whose record satisfies isWanted, or nil.
 func (k *Keeper) jobFor(isWanted func(record) bool) *job {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -150,13 +150,14 @@ func (k *Keeper) changed(j *job) {
 	k.enqueue(j)
 }
 
-// isRereadDue has the pauses between rereads double, from retryInterval up to about ten minutes.
+// isRereadDue reports whether to reload the stored CRLs at this tick. The pause between reloads doubles,
+// from retryInterval up to about ten minutes.
 func isRereadDue(ticks int) bool {
 	const longest = 64
 	return ticks%longest == 0 || bits.OnesCount(uint(ticks)) == 1
 }
 
-// retry queues the jobs that have failed, and with reread those of all trust mounts.
+// retry queues the jobs that have failed. With reread, it also queues the jobs of all trust mounts.
 func (k *Keeper) retry(reread bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -215,7 +216,7 @@ func (k *Keeper) sync(ctx context.Context, j *job) {
 	}
 }
 
-// A syncPool runs a few syncs at a time, and does not count the slow ones among those.
+// A syncPool runs up to syncSlots syncs at a time. Slow syncs count only against maxSyncs.
 type syncPool struct {
 	quick, all chan struct{}
 	running    sync.WaitGroup

@@ -10,15 +10,16 @@ import (
 )
 
 const (
-	// lockTimeout outlasts the lock of a replica that died holding it.
+	// lockTimeout is long enough for a lock to go stale if a replica died while holding it.
 	lockTimeout = 30 * time.Second
-	// Some modules fail where others wait for a lock, so it is asked for a few times.
+	// Some storage modules return an error instead of waiting for a lock, so withLock tries several
+	// times.
 	lockTries = 4
 	lockPause = 100 * time.Millisecond
 )
 
-// withLock runs f under storage's lock for a key, which keeps other replicas from the
-// value between its load and its store.
+// withLock runs f under storage's lock for a key, so that no other replica writes the value between f's
+// load and f's store.
 func (c Client) withLock(ctx context.Context, key string, f func()) error {
 	name := strings.ReplaceAll(key, "/", "_")
 	for try := 1; ; try++ {
@@ -28,13 +29,15 @@ func (c Client) withLock(ctx context.Context, key string, f func()) error {
 			f()
 			return nil
 		}
-		if try == lockTries || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, panics.ErrPanic) || !Sleep(ctx, lockPause) {
+		isFinal := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, panics.ErrPanic)
+		if try == lockTries || isFinal || !Sleep(ctx, lockPause) {
 			return err
 		}
 	}
 }
 
-// lock asks for a lock once. If it gives up waiting, it unlocks when the lock is granted.
+// lock asks for a lock once, and returns the function that unlocks it. If lock gives up waiting and the
+// lock is granted later, it is released at once.
 func (c Client) lock(ctx context.Context, name string) (func(), error) {
 	ctx, cancel := context.WithTimeout(ctx, lockTimeout)
 	defer cancel()
@@ -42,13 +45,14 @@ func (c Client) lock(ctx context.Context, name string) (func(), error) {
 	if err != nil {
 		return nil, err
 	}
-	// This context lives until Lock has returned, since one module spins on a cancelled
-	// context. It also lives while the lock is held, since others refresh the lock by it.
+	// held is not cancelled before Lock has returned, since one storage module spins on a cancelled
+	// context. Nor is it cancelled while the lock is held, since other modules use it to refresh the
+	// lock.
 	held, release := context.WithCancel(context.WithoutCancel(ctx))
 	unlock := func() {
 		defer release()
 		_, _ = c.call(held, "unlock "+name, func(ctx context.Context) ([]byte, error) {
-			return nil, c.storage.Unlock(ctx, name) // failing that, the lock goes stale
+			return nil, c.storage.Unlock(ctx, name) // if this fails, the lock goes stale by itself
 		})
 	}
 
@@ -71,7 +75,8 @@ func (c Client) lock(ctx context.Context, name string) (func(), error) {
 	case err := <-answer:
 		return unlock, err
 	case <-ctx.Done():
-		// The next config may wait for a Lock that only this config's end has cut short.
+		// Only a timeout marks the call as hanging. If this config has merely ended, the next config may
+		// wait for the call.
 		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			c.calls.abandon(name, own)
 		}

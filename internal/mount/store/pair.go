@@ -19,13 +19,13 @@ import (
 // publicLine marks a chain that verified against the system's CAs.
 const publicLine = "verified by the system's CAs\n"
 
-// A PairRecord is what is stored of a single pair mount: its last good chain, and what the
-// options persist and bootstrap add.
+// A PairRecord is what is stored for a single pair mount: its last good chain, and the pairs that the
+// persist and bootstrap options store.
 type PairRecord struct {
 	keeper  *Keeper
 	options *mount.PairOptions
 	mount   *mount.Mount
-	// syncing keeps the keeper's writes and those of accept in order.
+	// syncing keeps the keeper's writes and accept's writes in order.
 	syncing sync.Mutex
 	// foundStored is the revision that recallOnce found in storage. It spares the first sync a
 	// load. syncing guards it.
@@ -35,7 +35,8 @@ type PairRecord struct {
 // Pair returns the record of a mount.
 func (k *Keeper) Pair(o *mount.PairOptions) *PairRecord { return &PairRecord{keeper: k, options: o} }
 
-// value tells mounts apart by their files, and their names or else their hosts.
+// value returns the mount's stored value for a purpose. The key depends on the mount's files and names,
+// or on its hosts if it has no names.
 func (p *PairRecord) value(purpose string) value {
 	o := p.options
 	fields, names := []string{o.Certificate, o.Key, o.PasswordFile}, o.GivenNames
@@ -54,7 +55,7 @@ type stored struct {
 	pair  *certfile.Pair
 }
 
-// load returns what it could read, also with an error.
+// load returns whatever it could read, even if it also returns an error.
 func (p *PairRecord) load(ctx context.Context) (s stored, err error) {
 	s.chain, err = p.value("chain").loadPublic(ctx)
 	if p.options.Persist {
@@ -65,7 +66,7 @@ func (p *PairRecord) load(ctx context.Context) (s stored, err error) {
 	return s, err
 }
 
-// recall is load, and also gives the values to a mount that has not had them.
+// recall loads the stored values, and gives them to the mount unless the mount already has them.
 func (p *PairRecord) recall(ctx context.Context, m *mount.Mount) (stored, error) {
 	s, err := p.load(ctx)
 	switch now := m.Memory(); {
@@ -91,20 +92,21 @@ func (p *PairRecord) recallOnce(ctx context.Context) {
 	}
 }
 
-// FailsAlone reports whether the config loads even if the mount is unusable. That is so for
-// a server mount that has worked before, since its options are known to be right. It is
-// also so if storage cannot tell as the process starts.
+// FailsAlone reports whether the config loads even if the mount is unusable. That is true for a server
+// mount that has worked before, since its options are known to be right. It is also true for a server
+// mount if storage fails at process start, since the mount may have worked before.
 func (p *PairRecord) FailsAlone(ctx context.Context) bool {
 	s, err := p.load(ctx)
 	return p.failsAlone(decode(s.chain).Pair != nil || s.pair != nil, err)
 }
 
 func (p *PairRecord) failsAlone(hasWorked bool, loadErr error) bool {
-	return p.options.Role == status.RoleServer && (hasWorked || loadErr != nil && p.keeper.AtProcessStart)
+	mayHaveWorked := loadErr != nil && p.keeper.AtProcessStart
+	return p.options.Role == status.RoleServer && (hasWorked || mayHaveWorked)
 }
 
-// Prepare gives a mount that has read its files what it needs from storage before it starts.
-// It fails if the mount has nothing to serve, unless that fails alone. It stores nothing.
+// Prepare gives a mount what it needs from storage, after it has read its files and before it starts. It
+// fails if the mount has nothing to serve, except as [PairRecord.FailsAlone] allows. It stores nothing.
 func (p *PairRecord) Prepare(ctx context.Context, m *mount.Mount) error {
 	var loadErr error
 	if !m.Memory().Recalled && (p.options.Persist || m.Unusable() != nil) {
@@ -126,7 +128,7 @@ func (p *PairRecord) Prepare(ctx context.Context, m *mount.Mount) error {
 	return err
 }
 
-// Follow has the keeper store the changes of a mount.
+// Follow makes the keeper store the changes of a mount.
 func (p *PairRecord) Follow(m *mount.Mount) {
 	p.mount, p.options = m, m.Source().Options()
 	p.keeper.add(p, p.follow)
@@ -200,12 +202,13 @@ func (p *PairRecord) syncPair(ctx context.Context, stored *certfile.Pair, now mo
 	}
 	own := now.Sound
 	isFit := own != nil && certfile.InDate(own.Pair.Leaf(), time.Now())
+	mustStore := stored == nil || now.Accepted
 	switch {
 	case isFit && own.Pair.Equal(stored):
 	case !isFit && now.Accepted:
 		return p.value("persist").delete(ctx)
 	case !isFit:
-	case stored == nil, now.Accepted, now.PairChanged && !p.coversMoreHosts(stored, own):
+	case mustStore, now.PairChanged && !p.coversMoreHosts(stored, own):
 		return p.value("persist").storePair(ctx, own.Pair)
 	}
 	return nil
@@ -219,13 +222,14 @@ func (p *PairRecord) coversMoreHosts(stored *certfile.Pair, own *policy.Entry) b
 // ErrNotStored is wrapped by the error of an accept that took effect only in memory.
 var ErrNotStored = errors.New("the files are accepted in memory, but storage could not be updated, so a restart may undo that; Caddy keeps trying")
 
-// accept is [mount.Mount.Accept], in storage too.
+// accept calls [mount.Mount.Accept], and then updates storage.
 func (p *PairRecord) accept(ctx context.Context) (*policy.Entry, error) {
-	s, _ := p.recall(ctx, p.mount) // if storage is down, sync says so
-	// A stored pair that is later than ours is another replica's renewal. It is no reason to
-	// accept, since our new files may just not have arrived yet.
+	s, _ := p.recall(ctx, p.mount) // if storage is down, sync reports it below
+	// A stored pair that is newer than the served pair is another replica's renewal. It is no reason to
+	// accept, since the new files may simply not have reached this replica yet.
 	own := p.mount.State().Newest
-	storedDiffers := s.pair != nil && own != nil && p.coversMoreHosts(s.pair, own) && !s.pair.Leaf().NotBefore.After(own.NotBefore)
+	storedCoversMore := s.pair != nil && own != nil && p.coversMoreHosts(s.pair, own)
+	storedDiffers := storedCoversMore && !s.pair.Leaf().NotBefore.After(own.NotBefore)
 	accepted, err := p.mount.Accept(storedDiffers)
 	if err != nil {
 		return nil, err
@@ -250,7 +254,7 @@ func isEncodingOf(chain policy.Chain, text []byte) bool {
 	return text != nil && bytes.Equal(text, encode(chain))
 }
 
-// decode returns the zero value for text that is no chain.
+// decode is the reverse of encode. It returns the zero value if text is not a chain.
 func decode(text []byte) policy.Chain {
 	text, public := bytes.CutPrefix(text, []byte(publicLine))
 	chain, f := certfile.ParseChain(certfile.File{Data: text})

@@ -19,21 +19,24 @@ func (k *Keeper) pairJobs() (jobs []*job) {
 	return jobs
 }
 
-// Recall loads the stored chain of each mount that wanted selects and that has not loaded it yet.
+// Recall loads the stored chains of the mounts for which wanted returns true, unless they are already
+// loaded.
 func (k *Keeper) Recall(ctx context.Context, wanted func(*mount.State) bool) {
 	pool := newSyncPool()
 	defer pool.wait()
 	for _, j := range k.pairJobs() {
 		p := j.record.(*PairRecord)
-		// A chain that verifies can have no doubt.
-		if state := p.mount.State(); state.Newest != nil && !state.Newest.Verified && !p.mount.Memory().Recalled && wanted(state) {
+		// The stored chain is needed to find doubts, and a verified chain has no doubt.
+		state := p.mount.State()
+		isUnverified := state.Newest != nil && !state.Newest.Verified
+		if isUnverified && !p.mount.Memory().Recalled && wanted(state) {
 			pool.run(func() { p.recallOnce(ctx) })
 		}
 	}
 }
 
-// AwaitRecall returns once the mounts of a config that runs show the doubts that they had
-// before a restart, or storage has taken too long over that.
+// AwaitRecall waits until Run has loaded the stored chains, so that the mounts show the same doubts as
+// before a restart. It also returns if storage takes too long.
 func (k *Keeper) AwaitRecall(ctx context.Context) {
 	select {
 	case <-k.recalled:
@@ -41,8 +44,8 @@ func (k *Keeper) AwaitRecall(ctx context.Context) {
 	}
 }
 
-// Accept is [mount.Mount.Accept], and also brings storage up to date. If only that fails,
-// it returns the accepted pair beside an error that wraps ErrNotStored.
+// Accept calls [mount.Mount.Accept], and then updates storage. If only the update fails, it returns the
+// accepted pair along with an error that wraps ErrNotStored.
 func (k *Keeper) Accept(ctx context.Context, m *mount.Mount) (*policy.Entry, error) {
 	j := k.jobFor(func(r record) bool {
 		p, ok := r.(*PairRecord)

@@ -1,10 +1,13 @@
-// Package store keeps in Caddy's storage what a restart needs to decide as before.
-// Storage never makes it fail: trouble is a warning, given once while it lasts.
+// Package store saves in Caddy's storage what mounts need to make the same decisions after a restart. A
+// storage failure never stops a mount. It is logged as a warning, once for as long as it lasts.
 //
-// The keys of format 1 are certmount/v1/<purpose>/<id>.pem. The values of persist
-// and bootstrap are PEM: the chain, leaf first, and then the key as plain PKCS#8.
-// The others are public, and begin with a line that has their checksum. Large CRLs
-// have keys of their own, which trustlarge.go describes.
+// Start with [Keeper.Run], which writes changes in the background. [PairRecord], [GlobRecord] and
+// [TrustRecord] say what is stored for each kind of mount. A [Client] guards against storage that hangs.
+//
+// The keys of format 1 are certmount/v1/<purpose>/<id>.pem. For the purposes persist and bootstrap, the
+// value is PEM: the chain, leaf first, and then the private key as unencrypted PKCS#8. All other values
+// are public, and begin with a line that has their checksum. Large CRLs are stored under separate keys,
+// which trustlarge.go describes.
 package store
 
 import (
@@ -24,13 +27,13 @@ import (
 // A value is one key in storage.
 type value struct {
 	keeper *Keeper
-	// path is the mount's, for warnings.
+	// path is the mount's path, for warnings. purpose is the directory in the key, such as "chain".
 	path, purpose string
 	// name is the last element of the key.
 	name string
 }
 
-// value returns the one whose id is the SHA-256 of the JSON array of some fields.
+// value returns the value for a purpose. Its id is the SHA-256 of a JSON array of path and fields.
 func (k *Keeper) value(purpose, path string, fields ...string) value {
 	text, _ := json.Marshal(append([]string{path}, fields...)) // strings always encode
 	return value{k, path, purpose, fmt.Sprintf("%x.pem", sha256.Sum256(text))}
@@ -62,7 +65,7 @@ func (v value) delete(ctx context.Context) error {
 	return nil
 }
 
-// header ties a value to its key and its content.
+// header returns the first line of a public value. Its checksum covers both the key and the content.
 func (v value) header(format string, body []byte) string {
 	sum := sha256.New()
 	sum.Write([]byte(v.key()))
@@ -72,15 +75,15 @@ func (v value) header(format string, body []byte) string {
 
 const (
 	plainFormat = "1"
-	// largeCRLsFormat is that of a crls value that refers to large CRLs. Releases that
-	// cannot follow the references take it for a later format, and leave the value alone.
+	// largeCRLsFormat is the format of a crls value that refers to large CRLs. Older releases, which
+	// cannot follow the references, see a later format and leave the value alone.
 	largeCRLsFormat = "2 large-crls"
 )
 
 var laterHeader = regexp.MustCompile(`^certmount ([2-9]|\d\d+) `)
 
-// loadPublic returns nil for a value that is damaged or foreign. That of a later
-// release is an error, so that it is not overwritten.
+// loadPublic returns nil for a value that is missing, damaged or copied from another key. A value from a
+// later release is an error, so that it is not overwritten.
 func (v value) loadPublic(ctx context.Context) ([]byte, error) {
 	text, err := v.load(ctx)
 	header, body, _ := bytes.Cut(text, []byte("\n"))
@@ -108,7 +111,8 @@ func (v value) storeInFormat(ctx context.Context, format string, body []byte) er
 	return v.store(ctx, append([]byte(v.header(format, body)+"\n"), body...))
 }
 
-// loadPair returns the stored pair if it is whole, valid and covers the names.
+// loadPair returns the stored pair if it parses, is within its validity period and covers the names.
+// Otherwise it returns nil.
 func (v value) loadPair(ctx context.Context, names []string) (*certfile.Pair, error) {
 	text, err := v.load(ctx)
 	if text == nil {
@@ -137,8 +141,9 @@ func (v value) storePair(ctx context.Context, pair *certfile.Pair) error {
 	return v.store(ctx, text)
 }
 
-// trouble warns once for each action and purpose, since the errors differ in detail
-// from try to try, and storage that fails does so for every mount.
+// trouble adds the action and the key to err, logs a warning, and returns the error. It warns only once
+// for each action and purpose, since the errors differ in detail between tries, and failing storage
+// fails for every mount. An ignored value gets one warning for each key.
 func (v value) trouble(ctx context.Context, action string, err error) error {
 	err = fmt.Errorf("%s %s: %w", action, v.key(), err)
 	kind := action + " " + v.purpose
@@ -161,7 +166,7 @@ func (v value) update(ctx context.Context, loadAndStore func() error) (err error
 	return err
 }
 
-// Sleep reports whether ctx is still live after d.
+// Sleep waits for d. It returns false if ctx ends first.
 func Sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):

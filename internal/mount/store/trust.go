@@ -18,7 +18,7 @@ type TrustRecord struct {
 	value, kept value
 	mount       *mount.Trust
 
-	// syncing keeps the keeper's writes and those of accept in order. It guards the fields below.
+	// syncing keeps the keeper's writes and accept's writes in order. It guards the fields below.
 	syncing sync.Mutex
 	// lastStored are the CRLs that the value had when it was last loaded or stored. It spares
 	// loading a large CRL again after the mount has replaced it.
@@ -43,7 +43,7 @@ type storedCRLs struct {
 	crls trust.Stored
 	// large are the CRLs that text refers to.
 	large []trust.ListID
-	// unusable says what is wrong with those large CRLs that are missing or damaged.
+	// unusable has the error of each large CRL that is missing or damaged.
 	unusable map[trust.ListID]error
 }
 
@@ -86,7 +86,7 @@ func (t *TrustRecord) recallKept(ctx context.Context) error {
 	return nil
 }
 
-// syncKept writes the kept CAs if the mount has changed them. A host that has gone keeps none.
+// syncKept writes the kept CAs if the mount has changed them. It deletes them if the host was removed.
 func (t *TrustRecord) syncKept(ctx context.Context) error {
 	if err := t.recallKept(ctx); err != nil || t.mount.Source().Options().KeepRemovedCAs == 0 {
 		return err
@@ -125,8 +125,8 @@ func (t *TrustRecord) sync(ctx context.Context) error {
 	return err
 }
 
-// merge adds the mount's CRLs to the stored ones. It writes under storage's lock, so that
-// no replica's older CRL overwrites a later one.
+// merge adds the mount's CRLs to the stored CRLs. It writes under storage's lock, so that one replica's
+// older CRL cannot overwrite another replica's newer CRL.
 func (t *TrustRecord) merge(ctx context.Context) error {
 	if t.mount.State().Removed {
 		return nil
@@ -148,16 +148,17 @@ func (t *TrustRecord) isUpToDate(stored storedCRLs, next trust.Stored) bool {
 	return bytes.Equal(next.Encode(), stored.text) && !slices.ContainsFunc(next.LargeCRLs(), needsStoring) && len(t.maybeUnused) == 0
 }
 
-// write needs storage's lock. It stores the large CRLs, then the value that refers to them, and
-// then deletes the unused ones. So wherever it stops, the value refers only to CRLs that exist.
+// write stores the large CRLs, then the value that refers to them, and then deletes the unused large
+// CRLs. So even if it is interrupted, the value refers only to CRLs that exist. The caller holds
+// storage's lock.
 func (t *TrustRecord) write(ctx context.Context) error {
 	stored, err := t.recall(ctx) // another replica may have written since the last load
 	served := t.mount.State().Noted
 	if err != nil || served == nil {
 		return err
 	}
-	// Some modules report an outage as a missing key. By now storage has also granted a lock,
-	// so these CRLs are really gone, and the new value does without them.
+	// Some modules report an outage as a missing key. But storage has just granted a lock, so it works
+	// and these CRLs are really gone. The new value leaves them out.
 	for id, err := range stored.unusable {
 		_ = t.large(id).trouble(ctx, "ignoring", err)
 	}

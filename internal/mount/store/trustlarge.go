@@ -24,7 +24,8 @@ func (t *TrustRecord) large(id trust.ListID) value {
 	return v
 }
 
-// loadLarge adds to known the large CRLs that it lacks. It returns an error only if storage failed.
+// loadLarge loads the CRLs in ids that are not in known, and adds them to known. It returns an error
+// only if storage failed.
 func (t *TrustRecord) loadLarge(ctx context.Context, ids []trust.ListID, known map[trust.ListID]*trust.CRL) (unusable map[trust.ListID]error, err error) {
 	unusable = make(map[trust.ListID]error)
 	for _, id := range ids {
@@ -51,8 +52,8 @@ func (t *TrustRecord) hasLarge(stored storedCRLs, crl *trust.CRL) bool {
 	return slices.Contains(stored.large, crl.ID()) && slices.Contains(crl.StorageKeys(), t.large(crl.ID()).key())
 }
 
-// storeAllLarge returns the CRLs for the next value, once storage has all the large ones. It
-// leaves out a CRL whose DER is nowhere to be found, and says so in lost.
+// storeAllLarge stores the large CRLs that storage lacks, and returns all CRLs for the next value. It
+// leaves out a CRL whose DER is neither in memory nor in storage, and reports that in lost.
 func (t *TrustRecord) storeAllLarge(ctx context.Context, served *trust.Trust, stored storedCRLs) (next trust.Stored, lost, err error) {
 	leftOut := make(map[trust.ListID]bool)
 	for {
@@ -97,7 +98,8 @@ func (t *TrustRecord) storeLarge(ctx context.Context, stored storedCRLs, crl *tr
 	return nil
 }
 
-// findDER loads a DER that has left memory. It may be under the key of the mount's earlier options.
+// findDER returns a CRL's DER, loading it from storage if it is no longer in memory. The DER may be
+// stored under a key from the mount's earlier options.
 func (t *TrustRecord) findDER(ctx context.Context, crl *trust.CRL) ([]byte, error) {
 	if der := crl.DER(); der != nil {
 		return der, nil

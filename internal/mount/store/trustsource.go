@@ -24,9 +24,9 @@ func (k *Keeper) PrepareTrust(ctx context.Context, source *mount.TrustSource) {
 	}
 }
 
-// FollowTrust has the keeper store the changes of a source's mounts, and read their CRLs again
-// now and then. Another replica may have stored a later CRL, and some modules report an
-// outage as a value that does not exist.
+// FollowTrust makes the keeper store the changes of a source's mounts, and reload their stored CRLs
+// periodically. Reloading is needed because another replica may have stored a newer CRL, and because
+// some modules report an outage as a missing value.
 func (k *Keeper) FollowTrust(source *mount.TrustSource) {
 	k.follow(func(context.Context) (cancel func()) {
 		return source.Subscribe(func(old, next *mount.TrustState) {
@@ -47,8 +47,8 @@ func (k *Keeper) trustJob(m *mount.Trust) *job {
 	return k.trustJobs[m]
 }
 
-// AcceptTrust is [mount.Trust.Accept], and also brings storage up to date. If only that
-// fails, the error wraps ErrNotStored.
+// AcceptTrust calls [mount.Trust.Accept], and then updates storage. If only the update fails, the error
+// wraps ErrNotStored.
 func (k *Keeper) AcceptTrust(ctx context.Context, m *mount.Trust) error {
 	j := k.trustJob(m)
 	t := j.record.(*TrustRecord)

@@ -18,7 +18,8 @@ type weakLeaf struct {
 }
 
 func (p *Pair) setLeaf(leaf *x509.Certificate) {
-	// A CA is shared with other pairs, or stands for a certificate that Go cannot parse.
+	// Keep a CA certificate, since it is either shared with other pairs, or a substitute for a
+	// certificate that Go cannot parse.
 	if leaf.IsCA || len(leaf.Raw) > maxWeakLeaf {
 		p.TLS.Leaf = leaf
 	} else {

@@ -17,7 +17,7 @@ import (
 	"github.com/certmount/caddy-certmount/internal/status/fault"
 )
 
-// A Pair is a certificate chain and the key of its leaf. It never changes.
+// A Pair is a certificate chain and the private key of its leaf. It is immutable.
 type Pair struct {
 	// TLS usually has no Leaf. Use [Pair.Leaf].
 	TLS     tls.Certificate
@@ -27,7 +27,7 @@ type Pair struct {
 	awaitsIssuer bool
 }
 
-// A Parsed is what some files made: a pair, or a fault.
+// A Parsed is the result of parsing a mount's files: a pair, or a fault.
 type Parsed struct {
 	Pair  *Pair
 	Fault *fault.Fault
@@ -37,13 +37,13 @@ type Parsed struct {
 	Certificate, Key string
 	// Chain names the side files that completed the chain.
 	Chain []string
-	// Repairs are warnings about the files, which do not keep the pair from use.
+	// Repairs are warnings about flaws in the files that do not prevent using the pair.
 	Repairs []string
 	// Others holds the other leaves for the same key, the last to expire first.
 	Others []Parsed
-	// NoLeaf is set for a file with nothing to serve, which a glob passes over.
+	// NoLeaf is set for a file with no certificate to serve. A glob skips such a file.
 	NoLeaf bool
-	// Picked is set if its names told the pair from others in its directory.
+	// Picked is set if the directory has several pairs, and this pair was chosen by its names.
 	Picked bool
 }
 
@@ -57,7 +57,8 @@ func ParsePair(certificate, key File, password *File) Parsed {
 		keys = o.open(key)
 	}
 	p := join(certs, keys)
-	// What is wrong may be a block that is not needed, which Caddy's own loader skips.
+	// The fault may be in a PEM block that is not needed. Caddy's own loader skips such blocks, so try
+	// again without them.
 	if p.Fault != nil && slices.Contains([]fault.Reason{fault.Malformed, fault.Encrypted, fault.TooLarge}, p.Fault.Reason) {
 		if needed := join(o.open(onlyBlocks(certificate, kindCertificate)), o.open(onlyBlocks(key, kindKey))); needed.Pair != nil {
 			needed.Repairs = append(needed.Repairs, "skipped a block that is not needed: "+p.Fault.File+": "+p.Fault.Cause)
@@ -67,8 +68,8 @@ func ParsePair(certificate, key File, password *File) Parsed {
 	return blamePassword(p, password)
 }
 
-// blamePassword reports a password file that could not be read, rather than
-// the key that it therefore did not open.
+// blamePassword reports an unreadable password file as the fault, instead of the key that could not be
+// decrypted without it.
 func blamePassword(p Parsed, password *File) Parsed {
 	if password == nil || password.Fault == nil {
 		return p
@@ -91,13 +92,15 @@ func join(certs, keys *content) Parsed {
 		key  crypto.Signer
 		leaf *x509.Certificate
 	)
+	// If the first certificate of one file matches the first key of another, that pair is used even
+	// if others match too. Caddy's own loader does the same.
+	firstBlocksMatch := func() bool { return keys != certs && key == keys.keys[0] && leaf == certs.certs[0] }
 	for _, k := range keys.keys {
 		switch match := certs.leafFor(k); {
 		case match == nil, match == leaf:
 		case leaf == nil, leaf.IsCA && !match.IsCA:
 			key, leaf = k, match
-		case leaf.IsCA == match.IsCA && (keys == certs || key != keys.keys[0] || leaf != certs.certs[0]):
-			// Of two files whose first blocks fit, those are meant, as for Caddy's own loader.
+		case leaf.IsCA == match.IsCA && !firstBlocksMatch():
 			p.Fault = fault.New(fault.Ambiguous, keys.name, "holds the keys of both %q and %q", leaf.Subject, match.Subject).
 				Fix("keep one pair in a mount")
 			return p
@@ -118,7 +121,7 @@ func join(certs, keys *content) Parsed {
 	return p
 }
 
-// maxOthers bounds the leaves of one key that are kept beside the last.
+// maxOthers limits the length of Parsed.Others.
 const maxOthers = 3
 
 // addOthers adds the other leaves that a file has for the pair's key.
@@ -127,7 +130,8 @@ func (p *Parsed) addOthers(certs, keys *content) {
 		return
 	}
 	for _, leaf := range certs.certs {
-		if leaf.IsCA != p.Leaf.IsCA || leaf.Equal(p.Leaf) || !samePublicKey(p.Pair.key(), leaf.PublicKey) || !slices.Equal(Names(leaf), Names(p.Leaf)) {
+		isOtherLeaf := leaf.IsCA == p.Leaf.IsCA && !leaf.Equal(p.Leaf)
+		if !isOtherLeaf || !samePublicKey(p.Pair.key(), leaf.PublicKey) || !slices.Equal(Names(leaf), Names(p.Leaf)) {
 			continue
 		}
 		other := assemble(certs, keys, p.Pair.key(), leaf)
@@ -145,7 +149,7 @@ func (p *Parsed) addOthers(certs, keys *content) {
 func assemble(certs, keys *content, key crypto.Signer, leaf *x509.Certificate) Parsed {
 	p := Parsed{Certificate: certs.name, Key: keys.name, Leaf: leaf}
 	if private, ok := key.(*ecdsa.PrivateKey); ok {
-		private.PublicKey = *leaf.PublicKey.(*ecdsa.PublicKey) // it is equal, and one copy in memory is enough
+		private.PublicKey = *leaf.PublicKey.(*ecdsa.PublicKey) // the two are equal, and one copy in memory is enough
 	}
 	chain, err := orderChain(leaf, certs.certs)
 	if err != nil {
@@ -162,7 +166,7 @@ func assemble(certs, keys *content, key crypto.Signer, leaf *x509.Certificate) P
 	return p
 }
 
-// NewPair takes a chain that is in order.
+// NewPair returns a pair for a chain that is already in order, leaf first.
 func NewPair(key crypto.Signer, chain ...*x509.Certificate) *Pair {
 	p := &Pair{TLS: tls.Certificate{Certificate: make([][]byte, len(chain)), PrivateKey: key}, issuers: slices.Clone(chain[1:])}
 	for i, cert := range chain {
@@ -178,7 +182,7 @@ func (p *Pair) key() crypto.Signer { return p.TLS.PrivateKey.(crypto.Signer) }
 // the caller must change nothing.
 func (p *Pair) Issuers() []*x509.Certificate { return slices.Clip(p.issuers) }
 
-// ExtraSubjects names the certificates after the leaf.
+// ExtraSubjects returns the subjects of the certificates after the leaf.
 func (p *Pair) ExtraSubjects() []string {
 	var subjects []string
 	for _, cert := range p.issuers {
@@ -189,19 +193,24 @@ func (p *Pair) ExtraSubjects() []string {
 
 // Equal compares the chains. Equal leaves imply equal keys.
 func (p *Pair) Equal(other *Pair) bool {
-	return p == other || p != nil && other != nil && slices.EqualFunc(p.TLS.Certificate, other.TLS.Certificate, bytes.Equal)
+	if p == other {
+		return true
+	}
+	return p != nil && other != nil && slices.EqualFunc(p.TLS.Certificate, other.TLS.Certificate, bytes.Equal)
 }
 
-// Bare reports whether the leaf has an issuer and comes without it.
+// Bare reports whether the chain is only a leaf, and that leaf is not self-issued.
 func (p *Pair) Bare() bool { return len(p.TLS.Certificate) == 1 && !SelfIssued(p.Leaf()) }
 
-// LacksIssuer reports whether the leaf has an issuer that the chain does not.
+// LacksIssuer reports whether the leaf's issuer is missing from the chain. It is false for a self-issued
+// leaf.
 func (p *Pair) LacksIssuer() bool { return !SelfIssued(p.Leaf()) && !namesIssuer(p.Leaf(), p.issuers) }
 
-// AwaitsIssuer reports whether the leaf has come ahead of its side file.
+// AwaitsIssuer reports whether the leaf has arrived before the side file that should hold its issuer.
 func (p *Pair) AwaitsIssuer() bool { return p.awaitsIssuer }
 
-// PEM encodes the chain and then the key, so that a cut value has no key.
+// PEM encodes the chain and then the key. The key comes last, so that truncated text has no key and
+// cannot pass for a whole pair.
 func (p *Pair) PEM() ([]byte, error) {
 	key, err := x509.MarshalPKCS8PrivateKey(p.TLS.PrivateKey)
 	if err != nil {
@@ -231,7 +240,7 @@ func encodeCertificates(chain [][]byte) []byte {
 	return text.Bytes()
 }
 
-// InDate reports whether now is within the certificate's dates.
+// InDate reports whether now is within the certificate's validity period.
 func InDate(cert *x509.Certificate, now time.Time) bool {
 	return !now.Before(cert.NotBefore) && !now.After(cert.NotAfter)
 }
@@ -261,7 +270,7 @@ func Covers(cert *x509.Certificate, name string) bool {
 		slices.Contains(cert.EmailAddresses, name)
 }
 
-// CoversAll is Covers for every one of the names.
+// CoversAll reports whether the certificate covers every name. See [Covers].
 func CoversAll(cert *x509.Certificate, names []string) bool {
 	return !slices.ContainsFunc(names, func(name string) bool { return !Covers(cert, name) })
 }
@@ -276,7 +285,7 @@ func Permits(cert *x509.Certificate, role status.Role) bool {
 		slices.Contains(cert.ExtKeyUsage, usage) || slices.Contains(cert.ExtKeyUsage, x509.ExtKeyUsageAny)
 }
 
-// ParseChain reads certificates in the order of their file, and passes over any key.
+// ParseChain returns the certificates of a file, in the file's order. It ignores any key.
 func ParseChain(file File) ([]*x509.Certificate, *fault.Fault) {
 	c := newOpener(nil).open(file)
 	if c.fault != nil {

@@ -11,8 +11,8 @@ import (
 	"weak"
 )
 
-// A fleet has thousands of leaves and a handful of CAs. So each CA is parsed,
-// checked and kept once, for as long as anything refers to it.
+// sharedCAs holds the parsed CA certificates. Thousands of leaves often have only a handful of CAs, so
+// each CA is parsed and checked once, and kept for as long as anything refers to it.
 var sharedCAs = struct {
 	sync.RWMutex
 	byHash map[[sha256.Size]byte]*sharedCA
@@ -20,7 +20,7 @@ var sharedCAs = struct {
 
 type sharedCA struct {
 	cert weak.Pointer[x509.Certificate]
-	// signer is the hash of a public key that its signature was found to fit.
+	// signer is the hash of the public key that has verified cert's signature, or nil.
 	signer atomic.Pointer[[sha256.Size]byte]
 }
 
@@ -59,8 +59,7 @@ func parseShared(der []byte) (*x509.Certificate, error) {
 	return cert, nil
 }
 
-// checkSignature verifies that ca's key signed cert. For a shared CA it does
-// the arithmetic once.
+// checkSignature verifies that ca's key signed cert. If cert is a shared CA, a success is cached.
 func checkSignature(ca, cert *x509.Certificate) error {
 	var entry *sharedCA
 	if cert.IsCA {
@@ -80,8 +79,9 @@ func checkSignature(ca, cert *x509.Certificate) error {
 	return err
 }
 
-// checkInAnyMode also works where FIPS 140-only mode would panic, as on SHA-1.
-// That trusts no one: it finds issuers and damage, and crypto/x509 verifies chains.
+// checkInAnyMode checks a signature even where FIPS 140-only mode would panic, as on SHA-1. This grants
+// no trust: the result only serves to find issuers and to detect damage, and crypto/x509 still verifies
+// the chains.
 func checkInAnyMode(ca, cert *x509.Certificate) (err error) {
 	fips140.WithoutEnforcement(func() {
 		err = ca.CheckSignature(cert.SignatureAlgorithm, cert.RawTBSCertificate, cert.Signature)

@@ -38,7 +38,7 @@ var steps = []step{
 	{lastIf(func(c *candidate) bool { return c.unsupported }), "the client or the site cannot use its key"},
 	{lastIf(func(c *candidate) bool { return c.Fault() != nil }), "it has a fault"},
 	{lastIf(func(c *candidate) bool { return c.Fault() != nil && !c.InDate }), "it is expired or not yet valid"},
-	{lastIf(func(c *candidate) bool { return c.Doubt != nil }), "it has a doubt"},
+	{lastIf(func(c *candidate) bool { return c.Doubt != nil }), "its chain has changed in a way that may be a mistake"},
 	{lastIf(func(c *candidate) bool { return c.givesWay }), "it is from a glob, and no trusted CA vouches for it"},
 	{lastIf(func(c *candidate) bool { return c.standsIn != "" }), "it is its mount's earlier certificate"},
 	{lastIf(func(c *candidate) bool { return !c.exact }), "the exact name comes before a wildcard"},

@@ -62,7 +62,7 @@ func (c *candidate) whyNot(winner *candidate, own *site, name string, limits key
 	isFromOtherSite := c.isMounted() && !c.isOf(own)
 	switch {
 	case isFromOtherSite && (winner == nil || winner.isOf(own) || c.claim.IsUnverifiedTenant(c.Entry)):
-		return "it is no mount of the site"
+		return "it is not one of the site's mounts"
 	case winner == nil:
 		return "the site's connection policy does not select it"
 	case !c.isMounted() && winner.isMounted():
