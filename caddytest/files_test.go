@@ -366,7 +366,7 @@ func TestTrustSettingsOfABundle(t *testing.T) {
 // TestRecipes covers those with global options, which the harness cannot start.
 func TestRecipes(t *testing.T) {
 	t.Parallel()
-	recipes := regexp.MustCompile("(?sm)^## ([^\n]*)\n[^#]*?```text\n(.*?)```").FindAllStringSubmatch(read("../docs/recipes.md"), -1)
+	recipes := regexp.MustCompile("(?sm)^## ([^\n]*)\n(?:[^#]|[^\n]#)*?```text\n(.*?)```").FindAllStringSubmatch(read("../docs/recipes.md"), -1)
 	recipes = slices.DeleteFunc(recipes, func(recipe []string) bool { return recipe[1] == "caddy-l4" }) // it needs that plugin
 	if len(recipes) != 2 {
 		t.Fatalf("found %d recipes, want 2", len(recipes))

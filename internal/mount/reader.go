@@ -95,7 +95,7 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	snap := snapshot.Take(r.task, r.path, func(s *snapshot.Snapshot) { selection = r.owner.selectFiles(s) })
 	now, digest := time.Now(), snap.Digest()
 	if until := snap.OpenUntil(); digest != r.digest && !until.IsZero() {
-		r.settler = snapshot.Settler{}
+		r.settler.Pause(now)
 		r.task.WakeAt(until) // closing the file is an event, and comes first
 		r.follow(snap, false)
 		return false

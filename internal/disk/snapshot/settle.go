@@ -10,6 +10,16 @@ import (
 type Settler struct {
 	seen  map[string]sighting
 	since time.Time // when the files were last quiet
+	// pausedAt is set while a writer has a file open.
+	pausedAt time.Time
+}
+
+// Pause says that a writer has a file open. The time until the next Wait does not count
+// as time in which the files kept changing, since one slow write is not unstable.
+func (t *Settler) Pause(now time.Time) {
+	if t.pausedAt.IsZero() {
+		t.pausedAt = now
+	}
 }
 
 type sighting struct {
@@ -31,7 +41,10 @@ func (t *Settler) Wait(s *Snapshot, quiet time.Duration, now time.Time, trustClo
 	}
 	if t.seen == nil {
 		t.since = now
+	} else if !t.pausedAt.IsZero() {
+		t.since = t.since.Add(now.Sub(t.pausedAt))
 	}
+	t.pausedAt = time.Time{}
 	gaveUp = now.Sub(t.since) >= max(10*quiet, time.Second)
 	seen := make(map[string]sighting, len(s.records))
 	for _, m := range s.records {

@@ -72,7 +72,13 @@ func (u *Upstream) FollowIdentity(ctx caddy.Context, o mount.PairOptions) error 
 }
 
 // Prepare makes the first pool of connections, to see that it can be made.
-func (u *Upstream) Prepare() error { return u.pools.Prepare() }
+func (u *Upstream) Prepare() error {
+	err := u.pools.Prepare()
+	if u.config.Lenient && errors.Is(err, errNoTrust) {
+		return nil // the config is only being checked, and the mount's status has the reason
+	}
+	return err
+}
 
 // newPool provisions a copy of the template. Modules cannot be loaded once the config runs, so the
 // copy gets the proxy, CAs and certificates that the template has loaded.
