@@ -96,7 +96,7 @@ func (r *reader[S]) Run(cause watch.Cause) (done bool) {
 	snap := snapshot.Take(r.task, r.path, func(s *snapshot.Snapshot) { selection = r.owner.selectFiles(s) })
 	now, digest := time.Now(), snap.Digest()
 	if until := snap.OpenUntil(); digest != r.digest && !until.IsZero() {
-		r.settler = snapshot.Settler{}
+		r.settler.Pause(now)
 		r.task.WakeAt(until) // a fallback: the event for closing the file normally wakes the task sooner
 		r.follow(snap, false)
 		return false
