@@ -139,7 +139,7 @@ func relative(t, now time.Time) string {
 	// Sub would saturate: certificates may last until the year 9999.
 	seconds := t.Unix() - now.Unix()
 	format := "in %d%s"
-	if seconds < 0 {
+	if seconds <= 0 {
 		format, seconds = "%d%s ago", -seconds
 	}
 	for _, unit := range []struct {

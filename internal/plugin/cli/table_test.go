@@ -31,3 +31,10 @@ current  trust   in 365242d  -             -          /a (my.pem)
 		t.Fatalf("got\n%s\nwant\n%s", got, want)
 	}
 }
+
+func TestThisSecondIsInThePast(t *testing.T) {
+	now := time.Now()
+	if got := relative(now, now); got != "0s ago" {
+		t.Errorf("got %q, want 0s ago", got)
+	}
+}
