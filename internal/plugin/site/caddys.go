@@ -51,10 +51,12 @@ func (x *index) askCaddy(r request) choice {
 
 // identify finds the mount that a certificate for a name came from, if any.
 func (x *index) identify(cert *tls.Certificate, r request) choice {
-	for _, c := range x.all.candidates(r.name, r.limits, true) {
-		if &c.Pair.TLS.Certificate[0][0] == &cert.Certificate[0][0] {
-			return choice{cert: cert, pair: &c}
-		}
+	// Two mounts have the same pair if both have inherited it, and it may be only an earlier pair in one.
+	owners := slices.DeleteFunc(x.all.candidates(r.name, r.limits, true), func(c candidate) bool {
+		return &c.Pair.TLS.Certificate[0][0] != &cert.Certificate[0][0]
+	})
+	if owner := first(owners, r); owner != nil {
+		return choice{cert: cert, pair: owner}
 	}
 	return choice{cert: private.WithLeaf(cert)}
 }

@@ -32,6 +32,8 @@ type Source struct {
 	Tags []string
 	// inSite is set if a site's tls_mount handler refers to the source.
 	inSite bool
+	// place is its place among all sources of the config.
+	place int
 }
 
 // An index knows how one config uses its server mounts. It does not change once all
@@ -46,7 +48,7 @@ type index struct {
 	// all is a pseudo-site that holds every source. It is used for names that are found through Caddy's
 	// cache.
 	all *site
-	// order has the place of each source in each of its sites.
+	// order has the place of each source in each of its sites, except the pseudo-site.
 	order map[membership]int
 	// hooked has the servers with a tls_mount handler. Hook fills in the value.
 	hooked map[*caddyhttp.Server]*server
@@ -104,8 +106,8 @@ func (x *index) add(source *Source) {
 	// Entries with equal options share one running source.
 	shared := x.sources[source.Source]
 	if shared == nil {
-		shared, x.sources[source.Source] = source, source
-		x.all.add(source)
+		shared, x.sources[source.Source], source.place = source, source, len(x.all.sources)
+		x.all.sources, x.all.hasGlob = append(x.all.sources, source), x.all.hasGlob || source.Options().Glob
 	} else {
 		shared.Tags = slices.Concat(shared.Tags, source.Tags)
 	}

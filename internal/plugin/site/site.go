@@ -36,8 +36,21 @@ func (s *site) add(sources ...*Source) {
 }
 
 func (s *site) has(source *mount.Source) bool {
-	_, ok := s.index.order[membership{s, source}]
+	_, ok := s.placeOf(source)
 	return ok
+}
+
+// placeOf returns the place of a source among the site's sources.
+func (s *site) placeOf(source *mount.Source) (place int, ok bool) {
+	if s != s.index.all {
+		place, ok = s.index.order[membership{s, source}]
+		return place, ok
+	}
+	// The feed asks this site while the other sites are still being added to order.
+	if own := s.index.sources[source]; own != nil {
+		return own.place, true
+	}
+	return 0, false
 }
 
 // candidates returns the site's pairs that may be served for a name, unsorted. If standIns is false,
@@ -47,7 +60,7 @@ func (s *site) candidates(name string, limits keyLimits, standIns bool) (candida
 	wildcard := policy.Wildcard(name)
 	exact, above := s.claims(name), s.claims(wildcard)
 	add := func(claim mount.Claim, row string) {
-		order, isOwn := s.index.order[membership{s, claim.Mount.Source()}]
+		order, isOwn := s.placeOf(claim.Mount.Source())
 		if !isOwn {
 			return
 		}
@@ -162,7 +175,7 @@ func (s *site) shorten(row []mount.Claim, name string) (kept []mount.Claim) {
 	classes := make(map[class]*leaders)
 	var inOrder []*leaders
 	for _, claim := range row {
-		order, isOwn := s.index.order[membership{s, claim.Mount.Source()}]
+		order, isOwn := s.placeOf(claim.Mount.Source())
 		if !isOwn {
 			continue
 		}
