@@ -178,7 +178,7 @@ func TestDashboardOnPrometheus(t *testing.T) {
 		"Refused updates":            {{"reason=key_mismatch", "2"}},
 		"Refused peers": {
 			{"reason=untrusted", some}, {"reason=expired", "0"}, {"reason=revoked", "0"},
-			{"reason=wrong_usage", "0"}, {"reason=wrong_name", "0"}, {"reason=no_crl", "0"},
+			{"reason=wrong_usage", "0"}, {"reason=wrong_name", "0"}, {"reason=no_crl", "0"}, {"reason=denied", "0"},
 		},
 		"What rotated most":       {{pair(behind), some}, {pair(tenant(1)), some}},
 		"Where peers are refused": {{why(dir+"/ca", "untrusted", "trust"), some}},
