@@ -54,7 +54,7 @@ test-unit: ## Run the unit tests, which build no Caddy and take seconds
 
 # Go's test cache cannot see the Caddy that caddytest builds, hence -count.
 ifndef CADDY_VERSION
-test: ## Run all but the heavy tests, in about two minutes; CADDY_VERSION picks another release
+test: ## Run all but the heavy tests, in a few minutes; CADDY_VERSION picks another release
 	go test -short ./...
 	cd caddytest && go test -short -count 1 -parallel 8 ./...
 

@@ -30,7 +30,7 @@ func BenchmarkSwap(b *testing.B) {
 func BenchmarkHandshake(b *testing.B) {
 	for _, size := range []int{1, fleetSize} {
 		stock, glob, list := newPeer(b, size).asStock(), newPeer(b, size).asGlob(), newPeer(b, size).asList()
-		compare(fmt.Sprintf("CPU per handshake with %d, µs", size), 60,
+		compare(fmt.Sprintf("CPU per handshake with %d, µs", size), 30,
 			&contender{name: "stock", sample: stock.handshakeCPU()},
 			&contender{name: "certmount, a glob", sample: glob.handshakeCPU()},
 			&contender{name: "certmount, a list", sample: list.handshakeCPU()})
@@ -43,7 +43,7 @@ func BenchmarkHandshake(b *testing.B) {
 func BenchmarkSwapAll(b *testing.B) {
 	stock, ours := newPeer(b, fleetSize).asStock().running(), newPeer(b, fleetSize).asGlob().running()
 	var resident, heap []int
-	compare("All 10,000 rotated at once, ms", 11,
+	compare("All 10,000 rotated at once, ms", 5,
 		&contender{name: "stock reload", sample: stock.swapAll},
 		&contender{name: "certmount", sample: func(round int) float64 {
 			defer func() { resident, heap = append(resident, ours.Resident()>>20), append(heap, ours.Heap()>>20) }()
